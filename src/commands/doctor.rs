@@ -5,6 +5,7 @@ mod disk;
 mod pull;
 mod registry;
 mod runtime;
+mod step_aside;
 
 use std::{
     io::{self, Write},
@@ -42,7 +43,7 @@ pub struct Doctor {
 #[serde(rename_all = "lowercase")]
 enum Level {
     Ok,
-    /// Neither well nor ill: something was not checked, or is so by choice.
+    /// Something was not checked, or is as it is by choice.
     Note,
     /// Pulls are served, but less well than they could be.
     Warn,

@@ -37,6 +37,13 @@ impl Status {
                 status.registries.iter().flat_map(registry_rows),
             ),
             section(
+                ["STEPPED ASIDE", "WHY"],
+                status
+                    .registries
+                    .iter()
+                    .filter_map(|it| Some([it.name.to_string(), it.stepped_aside.clone()?])),
+            ),
+            section(
                 ["DOWNLOADING", "BLOB", "PROGRESS", "SOURCE", "FOR", "RATE"],
                 status.fills.iter().map(fill_row),
             ),

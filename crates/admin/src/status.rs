@@ -76,6 +76,9 @@ pub struct RegistryStatus {
     #[serde(flatten)]
     pub server: Server,
     pub mirrors: Vec<Server>,
+    /// Why nearpull has left this registry's pulls, or its tags, to the runtime.
+    #[serde(default)]
+    pub stepped_aside: Option<String>,
     pub traffic: Traffic,
 }
 

@@ -21,9 +21,10 @@ pub enum Refusal {
     Overload,
     Source,
     Bypass,
+    SteppedAside,
 }
 
-const REFUSALS: [&str; 5] = ["connections", "descriptors", "overload", "source", "bypass"];
+const REFUSALS: [&str; 6] = ["connections", "descriptors", "overload", "source", "bypass", "stepped_aside"];
 
 /// What only the server sees. All else is read from its owner at each scrape.
 pub struct Metrics {

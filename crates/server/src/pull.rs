@@ -3,6 +3,7 @@
 mod lists;
 
 use std::{
+    borrow::Cow,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
@@ -86,7 +87,7 @@ impl Pull<'_> {
                 .last_request
                 .store(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), Relaxed);
         }
-        if let Some(response) = self.turn_away() {
+        if let Some(response) = self.turn_away().await {
             return response;
         }
         let (outcome, mut response) = match self.look_up().await {
@@ -112,38 +113,70 @@ impl Pull<'_> {
         self.query().find(|pair| pair.starts_with("ns="))
     }
 
-    fn turn_away(&self) -> Option<Response> {
+    /// The registry as the image's name spells it.
+    fn spelled_registry(&self) -> Cow<'_, str> {
+        let ns = self.ns().and_then(|pair| form_urlencoded::parse(pair.as_bytes()).next());
+        ns.map(|(_, name)| name).filter(|name| !name.is_empty()).unwrap_or(self.name.registry.as_str().into())
+    }
+
+    async fn turn_away(&self) -> Option<Response> {
         let (settings, registry) = (&self.state.settings, &self.name.registry);
         if self.caller.origin == Origin::Pod
             && !settings.pods.registries.iter().any(|listed| listed.matches(registry))
         {
             let message = format!("{registry} is not among the registries that nearpull serves to pods");
             return Some(failure::error(StatusCode::FORBIDDEN, ErrorCode::Denied, &message));
-        } else if !(self.state.bypass.load(Relaxed) || settings.direct.contains(registry)) {
+        } else if !self.has_fallback() {
             return None;
         }
-        // CRI-O stays with the mirror that gave it the manifest, and a name that points at nearpull has nowhere else.
-        // Such a name says `localhost`, where a mirror's entry has a literal address.
-        let is_by_name = self
-            .request
-            .headers
-            .get(header::HOST)
-            .is_some_and(|host| host.as_bytes().starts_with(b"localhost:"));
-        let has_fallback = match self.ns() {
-            None => !matches!(self.resource, Resource::Blob(_)) && !is_by_name,
-            Some(_) => !self.state.naming.names_nearpull(self.request.uri.query()),
+        let (refusal, message) = if self.state.bypass.load(Relaxed) || settings.direct.contains(registry) {
+            (Refusal::Bypass, format!("nearpull is switched off for {registry}; ask the registry"))
+        } else {
+            let name = self.spelled_registry();
+            let step_aside =
+                self.state.cache.catalog().step_aside(&name).await.filter(|it| it.covers(&self.resource))?;
+            (Refusal::SteppedAside, step_aside.to_string())
         };
-        has_fallback.then(|| {
-            self.state.metrics.note_refusal(Refusal::Bypass);
-            failure::not_found(
-                &self.resource,
-                &format!("nearpull is switched off for {registry}; ask the registry"),
-            )
-        })
+        self.state.metrics.note_refusal(refusal);
+        Some(failure::not_found(&self.resource, &message))
+    }
+
+    /// Whether the client goes on to another host when it is refused. CRI-O stays with the mirror that gave it the
+    /// manifest, and an image whose name points at nearpull has no other host.
+    fn has_fallback(&self) -> bool {
+        if self.ns().is_some() {
+            return !self.state.naming.names_nearpull(self.request.uri.query());
+        }
+        !self.is_by_name() && !matches!(self.resource, Resource::Blob(_))
+    }
+
+    /// An image whose name points at nearpull says `localhost`, where a mirror's entry has a literal address.
+    fn is_by_name(&self) -> bool {
+        self.request.headers.get(header::HOST).is_some_and(|host| host.as_bytes().starts_with(b"localhost:"))
+    }
+
+    /// Whether this may be a lazy snapshotter that uses nearpull as a mirror and does not name the registry. It would
+    /// answer the default registry's challenge with its login for another registry, so it must not see one. Other
+    /// clients ask for a manifest first, and are challenged there.
+    fn may_mean_another_registry(&self) -> bool {
+        let path = self.request.uri.path().trim_start_matches("/v2/");
+        let repository = self.name.repository.as_str();
+        let spellings = [repository, repository.trim_start_matches("library/")];
+        let is_unnamed = self.ns().is_none()
+            && spellings.iter().any(|name| path.strip_prefix(name).is_some_and(|rest| rest.starts_with('/')));
+        let agent = self.request.headers.get(header::USER_AGENT);
+        let is_soci = agent.is_some_and(|agent| agent.as_bytes().starts_with(b"soci-snapshotter/"));
+        let is_first_blob = matches!(self.resource, Resource::Blob(_)) && self.caller.credential.is_none();
+        is_unnamed && !self.is_by_name() && (is_soci || is_first_blob)
     }
 
     fn fail(&self, error: &Error) -> Response {
-        let response = failure::of_cache(error, &self.resource, self.caller.credential.is_some());
+        let response = if matches!(error, Error::Refused(_)) && self.may_mean_another_registry() {
+            let advice = "name the registry in the path, as in /v2/registry.example/team/app/";
+            failure::not_found(&self.resource, &format!("{error}; if another registry is meant, {advice}"))
+        } else {
+            failure::of_cache(error, &self.resource, self.caller.credential.is_some())
+        };
         let (image, status) = (&self.name, response.status().as_u16());
         self.state.metrics.note_error(response.status());
         if matches!(error, Error::Busy) {

@@ -8,17 +8,18 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::{
-    BaseUrl, Endpoint, Error, Host, Memo, MirrorSettings, Settings, Tuning,
+    BaseUrl, Endpoint, Error, Host, Memo, MirrorSettings, Settings, StepAside, Tuning,
     connect::Connector,
     credentials::{Credentials, Keyring},
     endpoint::Parts,
     hosts,
+    step_aside::Decisions,
     tls::Material,
 };
 
 const REGISTRIES: usize = 256;
 /// How soon a changed certificate or `hosts.toml` shows.
-const REREAD_AFTER: Duration = Duration::from_secs(1);
+pub(crate) const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// The default wait for a mirror that is only a source of bytes.
 const MIRROR_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -31,6 +32,9 @@ pub struct Mirror {
     pub endpoint: Arc<Endpoint>,
     /// It stands in for the registry: for tags, and for what is public.
     pub resolves: bool,
+    /// The runtime's `hosts.toml` lists it, so it cannot always be skipped. See [`Self::step_aside_after`].
+    pub is_runtimes: bool,
+    pub(crate) stepped_aside: Mutex<Option<StepAside>>,
 }
 
 /// The configuration and the node's files, merged and read. While it stays the same, so does the [`Upstream`]
@@ -38,9 +42,27 @@ pub struct Mirror {
 #[derive(PartialEq)]
 struct Plan {
     server: (Host, Material),
-    mirrors: Vec<(MirrorSettings, Material)>,
+    server_role: ServerRole,
+    mirrors: Vec<PlannedMirror>,
     /// Files that were passed over.
     problems: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum ServerRole {
+    /// The registry, at its own address or at the `url` in nearpull's configuration.
+    Registry,
+    /// Another host, named by `server` in `hosts.toml`. It is sent `?ns=`, as containerd would send it.
+    Proxy,
+    /// The last mirror, where the runtime may not contact the registry. It gets none of the registry's settings.
+    LastMirror,
+}
+
+#[derive(PartialEq)]
+struct PlannedMirror {
+    settings: MirrorSettings,
+    material: Material,
+    is_runtimes: bool,
 }
 
 pub struct Catalog {
@@ -48,12 +70,14 @@ pub struct Catalog {
     credentials: Arc<Credentials>,
     built: Mutex<LruCache<Registry, (Plan, Arc<Upstream>)>>,
     recent: Memo<Registry, Arc<Upstream>>,
+    pub(crate) decisions: Decisions,
 }
 
 impl Catalog {
     pub fn new(settings: Settings) -> Arc<Self> {
         let credentials = Arc::new(Credentials::new(settings.credentials.clone()));
         Arc::new(Self {
+            decisions: Decisions::new(&settings),
             settings,
             credentials,
             built: Mutex::new(LruCache::unbounded()),
@@ -105,51 +129,74 @@ impl Catalog {
     }
 
     fn plan(&self, registry: &Registry) -> Result<Plan, Error> {
-        let mut problems = Vec::new();
-        let mut pass_over = |error: Error| problems.push(error.to_string());
         let configured = self.settings.of(registry);
-        // As containerd ignores a file that it cannot parse.
-        let node = hosts::read(&self.settings.hosts_dirs, registry, &self.settings.own)
-            .map_err(&mut pass_over)
-            .unwrap_or_default();
+        let mut node =
+            hosts::read(&self.settings.hosts_dirs, registry.as_str(), registry, &self.settings.own);
+        let shared_cas = || self.settings.defaults.host.ca_files.iter().cloned();
 
         let mut server = configured.host.clone();
-        // What the node has for one address is not shown to another.
-        if server.url.is_none() || server.url == node.server.url || node.server.url.is_none() {
-            server.url = server.url.or(node.server.url);
-            server.ca_files.extend(node.server.ca_files);
-            server.skip_verify |= node.server.skip_verify;
-            server.client_cert = server.client_cert.or(node.server.client_cert);
-            let own_headers = std::mem::replace(&mut server.headers, node.server.headers);
-            server.headers.extend(own_headers);
+        let mut server_role = ServerRole::Registry;
+        match node.server {
+            // The node's certificates and headers for one address are not sent to another.
+            Some(host) if server.url.is_none() || server.url == host.url || host.url.is_none() => {
+                if !hosts::is_registry_itself(&host, registry) {
+                    server_role = ServerRole::Proxy;
+                }
+                server.url = server.url.or(host.url);
+                server.ca_files.extend(host.ca_files);
+                server.skip_verify |= host.skip_verify;
+                server.client_cert = server.client_cert.or(host.client_cert);
+                let own_headers = std::mem::replace(&mut server.headers, host.headers);
+                server.headers.extend(own_headers);
+            }
+            None if server.url.is_none() => {
+                let no_host = || Error::Forbidden(format!("the runtime has no host for {registry}").into());
+                server = node.mirrors.pop().ok_or_else(no_host)?.host;
+                server.ca_files.extend(shared_cas());
+                server_role = ServerRole::LastMirror;
+            }
+            _ => {}
         }
 
-        let mut mirrors: Vec<(MirrorSettings, Material)> = Vec::new();
-        for mut mirror in configured.mirrors.iter().cloned().chain(node.mirrors) {
-            mirror.host.ca_files.extend(self.settings.defaults.host.ca_files.iter().cloned());
-            if mirrors.iter().all(|(earlier, _)| earlier.host.url != mirror.host.url) {
-                mirrors.extend(
-                    Material::read(&mirror.host)
-                        .map_err(&mut pass_over)
-                        .ok()
-                        .map(|material| (mirror, material)),
-                );
+        let (mut mirrors, mut problems) = (Vec::<PlannedMirror>::new(), Vec::new());
+        let own = configured.mirrors.iter().cloned().map(|mirror| (mirror, false));
+        for (mut settings, is_runtimes) in own.chain(node.mirrors.into_iter().map(|mirror| (mirror, true))) {
+            settings.host.ca_files.extend(shared_cas());
+            match mirrors.iter().position(|earlier| earlier.settings.host.url == settings.host.url) {
+                // A mirror that both lists name keeps nearpull's connection settings, and takes the runtime's
+                // place in the order and the runtime's role.
+                Some(index) if is_runtimes && !mirrors[index].is_runtimes => {
+                    let mut mirror = mirrors.remove(index);
+                    mirror.settings.resolve |= settings.resolve;
+                    (mirror.settings.ns, mirror.is_runtimes) = (settings.ns, true);
+                    mirrors.push(mirror);
+                }
+                Some(_) => {}
+                None => match Material::read(&settings.host) {
+                    Ok(material) => mirrors.push(PlannedMirror { settings, material, is_runtimes }),
+                    Err(error) => problems.push(error.to_string()),
+                },
             }
         }
         let material = Material::read(&server)?;
-        Ok(Plan { server: (server, material), mirrors, problems })
+        Ok(Plan { server: (server, material), server_role, mirrors, problems })
     }
 
     fn build(&self, registry: &Registry, plan: &Plan) -> Result<Upstream, Error> {
         let configured = self.settings.of(registry);
         let (host, material) = &plan.server;
         let mut parts = self.parts(registry, host, material, configured.tuning)?;
+        parts.ns = (plan.server_role != ServerRole::Registry).then(|| registry.clone());
         // Logins may be filed under the image's registry or under where it really is.
-        let names = [Some(registry.clone()), parts.base.origin.registry().filter(|name| name != registry)];
-        parts.keyring =
-            self.credentials.keyring(names.into_iter().flatten().collect(), configured.login.clone());
+        let takes_login = plan.server_role != ServerRole::LastMirror;
+        let names = [
+            takes_login.then(|| registry.clone()),
+            parts.base.origin.registry().filter(|name| name != registry),
+        ];
+        let login = configured.login.clone().filter(|_| takes_login);
+        parts.keyring = self.credentials.keyring(names.into_iter().flatten().collect(), login);
 
-        let mirror = |(mirror, material): &(MirrorSettings, Material)| {
+        let mirror = |PlannedMirror { settings: mirror, material, is_runtimes }: &PlannedMirror| {
             // Enough of the answer timeout must be left for the registry. One that resolves may be the only way out.
             let quarter = configured.tuning.answer_timeout / 4;
             let patience =
@@ -165,7 +212,12 @@ impl Catalog {
                 self.credentials.keyring(parts.base.origin.registry().into_iter().collect(), None);
             let parts =
                 Parts { ns: mirror.ns.then(|| registry.clone()), is_last_resort: false, keyring, ..parts };
-            Ok::<_, Error>(Mirror { endpoint: Endpoint::new(parts), resolves: mirror.resolve })
+            Ok::<_, Error>(Mirror {
+                endpoint: Endpoint::new(parts),
+                resolves: mirror.resolve,
+                is_runtimes: *is_runtimes,
+                stepped_aside: Mutex::default(),
+            })
         };
         Ok(Upstream {
             registry: Endpoint::new(parts),

@@ -1,45 +1,81 @@
-//! containerd's hosts folders, read as settings, so that nothing has to be configured twice.
+//! containerd's hosts folders, read as containerd reads them.
+//!
+//! The runtime asks nearpull first, so nearpull must go where the runtime would have gone next. This module works
+//! out that list of hosts for a registry, and notes the settings that nearpull cannot reproduce.
+
+mod file;
+#[cfg(test)]
+mod tests;
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, ErrorKind},
     net::SocketAddr,
     path::{Path, PathBuf},
 };
 
-use http::{HeaderName, HeaderValue};
+use file::{Entry, HostsFile};
+use http::header;
 use nearpull_oci::Registry;
-use toml_edit::{DocumentMut, Item, TableLike, Value};
 
-use crate::{BaseUrl, Error, Host, MirrorSettings};
+use crate::{Host, MirrorSettings, StepAside};
 
-/// Left out even when this process listens elsewhere, since it is then another nearpull.
+/// An entry with this loopback port is left out even when this process listens elsewhere: it is another nearpull.
 const USUAL_PORT: u16 = 7439;
+pub const DEFAULT_FOLDER: &str = "_default";
 
-#[derive(Debug, Default, PartialEq)]
+/// The hosts that the runtime would try for one registry if nearpull were not installed.
+#[derive(Debug, Clone, PartialEq)]
 pub struct Hosts {
-    pub server: Host,
     pub mirrors: Vec<MirrorSettings>,
+    /// The last host. It is absent where the runtime may use the mirrors only.
+    pub server: Option<Host>,
+    pub step_aside: Option<StepAside>,
 }
 
-/// What the first folder that exists for `registry` says. Blocks.
-pub fn read(roots: &[PathBuf], registry: &Registry, own: &[SocketAddr]) -> Result<Hosts, Error> {
-    let legal = registry.port().map(|port| format!("{}_{port}_", registry.host()));
-    let names: Vec<&str> = legal.as_deref().into_iter().chain([registry.as_str(), "_default"]).collect();
-    let mut folders = roots.iter().flat_map(|root| names.iter().map(|name| root.join(name)));
-    let Some(folder) = folders.find(|folder| folder.is_dir()) else { return Ok(Hosts::default()) };
-    let file = folder.join("hosts.toml");
-    let hosts = match fs::read_to_string(&file) {
-        Ok(text) if !text.trim().is_empty() => parse(&text, &folder, registry, own),
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.to_string()),
-        _ => Ok(Hosts { server: certificate_folder(&folder), mirrors: Vec::new() }),
-    };
-    hosts.map_err(|problem| Error::Misconfigured(format!("{}: {problem}", file.display()).into()))
+impl Default for Hosts {
+    fn default() -> Self {
+        Self { mirrors: Vec::new(), server: Some(Host::default()), step_aside: None }
+    }
+}
+
+impl Hosts {
+    /// Whether the runtime goes straight to the registry's own address.
+    pub fn is_plain(&self) -> bool {
+        let is_default = |server: &Host| server.url.is_none();
+        self.mirrors.is_empty() && self.server.as_ref().is_some_and(is_default) && self.step_aside.is_none()
+    }
+}
+
+/// Reads the first folder that exists for `name`, which is `registry` as an image spells it. Blocks.
+pub fn read(roots: &[PathBuf], name: &str, registry: &Registry, own: &[SocketAddr]) -> Hosts {
+    let without_colon =
+        registry.port().and(name.rsplit_once(':')).map(|(host, port)| format!("{host}_{port}_"));
+    let names: Vec<&str> = without_colon.as_deref().into_iter().chain([name, DEFAULT_FOLDER]).collect();
+    for folder in roots.iter().flat_map(|root| names.iter().map(|name| root.join(name))) {
+        let file = folder.join("hosts.toml");
+        let hosts = match fs::read_to_string(&file) {
+            Ok(text) if !text.is_empty() => file::parse(&text, &folder).map(|it| route(it, registry, own)),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.to_string()),
+            _ => match certificate_folder(&folder) {
+                Ok(host) => Ok(route(HostsFile::of(host), registry, own)),
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                Err(error) => Err(error.to_string()),
+            },
+        };
+        let mut hosts = hosts.unwrap_or_else(|problem| Hosts {
+            step_aside: Some(StepAside::all(format!("nearpull cannot read it: {problem}"))),
+            ..Hosts::default()
+        });
+        hosts.step_aside = hosts.step_aside.map(|step_aside| step_aside.in_file(&file));
+        return hosts;
+    }
+    Hosts::default()
 }
 
 /// Docker's layout: `*.crt` are CAs, and `name.cert` with `name.key` is a client certificate.
-fn certificate_folder(folder: &Path) -> Host {
-    let mut files: Vec<PathBuf> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path()).collect();
+fn certificate_folder(folder: &Path) -> io::Result<Host> {
+    let mut files = fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
     files.sort();
     let ending = |wanted: &'static str| {
         files.iter().filter(move |file| file.extension().is_some_and(|e| e == wanted)).cloned()
@@ -47,153 +83,74 @@ fn certificate_folder(folder: &Path) -> Host {
     let with_key = |cert: PathBuf| {
         (cert.clone(), Some(cert.with_extension("key")).filter(|key| key.exists()).unwrap_or(cert))
     };
-    Host {
+    Ok(Host {
         ca_files: ending("crt").collect(),
         client_cert: ending("cert").next().map(with_key),
         ..Host::default()
-    }
+    })
 }
 
-pub fn parse(text: &str, folder: &Path, registry: &Registry, own: &[SocketAddr]) -> Result<Hosts, String> {
-    let document = text.trim_start_matches('\u{feff}').parse::<DocumentMut>();
-    // The message without the line's text, which may hold a secret.
-    let document = document.map_err(|error| error.message().to_owned())?;
-    let is_nearpull = |host: &Host| {
-        let Some(origin) = host.url.as_ref().map(|url| &url.origin) else { return false };
-        let port = origin.port();
-        origin.is_loopback() && (port == USUAL_PORT || own.iter().any(|own| own.port() == port))
+/// Whether `host` is the registry's own address. containerd sends `?ns=` to every other host.
+pub fn is_registry_itself(host: &Host, registry: &Registry) -> bool {
+    host.url.as_ref().is_none_or(|url| url.origin.registry().as_ref() == Some(registry))
+}
+
+fn route(file: HostsFile, registry: &Registry, own: &[SocketAddr]) -> Hosts {
+    let is_nearpull = |entry: &Entry| {
+        let Some(origin) = entry.host.url.as_ref().map(|url| &url.origin) else { return false };
+        origin.is_loopback()
+            && (origin.port() == USUAL_PORT || own.iter().any(|own| own.port() == origin.port()))
     };
-    let address = |host: &Host| host.url.as_ref().and_then(|url| url.origin.registry());
+    let HostsFile { mut hosts, mut server, is_server_optional, unknown_key } = file;
+    hosts.retain(|entry| !is_nearpull(entry));
+    if is_nearpull(&server) {
+        server = Entry::default();
+    }
+    let has_server = server.can_pull && (hosts.is_empty() || !is_server_optional);
+    hosts.retain(|entry| entry.can_pull);
 
-    let mut hosts = Hosts {
-        server: host(document.get("server").and_then(Item::as_str), &*document, folder)?,
-        mirrors: Vec::new(),
+    // A `[host]` table often names the server again, to give it settings. nearpull's list ends there.
+    let is_server = |entry: &Entry| {
+        is_registry_itself(&entry.host, registry) || (has_server && entry.host.url == server.host.url)
     };
-    if is_nearpull(&hosts.server) {
-        hosts.server = Host::default();
-    }
-    for (url, table) in
-        document.get("host").and_then(Item::as_table_like).into_iter().flat_map(TableLike::iter)
-    {
-        let table = table.as_table_like().ok_or("an entry of [host] is not a table")?;
-        let entry = host(Some(url), table, folder)?;
-        let can = |what| {
-            table
-                .get("capabilities")
-                .is_none_or(|list| strings(list.as_value()).any(|c| c.eq_ignore_ascii_case(what)))
-        };
-        let root = |host: &Host| host.url.as_ref().map(|url| url.root.clone());
-        let is_server = address(&entry) == address(&hosts.server) && root(&entry) == root(&hosts.server);
-        if is_nearpull(&entry) || !can("pull") {
-            continue;
-        } else if is_server || address(&entry).as_ref() == Some(registry) {
-            // The registry itself, listed for its settings. What comes after it is the runtime's fallback.
-            hosts.server = entry;
-            break;
-        }
-        hosts.mirrors.push(MirrorSettings { host: entry, ns: true, resolve: can("resolve"), timeout: None });
-    }
-    Ok(hosts)
-}
+    let end = hosts.iter().position(|entry| entry.can_resolve && is_server(entry));
+    let mut rest = hosts.split_off(end.unwrap_or(hosts.len()));
+    rest.extend(has_server.then(|| server.clone()));
+    let has_later_host = rest.iter().any(|entry| entry.can_resolve && !is_server(entry));
+    let server = rest.into_iter().next();
 
-/// A string, or the strings of an array.
-fn strings(value: Option<&Value>) -> impl Iterator<Item = &str> {
-    let elements = value.and_then(Value::as_array).into_iter().flatten();
-    value.into_iter().chain(elements).filter_map(Value::as_str)
-}
-
-fn host(url: Option<&str>, table: &dyn TableLike, folder: &Path) -> Result<Host, String> {
-    let value = |key| table.get(key).and_then(Item::as_value);
-    let is_set = |key| value(key).and_then(Value::as_bool).unwrap_or(false);
-    let mut host = Host {
-        ca_files: strings(value("ca")).map(|path| folder.join(path)).collect(),
-        skip_verify: is_set("skip_verify"),
-        ..Host::default()
+    let last = server.as_ref().or(hosts.last());
+    let step_aside = if let Some(key) = unknown_key {
+        Some(StepAside::all(format!("nearpull does not understand its key {key:?}")))
+    } else if last.is_none() {
+        Some(StepAside::all("it lets the runtime pull from no host"))
+    } else if has_later_host {
+        Some(StepAside::tags("it lists another host after the registry"))
+    } else if last.is_some_and(|entry| !entry.can_resolve) {
+        Some(StepAside::tags("its last host may not resolve tags"))
+    } else {
+        let resolvers = hosts.iter().chain(&server).filter(|entry| entry.can_resolve);
+        resolvers.filter_map(|entry| why_answer_may_differ(&entry.host)).next().map(StepAside::tags)
     };
-
-    if let Some(url) = url.map(str::trim).filter(|url| !url.is_empty()) {
-        let (origin, path) = BaseUrl::split(url).ok_or("a host or server is not a valid URL")?;
-        let root = if is_set("override_path") || path.ends_with("/v2") { path } else { path + "/v2" };
-        // docker.io itself is a web site.
-        let hub = origin.registry().filter(|name| name.is_docker_hub()).and_then(|name| BaseUrl::of(&name));
-        host.url = Some(BaseUrl { origin: hub.map_or(origin, |hub| hub.origin), root });
-    }
-
-    // One file, a list of files, or a list of [certificate, key]. The first is used.
-    let client = value("client").map(|client| client.as_array().map_or(Some(client), |list| list.get(0)));
-    let mut client = strings(client.flatten()).filter(|path| !path.is_empty()).map(|path| folder.join(path));
-    host.client_cert = client.next().map(|cert| (cert.clone(), client.next().unwrap_or(cert)));
-
-    for (name, values) in
-        table.get("header").and_then(Item::as_table_like).into_iter().flat_map(TableLike::iter)
-    {
-        let invalid = || format!("the header {name:?} has an invalid name or value");
-        for text in strings(values.as_value()) {
-            let mut value = HeaderValue::from_str(text).map_err(|_| invalid())?;
-            value.set_sensitive(true);
-            host.headers.append(HeaderName::try_from(name).map_err(|_| invalid())?, value);
-        }
-    }
-    Ok(host)
+    let mirror = |entry: Entry| MirrorSettings {
+        ns: !is_registry_itself(&entry.host, registry),
+        host: entry.host,
+        resolve: entry.can_resolve,
+        timeout: None,
+    };
+    Hosts { mirrors: hosts.into_iter().map(mirror).collect(), server: server.map(|it| it.host), step_aside }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn hosts(text: &str) -> Hosts {
-        parse(text, Path::new("/certs"), &"registry.example".parse().unwrap(), &[]).unwrap()
-    }
-
-    fn url(host: &Host) -> String {
-        host.url.as_ref().map(BaseUrl::to_string).unwrap_or_default()
-    }
-
-    #[test]
-    fn mirrors_keep_their_order_and_settings_and_nearpull_is_left_out() {
-        let hosts = hosts(
-            "\u{feff}ca = ['ca.crt', '/etc/b.crt']\r\nclient = [['c.crt', 'c.key']]\r\n\
-             [host.'http://127.0.0.1:7439']\r\n\
-             [host.'z.example/path']\r\ncapabilities = ['pull']\r\nclient = 'both.pem'\r\n\
-             [host.'http://a.example/v2/hub/']\r\noverride_path = true\r\nheader = { x-key = ['1', '2'] }\r\n\
-             [host.'push.example']\r\ncapabilities = ['push']\r\n",
-        );
-        assert_eq!(hosts.server.ca_files, [Path::new("/certs/ca.crt"), Path::new("/etc/b.crt")]);
-        assert_eq!(hosts.server.client_cert, Some(("/certs/c.crt".into(), "/certs/c.key".into())));
-        let mirrors: Vec<_> =
-            hosts.mirrors.iter().map(|mirror| (url(&mirror.host), mirror.resolve)).collect();
-        assert_eq!(
-            mirrors,
-            [("https://z.example/path/v2".into(), false), ("http://a.example/v2/hub".into(), true)]
-        );
-        assert_eq!(
-            hosts.mirrors[0].host.client_cert,
-            Some(("/certs/both.pem".into(), "/certs/both.pem".into()))
-        );
-        assert_eq!(hosts.mirrors[1].host.headers.get_all("x-key").iter().count(), 2);
-    }
-
-    #[test]
-    fn an_entry_for_the_registry_itself_is_no_mirror() {
-        let hosts = hosts("[host.'http://registry.example']\nskip_verify = true");
-        assert_eq!(
-            (&*url(&hosts.server), hosts.server.skip_verify, hosts.mirrors.len()),
-            ("http://registry.example/v2", true, 0)
-        );
-    }
-
-    #[test]
-    fn the_first_folder_that_exists_wins_even_without_a_hosts_file() {
-        let root = tempfile::tempdir().unwrap();
-        for (file, text) in [("_default/hosts.toml", "[host.'m.example']"), ("r.example_5000_/ca.crt", "")] {
-            fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
-            fs::write(root.path().join(file), text).unwrap();
-        }
-        let read = |name: &str| read(&[root.path().into()], &name.parse().unwrap(), &[]).unwrap();
-        assert_eq!(
-            (read("r.example:5000").server.ca_files.len(), read("r.example:5000").mirrors.len()),
-            (1, 0)
-        );
-        assert_eq!(read("r.example").mirrors.len(), 1);
+/// The ways in which the runtime's request to `host` differs from nearpull's, so that a tag may mean another image.
+fn why_answer_may_differ(host: &Host) -> Option<&'static str> {
+    let has_tls_settings = host.skip_verify || !host.ca_files.is_empty() || host.client_cert.is_some();
+    let is_http_without_port =
+        host.url.as_ref().is_some_and(|url| !url.origin.is_tls() && url.origin.uri().port().is_none());
+    if host.headers.keys().any(|name| name != header::USER_AGENT) {
+        Some("the runtime adds headers to every request, and nearpull first asks without them")
+    } else if has_tls_settings && is_http_without_port {
+        Some("an http:// host has TLS settings, so the runtime tries its HTTPS port first")
+    } else {
+        None
     }
 }

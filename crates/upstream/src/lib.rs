@@ -25,6 +25,7 @@ mod proxy;
 mod request;
 mod response;
 mod settings;
+mod step_aside;
 mod throttle;
 mod tls;
 mod token;
@@ -44,5 +45,6 @@ pub use response::Response;
 pub use settings::{
     CredentialSettings, Host, MirrorSettings, PasswordFile, RegistrySettings, Settings, Tuning,
 };
+pub use step_aside::{Scope, StepAside};
 pub use throttle::{Connection, RateLimit};
 pub use url::{BaseUrl, Url};

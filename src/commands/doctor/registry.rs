@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tracing::{Event, Subscriber, field::Field};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};
 
-use super::{Check, Finding, Level, daemon::Daemon, pull};
+use super::{Check, Finding, Level, daemon::Daemon, pull, step_aside};
 use crate::config::Config;
 
 const REGISTRY: Check = Check("registry");
@@ -29,6 +29,7 @@ pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&Im
         Some(image) => of_image(config, &catalog, daemon, image).await,
         None => of_configured(config, &catalog, daemon).await,
     };
+    findings.extend(step_aside::examine(&catalog, daemon).await);
     let fix = "it is passed over until it is mended; that needs no restart";
     findings.extend(problems.0.lock().iter().map(|problem| FILES.fail(problem, fix)));
     findings

@@ -13,7 +13,7 @@ use nearpull_admin::{
 use nearpull_cache::{Counters, FillStatus, Outcome, SourceKind, StoredImage};
 use nearpull_oci::Registry;
 use nearpull_peers::{Member, MemberState};
-use nearpull_upstream::Endpoint;
+use nearpull_upstream::{Endpoint, Mirror};
 
 use super::{hello, listed, upstream_name};
 use crate::state::State;
@@ -102,14 +102,18 @@ fn disk(state: &State, all: &AllCounters) -> Disk {
 /// Those that were asked, and those whose content was served with no need to ask.
 fn registries(state: &State, all: &AllCounters) -> Vec<RegistryStatus> {
     let used = state.cache.catalog().used();
-    let names: BTreeSet<&Registry> =
-        used.iter().map(|(name, _)| name).chain(all.iter().filter_map(|(name, _)| name.as_ref())).collect();
+    let stepped_aside = state.cache.catalog().stepped_aside();
+    let names = used.iter().map(|(name, _)| name).chain(stepped_aside.iter().map(|(name, _)| name));
+    let names: BTreeSet<&Registry> = names.chain(all.iter().filter_map(|(name, _)| name.as_ref())).collect();
     let describe = |name: &Registry| {
         let upstream = used.iter().find(|(known, _)| known == name).map(|(_, upstream)| upstream);
         let mirrors = upstream.into_iter().flat_map(|upstream| &upstream.mirrors);
         let own = all.iter().filter(|(known, _)| known.as_ref() == Some(name));
+        let by_settings = stepped_aside.iter().find(|(known, _)| known == name).map(|(_, it)| it.clone());
+        let step_aside = by_settings.or_else(|| mirrors.clone().find_map(Mirror::stepped_aside));
         RegistryStatus {
             name: name.clone(),
+            stepped_aside: step_aside.map(|it| it.to_string()),
             server: upstream.map(|upstream| server(&upstream.registry)).unwrap_or_default(),
             mirrors: mirrors.map(|mirror| server(&mirror.endpoint)).collect(),
             traffic: traffic(own.map(|(_, counters)| &**counters)),

@@ -8,6 +8,7 @@ use nearpull_admin::{Failure, FailureKind, PROGRESS_INTERVAL, Progress, WarmEven
 use nearpull_cache::{Error, WarmError, WarmProgress};
 use nearpull_oci::Platform;
 use nearpull_store::PinError;
+use nearpull_upstream::Scope;
 
 use super::{owner_name, upstream_name};
 use crate::{
@@ -23,6 +24,16 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
         async move {
             let (platform, owner) =
                 (request.platform.unwrap_or_else(Platform::host), request.pin.map(owner_name));
+            // The runtime would not take this image from the cache, and may mean another one by its name.
+            if request.image.name == name
+                && let Some(step_aside) = state.cache.catalog().step_aside(name.registry.as_str()).await
+                && step_aside.scope == Scope::All
+            {
+                return WarmEvent::Failed(Failure {
+                    kind: FailureKind::Denied,
+                    message: step_aside.to_string(),
+                });
+            }
             let is_shared = state.cache.catalog().settings().of(&name.registry).share_private;
             match state.cache.warm(&request.image, &name, platform, owner, &progress).await {
                 Ok(it) => WarmEvent::Done(Warmed {

@@ -28,8 +28,9 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Config {
-    auths: Option<BTreeMap<String, Auth>>,
-    cred_helpers: Option<BTreeMap<String, String>>,
+    /// Go, in which Docker and the kubelet are written, reads a `null` entry as an empty one.
+    auths: Option<BTreeMap<String, Option<Auth>>>,
+    cred_helpers: Option<BTreeMap<String, Option<String>>>,
     creds_store: Option<String>,
 }
 
@@ -96,8 +97,8 @@ impl Configs {
     pub async fn find(&self, path: &Path, registry: &Registry, repository: &Repository) -> Found {
         let config: Config = serde_json::from_str(&without_comments(&read_text(path).await?))
             .map_err(|error| format!("{}:{}: this is not a Docker config", path.display(), error.line()))?;
-        let named = best_fit(config.cred_helpers.iter().flatten(), registry, repository);
-        if let (None, Some(auth)) = (named, best_fit(config.auths.iter().flatten(), registry, repository))
+        let named = best_fit(entries(&config.cred_helpers), registry, repository);
+        if let (None, Some(auth)) = (named, best_fit(entries(&config.auths), registry, repository))
             && let Some(login) =
                 auth.login().map_err(|problem| format!("{}: {registry}: {problem}", path.display()))?
         {
@@ -115,6 +116,11 @@ impl Configs {
         };
         self.answers.get((path.into(), registry.clone()), ask).await.map_err(|error| error.to_string())?
     }
+}
+
+/// The entries that are not `null`.
+fn entries<T>(map: &Option<BTreeMap<String, Option<T>>>) -> impl Iterator<Item = (&String, &T)> {
+    map.iter().flatten().filter_map(|(key, value)| Some((key, value.as_ref()?)))
 }
 
 /// Empties the lines that are comments, so that the others keep their numbers. No JSON string spans lines.
@@ -164,6 +170,8 @@ mod tests {
             "// CI\n{\"auths\": {\n  # Hub\n\"docker.io\": {\"username\": \" me \", \"password\": \"a:b\"}}}",
             "\u{feff}{\r\n\"auths\": {\"docker.io\": {\"auth\": \"bWU6\\nYTpiCg\"}}}\r\n",
             r#"{"auths":{"docker.io":{"auth":"eDp5"},"docker.io/org":{"username":"me","password":"a:b","auth":""}}}"#,
+            r#"{"auths":{"quay.io":null,"docker.io/org":null,"docker.io":{"auth":"bWU6YTpi","email":null}}}"#,
+            r#"{"auths":{"docker.io":{"auth":"bWU6YTpi"}},"credHelpers":{"docker.io":null},"credsStore":null}"#,
         ] {
             assert_eq!(find(text).await, Ok(Some(login.clone())), "{text}");
         }

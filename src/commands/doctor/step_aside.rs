@@ -1,0 +1,35 @@
+//! The registries whose pulls or tags nearpull leaves to the runtime.
+
+use std::sync::Arc;
+
+use nearpull_upstream::{Catalog, Scope, StepAside};
+
+use super::{Check, Finding, daemon::Daemon};
+
+const HOSTS: Check = Check("hosts");
+
+pub async fn examine(catalog: &Arc<Catalog>, daemon: Option<&Daemon>) -> Vec<Finding> {
+    let catalog = catalog.clone();
+    let mut findings =
+        HOSTS.on_disk(move || catalog.survey_hosts_folders().iter().map(of_folder).collect()).await;
+    // The daemon also knows what the mirrors have answered, and it may be unable to read a file that root can.
+    for registry in daemon.iter().flat_map(|daemon| &daemon.status.registries) {
+        let Some(why) = &registry.stepped_aside else { continue };
+        if !findings.iter().any(|finding| finding.message.ends_with(why)) {
+            let fix = "the runtime pulls by itself meanwhile. To cache a mirror that wants a login, give nearpull \
+                       that login under [credentials], and set share_private for the registry";
+            findings.push(HOSTS.warn(format_args!("{}: {why}", registry.name), fix));
+        }
+    }
+    findings
+}
+
+fn of_folder((folder, step_aside): &(String, StepAside)) -> Finding {
+    match step_aside.scope {
+        Scope::Tags => HOSTS.note(format_args!("{folder}: layers are cached, but {step_aside}")),
+        Scope::All => HOSTS.warn(
+            format_args!("{folder}: {step_aside}"),
+            "pulls work, but are not cached. Correct the file, or list the registry under runtime.direct",
+        ),
+    }
+}
