@@ -80,6 +80,9 @@ enum Command {
     Cleanup(commands::cleanup::Cleanup),
     #[command(subcommand, hide = true)]
     Pod(commands::pod::Pod),
+    /// Extract one layer for the agent, which starts this command itself
+    #[command(hide = true)]
+    Extract,
 }
 
 impl Cli {
@@ -108,6 +111,7 @@ impl Cli {
             Command::Completions(command) => command.run(Self::command()),
             Command::Cleanup(command) => command.run(),
             Command::Pod(command) => command.run(),
+            Command::Extract => nearpull_layer::run_child(),
         }
     }
 }

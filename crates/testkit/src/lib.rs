@@ -6,11 +6,13 @@
 //! the caller's own, and stop when dropped. A wait that outlasts [`PATIENCE`] panics.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a panic is how a test fails")]
 
+mod archive;
 mod blob;
 mod client;
 mod daemon;
 mod headers;
 mod image;
+mod layer;
 mod listener;
 mod process;
 mod proxy;
@@ -20,11 +22,13 @@ mod registry;
 mod tls;
 mod wait;
 
+pub use archive::{Dialect, TarEntry, tar};
 pub use blob::Blob;
 pub use client::{Answer, Call, Client, Connection, Response};
 pub use daemon::{Daemon, Setup};
 pub use headers::{Headers, basic};
 pub use image::{Image, Manifest, media};
+pub use layer::{Compression, Layer};
 pub use listener::Port;
 pub use process::{Process, Signal};
 pub use proxy::Proxy;

@@ -1,0 +1,147 @@
+//! The child process: it takes one task from its parent, confines itself, and reports until the task is done.
+
+mod confine;
+mod seccomp;
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, BufRead, BufReader, Cursor, Read},
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        mpsc::{RecvTimeoutError, sync_channel},
+    },
+    thread,
+    time::Duration,
+};
+
+use nearpull_oci::Digest;
+use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
+
+use crate::{
+    Format, Reason,
+    declined::{Attempt, Result},
+    folder,
+    pipeline::{self, Meter},
+    protocol::{self, Extract, Message, Request, Task},
+};
+
+/// A report that cannot be sent also tells the child that its parent has died.
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The whole life of the process that an [`Extractor`](crate::Extractor) starts.
+pub fn run_child() -> ! {
+    confine::close_other_descriptors();
+    let reported = Parent::connect().and_then(|parent| {
+        let outcome = serve(&parent).unwrap_or_else(Message::Declined);
+        parent.send(&outcome)?;
+        // The parent reads this process's peak memory, and then ends it.
+        parent.receive()
+    });
+    std::process::exit(reported.is_err().into())
+}
+
+struct Parent {
+    input: Mutex<BufReader<File>>,
+    output: Mutex<File>,
+}
+
+impl Parent {
+    fn connect() -> io::Result<Arc<Self>> {
+        let socket = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        Ok(Arc::new(Self { input: BufReader::new(socket.try_clone()?).into(), output: socket.into() }))
+    }
+
+    fn send(&self, message: &Message) -> io::Result<()> {
+        protocol::send(&*self.output.lock(), message)
+    }
+
+    fn receive(&self) -> io::Result<String> {
+        self.input.lock().by_ref().lines().next().unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()))
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<()> {
+        self.send(&Message::Reserve(bytes))
+            .and_then(|()| self.receive())
+            .or_cannot("ask for memory")
+            .map(drop)
+    }
+}
+
+fn serve(parent: &Arc<Parent>) -> Result<Message> {
+    let request = parent.receive().or_cannot("read the task")?;
+    let Request { root, journal, task } = serde_json::from_str(&request).or_cannot("understand the task")?;
+    let root = open_folder(&root)?;
+    let journal = OpenOptions::new().read(true).append(true).create(true).open(journal);
+    let journal = journal.or_cannot("open the list of folders")?;
+    let lower = match &task {
+        Task::Inherit(lower) => open_folders(lower)?,
+        Task::Check => confine::require_all_capabilities().map(|()| Vec::new())?,
+        Task::Extract(_) => Vec::new(),
+    };
+    // The parent's async runtime may have left the stream non-blocking.
+    rustix::io::ioctl_fionbio(io::stdin(), false).or_cannot("prepare the stream")?;
+    confine::enter(root.as_fd())?;
+
+    let meter = Arc::new(Meter::default());
+    let work = {
+        let (parent, meter) = (parent.clone(), meter.clone());
+        move || match task {
+            Task::Check => folder::check(root.as_fd()).map(|()| Message::Done),
+            Task::Inherit(_) => {
+                folder::inherit(root.as_fd(), &journal, &lower, &meter).map(|()| Message::Done)
+            }
+            Task::Extract(job) => {
+                let reserve = |bytes| parent.reserve(bytes);
+                pipeline::extract(job, Stream, root.as_fd(), &journal, &meter, reserve)
+                    .map(Message::Extracted)
+            }
+        }
+    };
+    let (sender, outcome) = sync_channel(1);
+    thread::Builder::new().spawn(move || sender.send(work()).is_ok()).or_cannot("start a thread")?;
+    loop {
+        match outcome.recv_timeout(REPORT_INTERVAL) {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Timeout) => {
+                parent.send(&Message::Progress(meter.progress())).or_cannot("report progress")?;
+            }
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Reason::Failed.because("a thread of the extractor died"));
+            }
+        }
+    }
+}
+
+/// Standard input without the standard library's buffer, which would read past the layer's end.
+struct Stream;
+
+impl Read for Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::io::read(io::stdin(), buffer)?)
+    }
+}
+
+fn open_folder(path: &Path) -> Result<OwnedFd> {
+    rustix::fs::open(path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        .or_cannot(format_args!("open {}", path.display()))
+}
+
+fn open_folders(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
+    paths.iter().map(|path| open_folder(path)).collect()
+}
+
+/// Does all of the child's work on the calling thread, without confinement, so that a fuzzer can watch it.
+/// It changes the process's working directory.
+pub fn unpack_unconfined(layer: &[u8], root: &Path, lower: &[PathBuf]) -> Result<Digest> {
+    let (size, base) = (layer.len() as u64, lower.is_empty());
+    let job = Extract { size, format: Format::Detect, base, min_free: 0, threads: 1 };
+    let (root, meter) = (open_folder(root)?, Arc::default());
+    let journal = tempfile::tempfile().or_cannot("create the list of folders")?;
+    let summary =
+        pipeline::extract(job, Cursor::new(layer.to_vec()), root.as_fd(), &journal, &meter, |_| Ok(()))?;
+    folder::inherit(root.as_fd(), &journal, &open_folders(lower)?, &meter)?;
+    Ok(summary.diff_id)
+}

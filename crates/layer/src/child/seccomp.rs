@@ -1,0 +1,100 @@
+//! The system calls that the child may make.
+//!
+//! `openat2` is not among them: its flags lie in memory, where a filter cannot see them, so it could open a device
+//! that the archive has just created.
+
+use std::collections::BTreeMap;
+
+use libc::c_long;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+
+use crate::folder::CREATE_FILE;
+
+const ALWAYS: &[c_long] = &[
+    // Reading the stream and looking at the layer.
+    libc::SYS_close,
+    libc::SYS_fchdir,
+    libc::SYS_fgetxattr,
+    libc::SYS_flistxattr,
+    libc::SYS_fstat,
+    libc::SYS_fstatfs,
+    libc::SYS_getdents64,
+    libc::SYS_getegid,
+    libc::SYS_geteuid,
+    libc::SYS_lseek,
+    libc::SYS_newfstatat,
+    libc::SYS_read,
+    libc::SYS_readlinkat,
+    // Changing what lies under a path, which the changed root confines.
+    libc::SYS_fchmodat,
+    libc::SYS_lsetxattr,
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_symlinkat,
+    libc::SYS_unlinkat,
+    // Memory, threads and clocks.
+    libc::SYS_brk,
+    libc::SYS_clock_gettime,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    libc::SYS_futex,
+    libc::SYS_gettid,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_restart_syscall,
+    libc::SYS_rseq,
+    libc::SYS_rt_sigaction,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_sched_getaffinity,
+    libc::SYS_sched_yield,
+    libc::SYS_set_robust_list,
+    libc::SYS_sigaltstack,
+];
+
+/// These change what a descriptor refers to. The first three descriptors lead outside the layer.
+const ABOVE_STDERR: &[c_long] = &[
+    libc::SYS_fchmod,
+    libc::SYS_fchown,
+    libc::SYS_fchownat,
+    libc::SYS_fsetxattr,
+    libc::SYS_pwrite64,
+    libc::SYS_utimensat,
+    libc::SYS_write,
+];
+
+/// Applies to this thread and to those that it starts.
+pub fn install() -> Result<(), seccompiler::Error> {
+    let rule = |argument, comparison, value: u32| {
+        let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())?;
+        SeccompRule::new(vec![condition])
+    };
+    let with = |argument, flags: u32| rule(argument, SeccompCmpOp::MaskedEq(flags.into()), flags);
+    let without = |argument, flags: u32| rule(argument, SeccompCmpOp::MaskedEq(flags.into()), 0);
+
+    let mut rules: BTreeMap<_, _> = ALWAYS.iter().map(|&call| (call, Vec::new())).collect();
+    for &call in ABOVE_STDERR {
+        rules.insert(call, vec![rule(0, SeccompCmpOp::Gt, 2)?]);
+    }
+    let new_file = rule(
+        2,
+        SeccompCmpOp::MaskedEq((CREATE_FILE.bits() | libc::O_PATH as u32).into()),
+        CREATE_FILE.bits(),
+    )?;
+    rules.extend([
+        (libc::SYS_openat, vec![new_file, with(2, libc::O_DIRECTORY as u32)?]),
+        (libc::SYS_linkat, vec![rule(4, SeccompCmpOp::Eq, 0)?]),
+        (libc::SYS_fcntl, vec![rule(1, SeccompCmpOp::Eq, libc::F_GETFD as u32)?]),
+        (libc::SYS_clone, vec![with(0, libc::CLONE_THREAD as u32)?]),
+        (libc::SYS_mmap, vec![with(3, libc::MAP_ANONYMOUS as u32)?]),
+        (libc::SYS_mprotect, vec![without(2, libc::PROT_EXEC as u32)?]),
+    ]);
+    // With this error the C library falls back from `clone3`, whose flags a filter cannot see, to `clone`.
+    let otherwise = SeccompAction::Errno(libc::ENOSYS as u32);
+    let filter =
+        SeccompFilter::new(rules, otherwise, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+}

@@ -1,0 +1,125 @@
+//! From a layer's stream to its tar archive.
+
+use std::{
+    io::{self, BufReader, Cursor, Read},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use bytesize::ByteSize;
+use flate2::bufread::MultiGzDecoder;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Declined, KIB, MIB, Reason,
+    declined::{Attempt, Result},
+    pipeline::Meter,
+};
+
+/// The most memory that zstd's windows may take, for one layer and for all together.
+pub const MAX_WINDOW: u64 = 64 * MIB;
+
+/// The largest window of zstd's levels up to 19. Later frames may need it even if the first does not.
+const USUAL_WINDOW: u64 = 8 * MIB;
+
+const INPUT_BUFFER: usize = 128 * KIB as usize;
+
+/// The length of the longest zstd frame header.
+const HEAD: u64 = 18;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    /// A tar archive, whatever its first bytes look like.
+    Tar,
+    /// gzip, zstd or a plain archive. Like containerd, we go by the first bytes and not by the media type.
+    Detect,
+}
+
+impl Format {
+    /// `None` for a foreign, encrypted or unknown layer, and for Docker's zstd type, which only some versions
+    /// of containerd accept.
+    pub fn of(media_type: &str) -> Option<Self> {
+        match media_type {
+            "application/vnd.oci.image.layer.v1.tar" => Some(Self::Tar),
+            "application/vnd.oci.image.layer.v1.tar+gzip"
+            | "application/vnd.oci.image.layer.v1.tar+zstd"
+            | "application/vnd.docker.image.rootfs.diff.tar"
+            | "application/vnd.docker.image.rootfs.diff.tar.gzip" => Some(Self::Detect),
+            _ => None,
+        }
+    }
+}
+
+/// Exactly `left` more bytes of a stream. Its errors carry a [`Declined`] through the decompressor.
+struct Input<R> {
+    stream: R,
+    left: u64,
+    meter: Arc<Meter>,
+}
+
+impl<R: Read> Read for Input<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let failed = |detail| Err(io::Error::other(Reason::Stream.because(detail)));
+        if self.left == 0 || buffer.is_empty() {
+            return Ok(0);
+        }
+        match self.stream.by_ref().take(self.left).read(buffer) {
+            Ok(0) => failed(format!("the layer's stream ended {} bytes early", self.left)),
+            Ok(length) => {
+                self.left -= length as u64;
+                self.meter.read.fetch_add(length as u64, Relaxed);
+                Ok(length)
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => Err(error),
+            Err(error) => failed(format!("cannot read the layer's stream: {error}")),
+        }
+    }
+}
+
+/// The uncompressed form of `size` bytes of `stream`. `reserve` is asked for the memory of a zstd window.
+pub fn open(
+    stream: impl Read + Send + 'static,
+    size: u64,
+    format: Format,
+    meter: Arc<Meter>,
+    reserve: impl FnOnce(u64) -> Result<()>,
+) -> Result<Box<dyn Read + Send>> {
+    let mut input = Input { stream, left: size, meter };
+    let mut head = Vec::new();
+    input.by_ref().take(HEAD).read_to_end(&mut head).map_err(read_failure)?;
+    let input = BufReader::with_capacity(INPUT_BUFFER, Cursor::new(head.clone()).chain(input));
+    let window = match (format, &head[..]) {
+        (Format::Detect, [0x1f, 0x8b, 0x08, ..]) => return Ok(Box::new(MultiGzDecoder::new(input))),
+        (Format::Detect, [0x28, 0xb5, 0x2f, 0xfd, header @ ..]) => zstd_window(header).unwrap_or(0),
+        // A skippable zstd frame.
+        (Format::Detect, [0x50..=0x5f, 0x2a, 0x4d, 0x18, _, _, _, _, ..]) => 0,
+        _ => return Ok(Box::new(input)),
+    };
+    if window > MAX_WINDOW {
+        let (window, limit) = (ByteSize(window), ByteSize(MAX_WINDOW));
+        return Err(Reason::TooLarge.because(format_args!("the zstd window of {window} exceeds {limit}")));
+    }
+    let window = window.max(USUAL_WINDOW).next_power_of_two();
+    reserve(window)?;
+    let mut decoder = zstd::Decoder::with_buffer(input).or_cannot("start zstd")?;
+    decoder.window_log_max(window.ilog2()).or_cannot("limit zstd's window")?;
+    Ok(Box::new(decoder))
+}
+
+/// What an error from the reader that [`open`] returned means.
+pub fn read_failure(error: io::Error) -> Declined {
+    let corrupt = |error| Reason::Corrupt.because(format_args!("cannot decompress the layer: {error}"));
+    error.downcast().unwrap_or_else(corrupt)
+}
+
+/// Reads the window's size from what follows a frame's magic number (RFC 8878, 3.1.1.1).
+fn zstd_window(header: &[u8]) -> Option<u64> {
+    let (&descriptor, rest) = header.split_first()?;
+    let single_segment = descriptor & 0x20 != 0;
+    if !single_segment {
+        let (exponent, mantissa) = (rest.first()? >> 3, rest.first()? & 7);
+        return Some((8 + u64::from(mantissa)) << (7 + exponent));
+    }
+    // The window is the whole content, whose size follows the dictionary's ID.
+    let size = rest.get([0, 1, 2, 4][usize::from(descriptor & 3)]..)?.get(..1 << (descriptor >> 6))?;
+    Some(size.iter().rev().fold(0, |size, &byte| size << 8 | u64::from(byte)))
+}

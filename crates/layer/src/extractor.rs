@@ -1,0 +1,175 @@
+//! Shares a fixed amount of threads and memory among all the layers that are being extracted.
+
+use std::{
+    num::NonZero,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{
+    Extraction, Job, MIB, Reason, declined::Result, decompress::MAX_WINDOW, pipeline::STAGES,
+    process::Process, protocol::Task, staging::Staging,
+};
+
+/// A child takes less than 8 MiB, so these take 64 MiB. zstd's windows share another [`MAX_WINDOW`].
+const MAX_LAYERS: usize = 8;
+
+/// More threads than this would have nothing to do.
+pub const MAX_THREADS: usize = MAX_LAYERS * STAGES;
+
+/// A layer under this size takes a fraction of a second on one thread.
+const SMALL_LAYER: u64 = 4 * MIB;
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// A program that calls [`run_child`](crate::run_child) when its argument is `extract`.
+    pub program: PathBuf,
+    /// How many threads may work on all layers together, from 1 to [`MAX_THREADS`]. A layer uses up to four.
+    pub threads: usize,
+    /// How long a layer may go without progress.
+    pub stall_timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        // Two layers a core keep it busy while some wait for the network. One more thread is for small layers.
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = (2 * cores * STAGES + 1).min(MAX_THREADS);
+        Self { program: "/proc/self/exe".into(), threads, stall_timeout: Duration::from_secs(30) }
+    }
+}
+
+pub type Permits = Vec<OwnedSemaphorePermit>;
+
+#[derive(Clone)]
+pub struct Extractor(Arc<Budget>);
+
+struct Budget {
+    settings: Settings,
+    layers: Arc<Semaphore>,
+    threads: Arc<Semaphore>,
+    /// A process with one thread that only small layers may use, so that they never wait for large ones.
+    small_layers: Arc<Semaphore>,
+    /// In MiB.
+    windows: Arc<Semaphore>,
+}
+
+impl Extractor {
+    pub fn new(settings: Settings) -> Self {
+        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+        let threads = settings.threads.clamp(1, MAX_THREADS);
+        let for_small_layers = usize::from(threads > STAGES);
+        Self(Arc::new(Budget {
+            settings,
+            layers: semaphore(MAX_LAYERS - for_small_layers),
+            threads: semaphore(threads - for_small_layers),
+            small_layers: semaphore(for_small_layers),
+            windows: semaphore((MAX_WINDOW / MIB) as usize),
+        }))
+    }
+
+    /// Proves that this process has the privileges for any layer, and that the file system of `staging` can hold one.
+    pub async fn check(&self, staging: &Path) -> Result<()> {
+        let staging = Arc::new(Staging::create(staging)?);
+        Process::start(self, &staging, Task::Check, Stdio::null(), Permits::new())?.run().await.map(drop)
+    }
+
+    /// Waits for room to extract a layer of `size` compressed bytes. Callers are served in order.
+    pub async fn slot(&self, size: u64) -> Slot {
+        if size >= SMALL_LAYER {
+            return self.shared_slot(STAGES).await;
+        }
+        tokio::select! {
+            biased;
+            slot = self.shared_slot(1) => slot,
+            Ok(permit) = self.0.small_layers.clone().acquire_owned() => {
+                Slot { extractor: self.clone(), threads: 1, permits: vec![permit] }
+            }
+        }
+    }
+
+    /// Waits for one thread, and takes as many more as are wanted and free.
+    async fn shared_slot(&self, wanted: usize) -> Slot {
+        // The semaphores are never closed, so acquiring cannot fail.
+        let layer = self.0.layers.clone().acquire_owned().await;
+        let mut permits = Permits::from_iter(self.0.threads.clone().acquire_owned().await);
+        permits.extend((1..wanted).map_while(|_| self.0.threads.clone().try_acquire_owned().ok()));
+        let threads = permits.len();
+        permits.extend(layer);
+        Slot { extractor: self.clone(), threads, permits }
+    }
+
+    /// Waits for memory for a zstd window. Whoever holds some waits for nothing else, so this cannot deadlock.
+    pub(crate) async fn window(&self, bytes: u64) -> Result<OwnedSemaphorePermit> {
+        let permits = self.0.windows.clone().acquire_many_owned(bytes.min(MAX_WINDOW).div_ceil(MIB) as u32);
+        permits.await.map_err(|error| Reason::Failed.because(error))
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+}
+
+/// The threads and memory for one layer.
+pub struct Slot {
+    pub(crate) extractor: Extractor,
+    pub(crate) threads: usize,
+    pub(crate) permits: Permits,
+}
+
+impl Slot {
+    /// Starts the process that extracts `stream`: a pipe, a socket or a file, at the layer's first byte.
+    pub fn start(self, job: Job, stream: impl Into<OwnedFd>) -> Result<Extraction> {
+        Extraction::start(self, job, stream.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Poll, Waker};
+
+    use super::*;
+
+    fn with_threads(threads: usize) -> Extractor {
+        Extractor::new(Settings { threads, ..Settings::default() })
+    }
+
+    /// Every slot that is to be had without waiting.
+    fn take_all(extractor: &Extractor, size: u64) -> Vec<Slot> {
+        let take = || match std::pin::pin!(extractor.slot(size)).poll(&mut Context::from_waker(Waker::noop()))
+        {
+            Poll::Ready(slot) => Some(slot),
+            Poll::Pending => None,
+        };
+        std::iter::from_fn(take).collect()
+    }
+
+    #[test]
+    fn no_setting_exceeds_its_threads_or_the_number_of_layers() {
+        for threads in 1..=MAX_THREADS + 1 {
+            for first in [1, SMALL_LAYER] {
+                let extractor = with_threads(threads);
+                let mut slots = take_all(&extractor, first);
+                slots.extend(take_all(&extractor, 1));
+                assert!((1..=MAX_LAYERS).contains(&slots.len()), "{threads}");
+                assert!(slots.iter().map(|slot| slot.threads).sum::<usize>() <= threads, "{threads}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_small_layer_does_not_wait_for_large_ones() {
+        let extractor = with_threads(2 * STAGES + 1);
+        let large = take_all(&extractor, SMALL_LAYER);
+        assert_eq!(large.iter().map(|slot| slot.threads).collect::<Vec<_>>(), [STAGES, STAGES]);
+        assert_eq!(take_all(&extractor, SMALL_LAYER - 1).len(), 1);
+        drop(large);
+        assert_eq!(take_all(&extractor, SMALL_LAYER).len(), 2);
+    }
+}

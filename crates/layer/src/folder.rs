@@ -1,0 +1,243 @@
+//! Applies an archive's entries to the layer's folder, by the rules of containerd's `pkg/archive`.
+//!
+//! One rule is ours: a folder is never removed, and an archive that replaces one is declined. A folder's path
+//! and descriptor therefore stay valid, which the cursor and the journal rely on.
+
+mod attributes;
+mod contents;
+mod cursor;
+mod inherit;
+mod journal;
+mod path;
+
+use std::{fs::File, os::fd::BorrowedFd, sync::atomic::Ordering::Relaxed};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, XattrFlags},
+    io::Errno,
+};
+
+use self::{
+    attributes::Node,
+    contents::Contents,
+    cursor::{Cursor, Found},
+    journal::{Journal, Record},
+};
+pub use self::{contents::MAX_OPEN_FILES, inherit::inherit};
+use crate::{
+    Reason,
+    archive::{Archive, Attributes, Entry, Kind},
+    declined::{Attempt, Result},
+    limits::Quota,
+    pipeline::Meter,
+    protocol::Extract,
+};
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
+
+/// The mode of a parent that neither the archive nor a lower layer describes.
+const DEFAULT_MODE: u32 = 0o755;
+
+/// The only way in which a file is ever opened. The child's seccomp filter insists on it.
+pub const CREATE_FILE: OFlags = OFlags::WRONLY.union(OFlags::CREATE).union(OFlags::EXCL);
+
+/// Extracts all entries into `root`, and returns whether some have parents that the archive does not list.
+pub fn fill(
+    root: BorrowedFd<'_>,
+    journal: &File,
+    archive: &mut Archive,
+    job: Extract,
+    with_writer_thread: bool,
+    meter: &Meter,
+) -> Result<bool> {
+    let mut folder = Folder {
+        cursor: Cursor::new(root),
+        link_cursor: Cursor::new(root),
+        contents: Contents::new(with_writer_thread)?,
+        journal: Journal::new(journal),
+        quota: Quota::new(root, job.size, job.min_free),
+        base: job.base,
+        has_unlisted_parents: false,
+    };
+    while let Some(entry) = archive.next_entry()? {
+        folder.apply(&entry, archive).map_err(|declined| declined.at(&entry.name))?;
+        meter.entries.fetch_add(1, Relaxed);
+    }
+    folder.contents.settle()?;
+    folder.journal.close()?;
+    set_folder_times(&mut folder.cursor, journal)?;
+    Ok(folder.has_unlisted_parents)
+}
+
+/// Tries, in the empty folder `root`, what needs privileges or the file system's support.
+pub fn check(root: BorrowedFd<'_>) -> Result<()> {
+    make_opaque(root)?;
+    make_whiteout(root, b"whiteout", &Attributes { uid: 1, gid: 1, ..Attributes::default() })?;
+    let null = fs::makedev(1, 3);
+    fs::mknodat(root, "device", FileType::CharacterDevice, Mode::empty(), null).or_cannot("create a device")
+}
+
+struct Folder<'a> {
+    /// At the parent of the current entry.
+    cursor: Cursor<'a>,
+    /// At the parent of the latest hard link's target.
+    link_cursor: Cursor<'a>,
+    contents: Contents,
+    journal: Journal<'a>,
+    quota: Quota<'a>,
+    base: bool,
+    has_unlisted_parents: bool,
+}
+
+impl Folder<'_> {
+    fn apply(&mut self, entry: &Entry, archive: &mut Archive) -> Result<()> {
+        self.quota.admit(entry.size)?;
+        let path = path::clean(&entry.name);
+        let (parent, name) = path::split(&path);
+        // containerd ignores an entry for the root itself.
+        if name.is_empty() {
+            return Ok(());
+        }
+        let had_unlisted_parents = self.has_unlisted_parents;
+        self.enter(parent)?;
+        path::check_length(self.cursor.path().len() + name.len())?;
+        let here = self.cursor.folder();
+        match name.strip_prefix(WHITEOUT) {
+            None => self.create(entry, &path, archive),
+            Some(b"" | b"." | b"..") => Err(Reason::Unsupported.because("a whiteout names no file")),
+            Some(_) if entry.kind == Kind::GlobalHeader => {
+                Err(Reason::Unsupported.because("a global PAX header is named like a whiteout"))
+            }
+            // In the first layer containerd deletes whatever the archive has not listed below an opaque folder.
+            Some(_) if self.base && name == OPAQUE && had_unlisted_parents => {
+                Err(Reason::Unsupported.because("the first layer has unlisted parents and an opaque folder"))
+            }
+            Some(_) if self.base && name == OPAQUE => Ok(()),
+            Some(hidden) if self.base => remove(here, hidden),
+            Some(_) if name == OPAQUE => make_opaque(here),
+            Some(hidden) => make_whiteout(here, hidden, &entry.attributes),
+        }
+    }
+
+    /// Moves the cursor to `parent`, and creates the folders that are missing on the way.
+    fn enter(&mut self, parent: &[u8]) -> Result<()> {
+        let missing = match self.cursor.walk(parent)? {
+            Found::Folder => return Ok(()),
+            Found::Missing(rest) => rest,
+            Found::Other => return Err(cursor::not_a_folder()),
+        };
+        for name in path::names(&missing) {
+            self.quota.admit(0)?;
+            let mode = Mode::from_raw_mode(DEFAULT_MODE);
+            fs::mkdirat(self.cursor.folder(), name, mode).or_cannot_apply("create a parent")?;
+            self.cursor.descend(name).or_cannot("open a parent")?;
+            fs::fchmod(self.cursor.folder(), mode).or_cannot("set the mode of a parent")?;
+            self.journal.append(&Record::Unlisted { path: self.cursor.path().to_vec() })?;
+            self.has_unlisted_parents = true;
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, entry: &Entry, path: &[u8], archive: &mut Archive) -> Result<()> {
+        let (here, (_, name), attributes) = (self.cursor.folder(), path::split(path), &entry.attributes);
+        // The setuid and setgid bits come last, since a write or a change of owner clears them.
+        let mode = Mode::from_raw_mode(attributes.mode & 0o777);
+        let special = |kind, device| replacing(here, name, || fs::mknodat(here, name, kind, mode, device));
+        let node = Node::Named(here, name);
+        match &entry.kind {
+            Kind::File => {
+                let file = replacing(here, name, || fs::openat(here, name, CREATE_FILE, mode))?;
+                return self.contents.write(file.into(), attributes.clone(), archive, &mut self.quota);
+            }
+            Kind::Folder => {
+                replacing(here, name, || match fs::mkdirat(here, name, mode) {
+                    Err(Errno::EXIST) if is_folder(here, name) => Ok(()),
+                    other => other,
+                })?;
+                node.set_all_but_times(attributes)?;
+                let actual = path::join(self.cursor.path(), name);
+                let listed_as = (actual != path).then(|| path.to_vec());
+                let attributes = attributes.clone();
+                return self.journal.append(&Record::Listed { path: actual, listed_as, attributes });
+            }
+            Kind::GlobalHeader => return remove(here, name),
+            Kind::Symlink(target) => replacing(here, name, || fs::symlinkat(&target[..], here, name))?,
+            Kind::CharacterDevice(device) => special(FileType::CharacterDevice, *device)?,
+            Kind::BlockDevice(device) => special(FileType::BlockDevice, *device)?,
+            Kind::Fifo => special(FileType::Fifo, 0)?,
+            Kind::HardLink(target) => {
+                // The link's attributes replace the target's, so those must have been set.
+                self.contents.settle()?;
+                remove(here, name)?;
+                hard_link(&mut self.link_cursor, target, here, name)?;
+                // Even when it changes nothing, containerd's `chown` takes away the target's capabilities.
+                node.set_owner(attributes.uid, attributes.gid)?;
+            }
+        }
+        node.set_all_but_times(attributes)?;
+        node.set_times(attributes)
+    }
+}
+
+/// Creates something under a name that an earlier entry may have taken.
+fn replacing<T>(
+    folder: BorrowedFd<'_>,
+    name: &[u8],
+    create: impl Fn() -> rustix::io::Result<T>,
+) -> Result<T> {
+    match create() {
+        Err(Errno::EXIST) => remove(folder, name).and_then(|()| create().or_cannot_apply("replace an entry")),
+        other => other.or_cannot_apply("create an entry"),
+    }
+}
+
+fn remove(folder: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
+    match fs::unlinkat(folder, name, AtFlags::empty()) {
+        Err(Errno::NOENT) => Ok(()),
+        Err(Errno::ISDIR) => Err(Reason::Unsupported.because("the layer replaces one of its own folders")),
+        other => other.or_cannot_apply("remove an earlier entry"),
+    }
+}
+
+fn is_folder(folder: BorrowedFd<'_>, name: &[u8]) -> bool {
+    let stat = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
+    stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir())
+}
+
+fn hard_link(cursor: &mut Cursor<'_>, target: &[u8], folder: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
+    path::check_link_target(target)?;
+    let cleaned = path::clean(target);
+    let (parent, target_name) = path::split(&cleaned);
+    let is_file_name = !target_name.is_empty() && path::split(target).1 == target_name;
+    if !is_file_name || cursor.walk(parent)? != Found::Folder || is_folder(cursor.folder(), target_name) {
+        return Err(Reason::Unsupported.because("a hard link's target is not a file of the same layer"));
+    }
+    fs::linkat(cursor.folder(), target_name, folder, name, AtFlags::empty())
+        .or_cannot_apply("link to a file of the same layer")
+}
+
+fn make_opaque(folder: BorrowedFd<'_>) -> Result<()> {
+    fs::fsetxattr(folder, "trusted.overlay.opaque", b"y", XattrFlags::empty())
+        .or_cannot("make a folder opaque")
+}
+
+/// Unlike other entries, a whiteout replaces nothing, and takes only its owner from the archive.
+fn make_whiteout(folder: BorrowedFd<'_>, name: &[u8], attributes: &Attributes) -> Result<()> {
+    fs::mknodat(folder, name, FileType::CharacterDevice, Mode::empty(), 0)
+        .or_cannot_apply("create a whiteout")?;
+    Node::Named(folder, name).set_owner(attributes.uid, attributes.gid)
+}
+
+/// Comes last, since every entry changes the time of its parent.
+fn set_folder_times(cursor: &mut Cursor<'_>, journal: &File) -> Result<()> {
+    for record in journal::read(journal)? {
+        let Record::Listed { path, listed_as, attributes } = record? else { continue };
+        // containerd follows the listed name again at this point, through symlinks that may have changed.
+        if cursor.walk(listed_as.as_ref().unwrap_or(&path))? != Found::Folder || cursor.path() != path {
+            return Err(Reason::Unsupported.because("a symlink to a listed folder was replaced").at(&path));
+        }
+        Node::Open(cursor.folder()).set_times(&attributes)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! Turns a layer's stream into a folder for overlayfs, exactly as containerd would.
+//!
+//! A layer passes through four types. An [`Extractor`] grants a [`Slot`] of threads and memory. The slot starts
+//! an [`Extraction`], which is a child process. That yields [`Extracted`] files, which become [`Finished`] once
+//! the layers below them are known.
+//!
+//! - A layer is `Extracted` only if the bytes that its files were made from have the expected diffID.
+//! - Wherever the result could differ from containerd's, the layer is [`Declined`].
+//! - Archives are parsed only in the child, which can reach nothing outside the layer's folder.
+//! - Memory does not depend on a layer's size or on its number of files.
+
+// The parent's side.
+mod extraction;
+mod extractor;
+mod process;
+mod staging;
+
+// What both sides share.
+mod declined;
+mod protocol;
+
+// The child's side.
+mod archive;
+mod child;
+mod decompress;
+mod folder;
+mod limits;
+mod pipeline;
+
+pub use child::{run_child, unpack_unconfined};
+pub use declined::{Declined, Reason};
+pub use decompress::Format;
+pub use extraction::{Extracted, Extraction, Finished, Job, Report};
+pub use extractor::{Extractor, MAX_THREADS, Settings, Slot};
+pub use protocol::{Progress, Stages};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;

@@ -1,0 +1,182 @@
+//! Runs the stages of an extraction side by side: inflating, hashing, creating files and writing them.
+//!
+//! The stages pass on the same immutable chunks, so the files are made from the very bytes that were hashed.
+//! With fewer threads than stages, neighbouring stages share a thread.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    os::fd::BorrowedFd,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::sync_channel,
+    },
+    thread,
+    time::Duration,
+};
+
+use aws_lc_rs::digest::{Context, SHA256};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{
+    KIB, Progress, Reason, Stages,
+    archive::Archive,
+    declined::{Attempt, Result},
+    decompress, folder, limits,
+    protocol::{Extract, Summary},
+};
+
+pub const STAGES: usize = 4;
+
+const CHUNK: usize = 256 * KIB as usize;
+
+/// How many chunks may wait between two stages.
+const QUEUE: usize = 4;
+
+/// Consecutive parts of the archive, none of them empty. The first error ends it.
+pub type Chunks = Box<dyn Iterator<Item = Result<Bytes>> + Send>;
+
+/// What the stages have done so far.
+#[derive(Default)]
+pub struct Meter {
+    pub read: AtomicU64,
+    pub entries: AtomicU64,
+    unpacked: AtomicU64,
+    inflating: Mutex<Duration>,
+    hashing: Mutex<Duration>,
+}
+
+impl Meter {
+    pub fn progress(&self) -> Progress {
+        let [read, unpacked, entries] = [&self.read, &self.unpacked, &self.entries].map(|n| n.load(Relaxed));
+        Progress { read, unpacked, entries }
+    }
+}
+
+/// Extracts `stream` into `root`. After an error, a thread may still be waiting for the stream.
+pub fn extract(
+    job: Extract,
+    stream: impl Read + Send + 'static,
+    root: BorrowedFd<'_>,
+    journal: &File,
+    meter: &Arc<Meter>,
+    reserve: impl FnOnce(u64) -> Result<()>,
+) -> Result<Summary> {
+    let archive = decompress::open(stream, job.size, job.format, meter.clone(), reserve)?;
+    let hash = Arc::new(Mutex::new(Context::new(&SHA256)));
+    let chunks = on_own_thread(job.threads >= 3, inflate(archive, meter.clone()))?;
+    let chunks = on_own_thread(job.threads >= 2, hashed(chunks, hash.clone(), meter.clone()))?;
+
+    let mut archive = Archive::new(chunks);
+    let has_unlisted_parents = folder::fill(root, journal, &mut archive, job, job.threads >= 4, meter)?;
+    // The diffID also covers whatever follows the archive's end.
+    archive.drain()?;
+
+    let diff_id = format!("sha256:{}", hex::encode(hash.lock().clone().finish()));
+    let (inflate, hash) = (*meter.inflating.lock(), *meter.hashing.lock());
+    let create = cpu_time(ClockId::ProcessCPUTime).saturating_sub(inflate + hash);
+    Ok(Summary {
+        diff_id: diff_id.parse().map_err(|error| Reason::Failed.because(error))?,
+        totals: meter.progress(),
+        cpu: Stages { inflate, hash, create },
+        has_unlisted_parents,
+    })
+}
+
+fn inflate(mut archive: Box<dyn Read + Send>, meter: Arc<Meter>) -> Chunks {
+    let pool = Pool::default();
+    let mut next = move || {
+        let mut buffer = Buffer::from(&pool);
+        let length = timed(&meter.inflating, || fill(&mut archive, &mut buffer.bytes));
+        let length = length.map_err(decompress::read_failure)?;
+        let unpacked = meter.unpacked.fetch_add(length as u64, Relaxed) + length as u64;
+        limits::check_growth(meter.read.load(Relaxed), unpacked)?;
+        Ok((length > 0).then(|| Bytes::from_owner(buffer).slice(..length)))
+    };
+    Box::new(std::iter::from_fn(move || next().transpose()).fuse())
+}
+
+/// Reads until the buffer is full or the reader ends.
+fn fill(reader: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut length = 0;
+    while length < buffer.len() {
+        match reader.read(&mut buffer[length..]) {
+            Ok(0) => break,
+            Ok(more) => length += more,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(length)
+}
+
+fn hashed(chunks: Chunks, hash: Arc<Mutex<Context>>, meter: Arc<Meter>) -> Chunks {
+    Box::new(chunks.inspect(move |chunk| {
+        if let Ok(chunk) = chunk {
+            timed(&meter.hashing, || hash.lock().update(chunk));
+        }
+    }))
+}
+
+/// If `wanted`, has a new thread produce the chunks ahead of their use.
+fn on_own_thread(wanted: bool, mut chunks: Chunks) -> Result<Chunks> {
+    if !wanted {
+        return Ok(chunks);
+    }
+    let (sender, receiver) = sync_channel(QUEUE);
+    let produce = move || {
+        loop {
+            let next = chunks.next();
+            let more = matches!(next, Some(Ok(_)));
+            if sender.send(next).is_err() || !more {
+                break;
+            }
+        }
+    };
+    thread::Builder::new().spawn(produce).or_cannot("start a thread")?;
+    // The end is a message of its own, so that a thread's death cannot pass for it.
+    let died = |_| Some(Err(Reason::Failed.because("a thread of the extractor died")));
+    Ok(Box::new(std::iter::from_fn(move || receiver.recv().unwrap_or_else(died)).fuse()))
+}
+
+fn timed<T>(total: &Mutex<Duration>, work: impl FnOnce() -> T) -> T {
+    let start = cpu_time(ClockId::ThreadCPUTime);
+    let result = work();
+    *total.lock() += cpu_time(ClockId::ThreadCPUTime).saturating_sub(start);
+    result
+}
+
+fn cpu_time(clock: ClockId) -> Duration {
+    clock_gettime(clock).try_into().unwrap_or_default()
+}
+
+/// Buffers that no stage needs any longer. The queues between the stages bound how many there are.
+type Pool = Arc<Mutex<Vec<Vec<u8>>>>;
+
+/// Returns to its pool when dropped, which saves faulting in new pages for every chunk.
+struct Buffer {
+    bytes: Vec<u8>,
+    pool: Pool,
+}
+
+impl From<&Pool> for Buffer {
+    fn from(pool: &Pool) -> Self {
+        let used = pool.lock().pop();
+        Self { bytes: used.unwrap_or_else(|| vec![0; CHUNK]), pool: pool.clone() }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.lock().push(std::mem::take(&mut self.bytes));
+    }
+}

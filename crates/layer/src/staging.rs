@@ -1,0 +1,62 @@
+//! The folder in which a layer lies until it is handed over.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    declined::{Attempt, Result},
+    protocol::{Request, Task},
+};
+
+/// Holds the layer's root and the child's journal. Only its owner can enter it, since an image may contain
+/// setuid programs and devices. It is removed when dropped.
+#[derive(Debug)]
+pub struct Staging {
+    folder: PathBuf,
+    root: PathBuf,
+}
+
+impl Staging {
+    pub fn create(parent: &Path) -> Result<Self> {
+        let create = || {
+            let mut builder = tempfile::Builder::new();
+            builder.prefix("layer-").permissions(Permissions::from_mode(0o700));
+            let folder = builder.tempdir_in(parent)?.keep();
+            let staging = Self { root: folder.join("fs"), folder };
+            fs::create_dir(&staging.root)?;
+            fs::set_permissions(&staging.root, Permissions::from_mode(0o755)).map(|()| staging)
+        };
+        create().or_cannot(format_args!("create a folder in {}", parent.display()))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn request(&self, task: Task) -> Request {
+        Request { root: self.root.clone(), journal: self.folder.join("journal"), task }
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let folder = std::mem::take(&mut self.folder);
+        in_background(move || match fs::remove_dir_all(&folder) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                tracing::warn!(folder = %folder.display(), %error, "cannot remove a staging folder");
+            }
+            _ => {}
+        });
+    }
+}
+
+/// Keeps blocking work off the async runtime's thread, if this is one.
+pub fn in_background(work: impl FnOnce() + Send + 'static) {
+    match tokio::runtime::Handle::try_current() {
+        Ok(runtime) => drop(runtime.spawn_blocking(work)),
+        Err(_) => work(),
+    }
+}
