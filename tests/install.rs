@@ -7,7 +7,7 @@ use std::{
     process::Output,
 };
 
-use nearpull_testkit::{Port, Setup};
+use nearpull_testkit::{Finish, Port, Setup};
 
 const HOSTS: &str = "node/etc/containerd/certs.d/r.example/hosts.toml";
 const ORIGINAL: &str = "server = \"https://r.example\"\n";
@@ -23,7 +23,7 @@ fn node() -> Setup {
 fn run(setup: &Setup, mirror: SocketAddr, args: &[&str]) -> Output {
     let mut command = setup.program();
     command.args(args).arg("--config").arg(setup.config_file()).arg("--cache-dir").arg(setup.cache_dir());
-    command.env("NEARPULL_LISTEN", mirror.to_string()).output().unwrap()
+    command.env("NEARPULL_LISTEN", mirror.to_string()).finish()
 }
 
 fn hosts(setup: &Setup) -> String {
@@ -65,7 +65,7 @@ fn a_silent_stranger_on_the_port_stops_the_install_and_the_daemon() {
     let (setup, stranger) = (node(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = stranger.local_addr().unwrap();
 
-    let serve = setup.clone().listen(&[address]).command().output().unwrap();
+    let serve = setup.clone().listen(&[address]).command().finish();
     for output in [serve, run(&setup, address, &["install"])] {
         assert!(!output.status.success());
         assert!(text(&output.stderr).contains(&address.to_string()), "{}", text(&output.stderr));

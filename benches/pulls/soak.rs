@@ -107,7 +107,7 @@ impl Soak {
         let pull = |step: &Step| {
             registry.behave();
             if let Some((when, fault)) = step.fault.clone() {
-                registry.once(when, fault);
+                registry.at_most_once(when, fault);
             }
             let name = format!("{HOST}/{APP}:v{}", step.image);
             let mut result = Ok(());

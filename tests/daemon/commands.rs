@@ -5,7 +5,7 @@ use std::{
     process::{Command, Output},
 };
 
-use nearpull_testkit::{Daemon, Fault, Gate, Image, KIB, MIB, Registry, Setup, When, eventually};
+use nearpull_testkit::{Daemon, Fault, Finish, Gate, Image, KIB, MIB, Registry, Setup, When, eventually};
 use serde_json::{Value, json};
 
 use crate::scene::*;
@@ -27,7 +27,7 @@ pub fn started(setup: &Setup) -> Daemon {
 /// The output of a command that succeeds, and says nothing on standard error.
 #[track_caller]
 fn text(daemon: &Daemon, arguments: &[&str]) -> String {
-    let Output { status, stdout, stderr } = command(&daemon.setup, arguments).output().unwrap();
+    let Output { status, stdout, stderr } = command(&daemon.setup, arguments).finish();
     assert_eq!((status.code(), &*String::from_utf8_lossy(&stderr)), (Some(0), ""));
     String::from_utf8(stdout).unwrap()
 }
@@ -127,7 +127,7 @@ fn ls_tells_pinned_from_unpinned_and_whole_from_partial() {
 fn without_a_daemon_the_error_names_the_socket() {
     let setup = unconfigured();
     for name in ["status", "ls"] {
-        let output = command(&setup, &[name]).output().unwrap();
+        let output = command(&setup, &[name]).finish();
         assert_eq!((output.status.code(), &output.stdout[..]), (Some(1), &b""[..]));
         assert!(String::from_utf8_lossy(&output.stderr).contains("cache/run/admin.sock"));
     }
@@ -148,7 +148,7 @@ fn a_closed_pipe_is_no_error() {
         &["--version"],
     ] {
         let (_, writer) = pipe().unwrap();
-        let output = command(&daemon.setup, arguments).stdout(writer).output().unwrap();
+        let output = command(&daemon.setup, arguments).finish_into(writer);
         assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stderr)), (Some(0), ""));
     }
 }
@@ -165,7 +165,7 @@ fn the_version_names_the_commit_as_the_daemon_does() {
 #[test]
 fn completions_know_each_commands_flags() {
     for shell in ["bash", "zsh", "fish"] {
-        let script = unconfigured().program().args(["completions", shell]).output().unwrap().stdout;
+        let script = unconfigured().program().args(["completions", shell]).finish().stdout;
         let script = String::from_utf8(script).unwrap();
         assert!(script.contains("doctor") && script.contains("dry-run"), "{shell}");
     }

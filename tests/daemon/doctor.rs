@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 
 use nearpull_testkit::{
-    Authority, Daemon, Fault, KIB, Port, Process, Proxy, Registry, Setup, When, eventually,
+    Authority, Daemon, Fault, Finish, KIB, Port, Process, Proxy, Registry, Setup, When, eventually,
 };
 use serde_json::Value;
 
@@ -32,7 +32,7 @@ fn node(registry: &Registry) -> Setup {
 fn installed(setup: &Setup) -> Daemon {
     let mut daemon = started(setup);
     daemon.setup = at(setup, daemon.address());
-    assert!(command(&daemon.setup, &["install"]).output().unwrap().status.success());
+    assert!(command(&daemon.setup, &["install"]).finish().status.success());
     eventually("the disk is scanned", || json(&daemon, "status")["disk"]["scanned"] == true);
     daemon
 }
@@ -47,7 +47,7 @@ struct Report(Vec<String>);
 /// Each finding as `level check: message; fix: ...`.
 #[track_caller]
 fn doctor(setup: &Setup, image: &[&str]) -> Report {
-    let output = command(setup, &["doctor", "--json"]).args(image).output().unwrap();
+    let output = command(setup, &["doctor", "--json"]).args(image).finish();
     let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(output.status.success(), findings.iter().all(|finding| finding["level"] != "fail"));
     let line = |finding: &Value| {
@@ -109,7 +109,7 @@ fn each_way_in_which_the_runtime_misses_the_mirror_comes_with_its_fix() {
         doctor(&daemon.setup, &[]).has(start, words).has_no("ok runtime");
     }
 
-    command(&daemon.setup, &["uninstall"]).output().unwrap();
+    command(&daemon.setup, &["uninstall"]).finish();
     std::fs::remove_dir_all(daemon.setup.dir().join(hosts).parent().unwrap()).unwrap();
     doctor(&daemon.setup, &[]).has("fail runtime", "_default/hosts.toml; fix: run `nearpull install`");
 }
@@ -127,7 +127,7 @@ fn it_needs_no_daemon_to_say_that_there_is_none() {
         .has("ok direct", IMAGE);
     assert!(!setup.cache_dir().exists());
     let (_, closed_pipe) = std::io::pipe().unwrap();
-    assert_eq!(command(&setup, &["doctor"]).stdout(closed_pipe).output().unwrap().status.code(), Some(1));
+    assert_eq!(command(&setup, &["doctor"]).finish_into(closed_pipe).status.code(), Some(1));
 }
 
 #[test]

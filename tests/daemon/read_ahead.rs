@@ -62,7 +62,7 @@ fn demand_does_not_queue_behind_it() {
     let (registry, image) = registry_with_image(&[KIB; 12]);
     let (other, last) = (push_blob(&registry, 8 * MIB), &image.layers[11]);
     for layer in &image.layers[1..11] {
-        registry.always(When::blob(layer), Fault::Hang);
+        registry.if_asked(When::blob(layer), Fault::Hang);
     }
     let daemon = nearpull(&registry).set("upstream.connections", 2).set("limits.fills", 8).start();
     app(&daemon).manifest("v1").get().assert_status(200);

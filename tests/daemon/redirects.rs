@@ -99,7 +99,7 @@ fn a_signed_url_and_a_token_that_expire_mid_blob_are_renewed() {
 fn nothing_depends_on_a_blob_head_upstream() {
     let registry = hub();
     let blob = push_blob(&registry, MIB);
-    registry.always(When::blobs().method("HEAD"), Fault::status(401));
+    registry.if_asked(When::blobs().method("HEAD"), Fault::status(401));
     let daemon = nearpull(&registry).start();
 
     assert_eq!(app(&daemon).blob(&blob).head().assert_status(200).header("content-length"), MIB.to_string());

@@ -2,7 +2,9 @@
 
 use std::{os::unix::net::UnixStream, process::Output};
 
-use nearpull_testkit::{Daemon, Fault, Image, KIB, MIB, Port, Process, Registry, Setup, When, eventually};
+use nearpull_testkit::{
+    Daemon, Fault, Finish, Image, KIB, MIB, Port, Process, Registry, Setup, When, eventually,
+};
 use serde_json::{Value, json};
 
 use crate::scene::*;
@@ -11,7 +13,7 @@ const V1: &str = "registry.test/team/app:v1";
 const V2: &str = "registry.test/team/app:v2";
 
 fn run(setup: &Setup, args: &[&str]) -> Output {
-    setup.program().args(args).arg("--cache-dir").arg(setup.cache_dir()).output().unwrap()
+    setup.program().args(args).arg("--cache-dir").arg(setup.cache_dir()).finish()
 }
 
 /// The admin socket opens a moment after the port.

@@ -7,7 +7,8 @@ use std::{
 };
 
 use nearpull_testkit::{
-    Authority, Call, Daemon, Fault, Image, KIB, Port, Process, Registry, When, eventually, real::Sandbox,
+    Authority, Call, Daemon, Fault, Finish, Image, KIB, Port, Process, Registry, When, eventually,
+    real::Sandbox,
 };
 use serde_json::{Value, json};
 
@@ -65,7 +66,7 @@ impl Node {
 
 #[track_caller]
 fn promtool(arguments: &[&str], input: impl Into<Stdio>) {
-    let output = Command::new("promtool").args(arguments).stdin(input).output().unwrap();
+    let output = Command::new("promtool").args(arguments).stdin(input).finish();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
 }
 

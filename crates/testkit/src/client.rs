@@ -3,11 +3,13 @@
 mod call;
 mod connection;
 mod pull;
+mod runtime;
 
 use std::net::SocketAddr;
 
 pub use call::{Answer, Call};
 pub use connection::{Connection, Response};
+pub use runtime::{Pull, Runtime};
 
 use crate::{Blob, basic, media};
 

@@ -52,6 +52,12 @@ impl Setup {
         self
     }
 
+    /// Leaves a key at its default.
+    pub fn unset(mut self, key: &str) -> Self {
+        self.settings.remove(key);
+        self
+    }
+
     /// Sets a key of `[registry."name"]`.
     pub fn set_for(self, name: &str, key: &str, value: impl Debug) -> Self {
         self.set(&format!("registry.{name:?}.{key}"), value)

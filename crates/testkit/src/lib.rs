@@ -3,7 +3,8 @@
 //!
 //! The kit shares no code with the product, so that a mistake cannot cancel itself out. It blocks, with a
 //! thread a connection, so it works with or without an async runtime. Servers listen only on addresses of
-//! the caller's own, and stop when dropped. A wait that outlasts [`PATIENCE`] panics.
+//! the caller's own, and stop when dropped. A wait that outlasts [`PATIENCE`] panics, and so does a
+//! registry that is dropped with a scripted fault that never fired.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a panic is how a test fails")]
 
 mod archive;
@@ -24,16 +25,16 @@ mod wait;
 
 pub use archive::{Dialect, TarEntry, tar};
 pub use blob::Blob;
-pub use client::{Answer, Call, Client, Connection, Response};
+pub use client::{Answer, Call, Client, Connection, Pull, Response, Runtime};
 pub use daemon::{Daemon, Setup};
 pub use headers::{Headers, basic};
 pub use image::{Image, Manifest, media};
 pub use layer::{Compression, Layer};
 pub use listener::Port;
-pub use process::{Process, Signal};
+pub use process::{Finish, Process, Signal};
 pub use proxy::Proxy;
 pub use random::Random;
-pub use registry::{Auth, Fault, Kind, Options, Registry, Reply, Request, When};
+pub use registry::{Auth, Excess, Fault, Kind, Options, Quirk, Registry, Reply, Request, When};
 pub use tls::{Authority, Identity};
 pub use wait::{Gate, PATIENCE, eventually, in_parallel};
 

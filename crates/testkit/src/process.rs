@@ -1,6 +1,6 @@
 use std::{
     fs,
-    process::{Child, Command, ExitStatus, Stdio},
+    process::{Child, Command, ExitStatus, Output, Stdio},
     time::Duration,
 };
 
@@ -9,6 +9,29 @@ use rustix::process::{Pid, Resource, Rlimit, kill_process, prlimit};
 use tempfile::NamedTempFile;
 
 use crate::eventually;
+
+/// [`Command::output`] with a deadline, so that a command that hangs fails its test after [`crate::PATIENCE`].
+pub trait Finish {
+    fn finish(&mut self) -> Output;
+
+    /// The same with standard output going elsewhere.
+    fn finish_into(&mut self, stdout: impl Into<Stdio>) -> Output;
+}
+
+impl Finish for Command {
+    #[track_caller]
+    fn finish(&mut self) -> Output {
+        let stdout = NamedTempFile::new().unwrap();
+        let output = self.finish_into(stdout.reopen().unwrap());
+        Output { stdout: fs::read(stdout.path()).unwrap(), ..output }
+    }
+
+    #[track_caller]
+    fn finish_into(&mut self, stdout: impl Into<Stdio>) -> Output {
+        let mut process = Process::spawn_into(self, Some(stdout.into()));
+        Output { status: process.wait(), stdout: Vec::new(), stderr: fs::read(process.log.path()).unwrap() }
+    }
+}
 
 /// A child process with its output kept. It is killed when dropped, and a failing test shows the output.
 pub struct Process {
@@ -20,10 +43,15 @@ pub struct Process {
 impl Process {
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_into(command, None)
+    }
+
+    #[track_caller]
+    fn spawn_into(command: &mut Command, stdout: Option<Stdio>) -> Self {
         let log = NamedTempFile::new().unwrap();
         let output = || Stdio::from(log.as_file().try_clone().unwrap());
         let name = command.get_program().display().to_string();
-        let child = command.stdout(output()).stderr(output()).spawn();
+        let child = command.stdout(stdout.unwrap_or_else(output)).stderr(output()).spawn();
         Self { child: child.unwrap_or_else(|error| panic!("cannot run {name}: {error}")), name, log }
     }
 

@@ -4,33 +4,50 @@ mod access;
 mod catalog;
 mod fault;
 mod options;
+mod quirk;
 mod reply;
 mod request;
 mod routes;
+mod script;
 mod throttle;
+mod transfers;
 mod wire;
 
 use std::{
+    mem,
     net::SocketAddr,
+    panic::Location,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    thread,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use self::{access::Access, catalog::Catalog, fault::Script, throttle::Throttle};
+use self::{
+    access::Access,
+    catalog::Catalog,
+    script::{Rule, Script},
+    throttle::Throttle,
+    transfers::Transfers,
+};
 pub use self::{
     access::Auth,
     fault::{Fault, When},
     options::Options,
+    quirk::Quirk,
     reply::Reply,
     request::{Kind, Request},
+    transfers::Excess,
 };
-use crate::{Blob, Client, Image, Manifest, Port, eventually, listener::Listener};
+use crate::{Blob, Client, Image, KIB, Manifest, Port, eventually, listener::Listener};
 
 /// The registry, its token service and its CDN, on a port each, with one script and one log.
+///
+/// Dropping it fails the test if a scripted fault has not fired.
 pub struct Registry {
     state: Arc<State>,
     listeners: Mutex<Vec<Listener>>,
@@ -48,7 +65,7 @@ struct State {
     link: Option<Throttle>,
     /// Signed URLs of earlier epochs have expired.
     epoch: AtomicU64,
-    blob_bytes: AtomicU64,
+    transfers: Transfers,
 }
 
 impl State {
@@ -79,7 +96,7 @@ impl Registry {
             log: Mutex::default(),
             link: options.total_rate.map(Throttle::new),
             epoch: AtomicU64::new(0),
-            blob_bytes: AtomicU64::new(0),
+            transfers: Transfers::default(),
             options,
         };
         let registry = Self { state: Arc::new(state), listeners: Mutex::default() };
@@ -148,6 +165,10 @@ impl Registry {
         self.state.access.lock().make_private(repository, readers);
     }
 
+    pub fn make_public(&self, repository: &str) {
+        self.state.access.lock().make_public(repository);
+    }
+
     /// An `Authorization` value with a new token, as the user would get it from the realm.
     pub fn bearer(&self, user: Option<&str>, repository: &str) -> String {
         format!(
@@ -169,22 +190,36 @@ impl Registry {
         self.state.epoch.fetch_add(1, Ordering::SeqCst);
     }
 
+    #[track_caller]
     pub fn once(&self, when: When, fault: Fault) {
         self.times(1, when, fault);
     }
 
+    #[track_caller]
     pub fn always(&self, when: When, fault: Fault) {
         self.times(usize::MAX, when, fault);
     }
 
     /// A fault at an offset counts only responses that reach the offset.
+    #[track_caller]
     pub fn times(&self, count: usize, when: When, fault: Fault) {
-        self.state.script.lock().add(count, when, fault);
+        self.state.script.lock().add(Rule { when, fault, left: count, unfired: Some(Location::caller()) });
     }
 
-    /// Drops every fault.
+    /// Like [`Self::always`], for a request that a correct client is free never to make.
+    pub fn if_asked(&self, when: When, fault: Fault) {
+        self.state.script.lock().add(Rule { when, fault, left: usize::MAX, unfired: None });
+    }
+
+    /// Like [`Self::once`], for a fault drawn at random, which may lie where no request goes.
+    pub fn at_most_once(&self, when: When, fault: Fault) {
+        self.state.script.lock().add(Rule { when, fault, left: 1, unfired: None });
+    }
+
+    /// Drops every fault, and fails the test if one has not fired.
     pub fn behave(&self) {
-        *self.state.script.lock() = Script::default();
+        let script = mem::take(&mut *self.state.script.lock());
+        script.assert_all_fired();
     }
 
     /// A request is logged before any of its response is sent.
@@ -203,12 +238,48 @@ impl Registry {
 
     /// Bytes of blobs handed to the network, by the registry and its CDN.
     pub fn bytes_sent(&self) -> u64 {
-        self.state.blob_bytes.load(Ordering::SeqCst)
+        self.state.transfers.read(|counts| counts.bytes.values().sum())
     }
 
-    /// Empties the log and zeroes the byte count.
+    pub fn bytes_sent_of(&self, blob: &Blob) -> u64 {
+        self.state.transfers.read(|counts| counts.bytes.get(blob.digest()).copied().unwrap_or(0))
+    }
+
+    /// The most blob responses that have been in progress at once.
+    pub fn most_transfers(&self) -> usize {
+        self.state.transfers.read(|counts| counts.most_running)
+    }
+
+    /// How many requests were turned away by [`Options::transfer_limit`].
+    pub fn refused_transfers(&self) -> usize {
+        self.state.transfers.read(|counts| counts.refused)
+    }
+
+    /// Waits until no byte of a blob has been sent for `quiet`, and returns [`Self::bytes_sent`]. A trickle
+    /// counts as quiet.
+    #[track_caller]
+    pub fn wait_until_quiet(&self, quiet: Duration) -> u64 {
+        let (mut sent, mut since) = (self.bytes_sent(), Instant::now());
+        eventually("the registry's traffic stops", || {
+            if self.bytes_sent() > sent + KIB {
+                (sent, since) = (self.bytes_sent(), Instant::now());
+            }
+            since.elapsed() >= quiet
+        });
+        self.bytes_sent()
+    }
+
+    /// Empties the log and zeroes the counts.
     pub fn forget(&self) {
         self.state.log.lock().clear();
-        self.state.blob_bytes.store(0, Ordering::SeqCst);
+        self.state.transfers.forget();
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            self.behave();
+        }
     }
 }

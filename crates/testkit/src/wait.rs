@@ -62,6 +62,6 @@ impl Gate {
         let mut state = self.0.0.lock();
         state.arrivals += 1;
         // Longer than a test waits, so that none passes because its gate gave way.
-        self.0.1.wait_while_for(&mut state, |state| !state.open, PATIENCE * 4);
+        self.0.1.wait_while_for(&mut state, |state| !state.open, 2 * PATIENCE);
     }
 }

@@ -5,7 +5,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Blob, Connection, Headers, Response};
+use crate::{Blob, Connection, Headers, Response, headers::read_head};
 
 /// One request. No redirect or challenge is followed.
 #[derive(Clone, Debug)]
@@ -103,6 +103,27 @@ impl Answer {
         assert!(self.header("content-type").starts_with("application/json"), "{self:?}");
         assert!(error["message"].is_string() && error["code"].is_string(), "not an OCI error: {self:?}");
         (self.status, error["code"].as_str().unwrap().into())
+    }
+
+    /// The `Content-Range` and the bytes of each part of a `multipart/byteranges` body.
+    #[track_caller]
+    pub fn parts(&self) -> Vec<(String, Vec<u8>)> {
+        let boundary =
+            self.assert_status(206).header("content-type").split_once("multipart/byteranges; boundary=");
+        let boundary = boundary.unwrap_or_else(|| panic!("not multipart: {self:?}")).1.trim_matches('"');
+        let (mut rest, mut parts) = (&self.body[..], Vec::new());
+        while rest.trim_ascii() != format!("--{boundary}--").as_bytes() {
+            let head = String::from_utf8(read_head(&mut rest).expect("no closing boundary")).unwrap();
+            assert!(head.trim_start().starts_with(&format!("--{boundary}\r\n")), "no boundary in {head:?}");
+            let head = head.to_lowercase();
+            let range = head.lines().find_map(|line| line.strip_prefix("content-range: ")).expect("no range");
+            let numbers: Vec<usize> = range.split([' ', '-', '/']).filter_map(|it| it.parse().ok()).collect();
+            parts.push((
+                range.into(),
+                rest.split_off(..=numbers[1] - numbers[0]).expect("a short part").into(),
+            ));
+        }
+        parts
     }
 
     #[track_caller]

@@ -2,6 +2,8 @@ use std::{
     cell::RefCell,
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     net::{SocketAddr, TcpStream},
+    ops::Range,
+    time::Instant,
 };
 
 use rustix::net::{RecvFlags, recv};
@@ -9,7 +11,39 @@ use rustix::net::{RecvFlags, recv};
 use crate::{Blob, Call, Headers, PATIENCE, headers::read_head};
 
 /// An HTTP/1.1 connection with no response pending.
-pub struct Connection(BufReader<TcpStream>);
+pub struct Connection(BufReader<Socket>);
+
+/// A stream whose reads fail once it has been silent, or has only trickled, for [`PATIENCE`].
+struct Socket {
+    stream: TcpStream,
+    deadline: Option<Instant>,
+    /// When a request was last sent or [`PROGRESS`] last made, and the bytes that have come since.
+    progress: (Instant, usize),
+}
+
+const PROGRESS: usize = 16 << 10;
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Some(deadline) = self.deadline {
+            let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+            self.stream.set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;
+        }
+        let count = match self.stream.read(buffer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock && self.deadline.is_some() => {
+                return Err(ErrorKind::TimedOut.into());
+            }
+            count => count?,
+        };
+        self.progress.1 += count;
+        if self.progress.1 >= PROGRESS {
+            self.progress = (Instant::now(), 0);
+        } else if self.progress.0.elapsed() > PATIENCE {
+            return Err(io::Error::new(ErrorKind::TimedOut, "the response only trickles"));
+        }
+        Ok(count)
+    }
+}
 
 impl Connection {
     pub fn open(address: SocketAddr) -> io::Result<Self> {
@@ -17,11 +51,17 @@ impl Connection {
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         stream.set_nodelay(true)?;
-        Ok(Self(BufReader::new(stream)))
+        Ok(Self(BufReader::new(Socket { stream, deadline: None, progress: (Instant::now(), 0) })))
+    }
+
+    /// Reads fail with `TimedOut` from then on.
+    pub fn until(mut self, deadline: Instant) -> Self {
+        self.0.get_mut().deadline = Some(deadline);
+        self
     }
 
     pub fn socket(&self) -> &TcpStream {
-        self.0.get_ref()
+        &self.0.get_ref().stream
     }
 
     pub fn send(self, method: &str, call: &Call) -> io::Result<Response> {
@@ -32,6 +72,7 @@ impl Connection {
 
     /// Reads the head of the response to a request that has been written.
     pub fn receive(mut self, method: &str) -> io::Result<Response> {
+        self.0.get_mut().progress = (Instant::now(), 0);
         let head = read_head(&mut self.0)?;
         let mut fields = [httparse::EMPTY_HEADER; 64];
         let mut parsed = httparse::Response::new(&mut fields);
@@ -89,13 +130,19 @@ impl Response {
 
     /// Reads on until `end` bytes of the blob have come. Wrong bytes are `InvalidData`.
     pub fn verify_to(&mut self, blob: &Blob, end: u64) -> io::Result<()> {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; 256 << 10]));
         if self.status != 200 {
             return Err(io::Error::other(format!("status {} for {blob:?}", self.status)));
         }
+        self.verify_part(blob, 0..end)
+    }
+
+    /// The same for a body that begins at the start of `part`.
+    pub(super) fn verify_part(&mut self, blob: &Blob, part: Range<u64>) -> io::Result<()> {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; 256 << 10]));
         BUFFER.with_borrow_mut(|buffer| {
-            while self.received < end {
-                let (offset, room) = (self.received, buffer.len().min((end - self.received) as usize));
+            while part.start + self.received < part.end {
+                let offset = part.start + self.received;
+                let room = buffer.len().min((part.end - offset) as usize);
                 let count = self.read(&mut buffer[..room])?;
                 if count == 0 || !blob.has(offset, &buffer[..count]) {
                     return Err(io::Error::new(ErrorKind::InvalidData, format!("not {blob:?} at {offset}")));
@@ -131,6 +178,11 @@ impl Response {
             }
         }
         Ok(self.connection)
+    }
+
+    /// Discards the rest, and gives the connection back for another request.
+    pub(super) fn finish(mut self) -> io::Result<Connection> {
+        self.drain().map(|_| self.connection)
     }
 
     /// Discards the rest.

@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 
 use crate::{Blob, Call, Client, Image, Response, in_parallel};
 
-const LAYERS_AT_ONCE: usize = 3;
+pub(super) const LAYERS_AT_ONCE: usize = 3;
 
 impl Client {
     /// Pulls as containerd does, and fails unless every byte is `image`'s. Unlike containerd it has nowhere
-    /// to fall back to, and resumes nothing.
+    /// to fall back to, and resumes nothing: see [`Self::pull_like`].
     pub fn pull(&self, reference: &str, image: &Image) -> io::Result<()> {
-        let pull = Pull { client: self, authorization: Mutex::new(None) };
+        let pull = StrictPull { client: self, authorization: Mutex::new(None) };
         let resolved = pull.send("HEAD", self.manifest(reference))?;
         if resolved.status != 200 || resolved.headers.get("docker-content-digest") != Some(image.digest()) {
             let Response { status, headers, .. } = resolved;
@@ -32,47 +32,19 @@ impl Client {
         });
         workers.into_iter().collect()
     }
-}
 
-struct Pull<'a> {
-    client: &'a Client,
-    /// The answer to the last challenge.
-    authorization: Mutex<Option<String>>,
-}
-
-impl Pull<'_> {
-    fn blob(&self, blob: &Blob) -> io::Result<()> {
-        self.send("GET", self.client.blob(blob))?.verify(blob).map(drop)
-    }
-
-    /// Follows one challenge, then one redirect.
-    fn send(&self, method: &str, mut call: Call) -> io::Result<Response> {
-        if let Some(authorization) = &*self.authorization.lock() {
-            call.headers.set("authorization", authorization);
-        }
-        let mut response = call.try_open(method)?;
-        if let (401, Some(challenge)) = (response.status, response.headers.get("www-authenticate")) {
-            let authorization = self.answer(challenge)?;
-            response = call.header("authorization", &authorization).try_open(method)?;
-            *self.authorization.lock() = Some(authorization);
-        }
-        match (response.status, response.headers.get("location")) {
-            (302 | 307, Some(location)) => call_to(location)?.try_open(method),
-            _ => Ok(response),
-        }
-    }
-
-    fn answer(&self, challenge: &str) -> io::Result<String> {
+    /// The `Authorization` that answers a challenge.
+    pub(super) fn answer(&self, challenge: &str) -> io::Result<String> {
         let parameter = |name: &str| Some(challenge.split_once(&format!("{name}=\""))?.1.split_once('"')?.0);
         let (true, Some(realm)) = (challenge.starts_with("Bearer"), parameter("realm")) else {
-            return self.client.login.clone().ok_or_else(|| io::Error::other("challenged, with no login"));
+            return self.login.clone().ok_or_else(|| io::Error::other("challenged, with no login"));
         };
         let query = form_urlencoded::Serializer::new(String::new())
             .extend_pairs(parameter("service").map(|service| ("service", service)))
-            .append_pair("scope", &format!("repository:{}:pull", self.client.repository))
+            .append_pair("scope", &format!("repository:{}:pull", self.repository))
             .finish();
         let mut call = call_to(&format!("{realm}?{query}"))?;
-        if let Some(login) = &self.client.login {
+        if let Some(login) = &self.login {
             call.headers.set("authorization", login);
         }
         match call.try_send("GET")? {
@@ -84,8 +56,37 @@ impl Pull<'_> {
     }
 }
 
+struct StrictPull<'a> {
+    client: &'a Client,
+    /// The answer to the last challenge.
+    authorization: Mutex<Option<String>>,
+}
+
+impl StrictPull<'_> {
+    fn blob(&self, blob: &Blob) -> io::Result<()> {
+        self.send("GET", self.client.blob(blob))?.verify(blob).map(drop)
+    }
+
+    /// Follows one challenge, then one redirect.
+    fn send(&self, method: &str, mut call: Call) -> io::Result<Response> {
+        if let Some(authorization) = &*self.authorization.lock() {
+            call.headers.set("authorization", authorization);
+        }
+        let mut response = call.try_open(method)?;
+        if let (401, Some(challenge)) = (response.status, response.headers.get("www-authenticate")) {
+            let authorization = self.client.answer(challenge)?;
+            response = call.header("authorization", &authorization).try_open(method)?;
+            *self.authorization.lock() = Some(authorization);
+        }
+        match (response.status, response.headers.get("location")) {
+            (302 | 307, Some(location)) => call_to(location)?.try_open(method),
+            _ => Ok(response),
+        }
+    }
+}
+
 /// Only plain HTTP to a literal address: the client looks no name up.
-fn call_to(url: &str) -> io::Result<Call> {
+pub(super) fn call_to(url: &str) -> io::Result<Call> {
     let call = url.strip_prefix("http://").and_then(|rest| {
         let (address, target) = rest.split_at(rest.find('/')?);
         Some(Call::new(address.parse().ok()?, target))

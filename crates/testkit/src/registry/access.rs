@@ -42,6 +42,10 @@ impl Access {
         self.readers.insert(repository.into(), readers.iter().map(ToString::to_string).collect());
     }
 
+    pub(super) fn make_public(&mut self, repository: &str) {
+        self.readers.remove(repository);
+    }
+
     pub(super) fn issue(&mut self, user: Option<&str>, scopes: Vec<String>) -> String {
         self.issued += 1;
         let token = format!("secret-token-{}-{:06}", user.unwrap_or("anonymous"), self.issued);

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use crate::{Blob, Gate, Kind, Reply, Request};
 
@@ -64,6 +64,8 @@ pub enum Fault {
     Close,
     /// Answers once the gate opens.
     Hold(Gate),
+    /// Answers after this long.
+    Delay(Duration),
     /// Answers 200 with the whole blob.
     IgnoreRange,
     /// Sends no byte from this offset on until the gate opens.
@@ -71,6 +73,8 @@ pub enum Fault {
     CutAt(u64),
     /// Goes silent, and keeps the connection open.
     StallAt(u64),
+    /// Sends a few bytes a second from this offset on, so that no stall timeout fires.
+    TrickleAt(u64),
     FlipAt(u64),
     /// Cuts a response after this many bytes of its body.
     CutAfter(u64),
@@ -100,42 +104,15 @@ impl Fault {
         Self::Choose(Arc::new(choice))
     }
 
-    fn reaches(&self, request: &Request, reply: &Reply) -> bool {
+    pub(super) fn reaches(&self, request: &Request, reply: &Reply) -> bool {
         let has_content = request.method == "GET" && matches!(reply.status, 200 | 206);
         match self {
-            Self::CutAt(at) | Self::StallAt(at) | Self::FlipAt(at) => has_content && reply.range.contains(at),
+            Self::CutAt(at) | Self::StallAt(at) | Self::TrickleAt(at) | Self::FlipAt(at) => {
+                has_content && reply.range.contains(at)
+            }
             Self::HoldAt(at, _) => has_content && reply.range.end > *at,
             Self::CutAfter(count) => has_content && reply.range.end - reply.range.start > *count,
             _ => true,
         }
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Script(Vec<(usize, When, Fault)>);
-
-impl Script {
-    pub(super) fn add(&mut self, count: usize, when: When, fault: Fault) {
-        self.0.push((count, when, fault));
-    }
-
-    /// Runs the rules in order. Returns the reply as they left it, and the faults that act on the wire.
-    pub(super) fn apply(&mut self, request: &Request, mut reply: Reply) -> (Reply, Vec<Fault>) {
-        let mut faults = Vec::new();
-        for (left, _, fault) in self.0.iter_mut().filter(|(left, when, _)| *left > 0 && when.matches(request))
-        {
-            let fault = match fault {
-                Fault::Choose(choice) => choice(request, &reply),
-                _ => Some(fault.clone()),
-            };
-            let Some(fault) = fault.filter(|fault| fault.reaches(request, &reply)) else { continue };
-            *left -= 1;
-            match fault {
-                Fault::Edit(edit) => reply = edit(request, reply),
-                Fault::IgnoreRange if reply.status == 206 => reply = Reply::of(&reply.body),
-                fault => faults.push(fault),
-            }
-        }
-        (reply, faults)
     }
 }

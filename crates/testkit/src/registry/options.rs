@@ -6,7 +6,7 @@ use std::{
 
 use rustls::ServerConfig;
 
-use crate::{Auth, Authority, Registry};
+use crate::{Auth, Authority, Excess, Registry};
 
 /// What kind of registry to start.
 #[derive(Clone)]
@@ -14,7 +14,11 @@ pub struct Options {
     pub(super) ip: IpAddr,
     pub(super) auth: Auth,
     pub(super) cdn: bool,
+    pub(super) multipart: bool,
     pub(super) latency: Duration,
+    pub(super) handshake: Duration,
+    pub(super) first_byte: Duration,
+    pub(super) transfer_limit: Option<(usize, Excess)>,
     pub(super) connection_rate: Option<u64>,
     pub(super) total_rate: Option<u64>,
     pub(super) tls: Option<Arc<ServerConfig>>,
@@ -26,7 +30,11 @@ impl Default for Options {
             ip: Ipv4Addr::LOCALHOST.into(),
             auth: Auth::None,
             cdn: false,
+            multipart: false,
             latency: Duration::ZERO,
+            handshake: Duration::ZERO,
+            first_byte: Duration::ZERO,
+            transfer_limit: None,
             connection_rate: None,
             total_rate: None,
             tls: None,
@@ -49,15 +57,36 @@ impl Options {
         Self { cdn: true, ..self }
     }
 
+    /// Answers several ranges in one request with `multipart/byteranges`. Without this it refuses them.
+    pub fn multipart(self) -> Self {
+        Self { multipart: true, ..self }
+    }
+
     /// The delay before each response.
     pub fn latency(self, latency: Duration) -> Self {
         Self { latency, ..self }
+    }
+
+    /// A further delay before a connection's first response, for the round trips of TCP and TLS.
+    pub fn handshake(self, handshake: Duration) -> Self {
+        Self { handshake, ..self }
+    }
+
+    /// A further delay before each response that carries a blob's bytes, as from slow storage.
+    pub fn first_byte(self, first_byte: Duration) -> Self {
+        Self { first_byte, ..self }
+    }
+
+    /// Sends at most this many blob responses at once.
+    pub fn transfer_limit(self, most: usize, excess: Excess) -> Self {
+        Self { transfer_limit: Some((most, excess)), ..self }
     }
 
     pub fn connection_rate(self, bytes_a_second: u64) -> Self {
         Self { connection_rate: Some(bytes_a_second), ..self }
     }
 
+    /// A link that all connections share evenly.
     pub fn total_rate(self, bytes_a_second: u64) -> Self {
         Self { total_rate: Some(bytes_a_second), ..self }
     }

@@ -53,21 +53,45 @@ impl Reply {
     /// The answer to a `Range` header. Like GCS, it refuses several ranges at once.
     pub fn ranged(blob: &Blob, header: Option<&str>) -> Self {
         let Some(header) = header else { return Self::of(blob) };
-        let size = blob.size();
-        let range = header.strip_prefix("bytes=").and_then(|spec| match spec.split_once('-')? {
-            ("", count) => Some(size.saturating_sub(count.parse().ok()?)..size),
-            (first, "") => Some(first.parse().ok()?..size),
-            (first, last) => Some(first.parse().ok()?..size.min(last.parse::<u64>().ok()?.saturating_add(1))),
-        });
-        match range {
-            None => Self::new(400, "bad range"),
-            Some(range) if range.is_empty() => {
-                Self::new(416, "").header("content-range", format!("bytes */{size}"))
+        match ranges(blob, header).as_deref() {
+            Some([range]) if range.is_empty() => {
+                Self::new(416, "").header("content-range", format!("bytes */{}", blob.size()))
             }
-            Some(range) => {
-                let content_range = format!("bytes {}-{}/{size}", range.start, range.end - 1);
-                Self { range, ..Self::of(blob) }.status(206).header("content-range", content_range)
-            }
+            Some([range]) => Self { range: range.clone(), ..Self::of(blob) }
+                .status(206)
+                .header("content-range", content_range(blob, range)),
+            _ => Self::new(400, "bad range"),
         }
     }
+
+    /// The `multipart/byteranges` answer, if the header asks for several ranges that the blob has.
+    pub(super) fn multipart(blob: &Blob, header: Option<&str>) -> Option<Self> {
+        const BOUNDARY: &str = "registry-boundary";
+        let ranges = ranges(blob, header?).filter(|all| all.len() > 1 && !all.iter().any(Range::is_empty))?;
+        let mut body = Vec::new();
+        for range in ranges {
+            let head = format!(
+                "--{BOUNDARY}\r\nContent-Type: application/octet-stream\r\nContent-Range: {}\r\n\r\n",
+                content_range(blob, &range)
+            );
+            body.extend([head.as_bytes(), &blob.slice(range), b"\r\n"].concat());
+        }
+        body.extend(format!("--{BOUNDARY}--\r\n").bytes());
+        let content_type = format!("multipart/byteranges; boundary={BOUNDARY}");
+        Some(Self::of(&Blob::of(body)).status(206).header("content-type", content_type))
+    }
+}
+
+fn ranges(blob: &Blob, header: &str) -> Option<Vec<Range<u64>>> {
+    let size = blob.size();
+    let range = |spec: &str| match spec.trim().split_once('-')? {
+        ("", count) => Some(size.saturating_sub(count.parse().ok()?)..size),
+        (first, "") => Some(first.parse().ok()?..size),
+        (first, last) => Some(first.parse().ok()?..size.min(last.parse::<u64>().ok()?.saturating_add(1))),
+    };
+    header.strip_prefix("bytes=")?.split(',').map(range).collect()
+}
+
+fn content_range(blob: &Blob, range: &Range<u64>) -> String {
+    format!("bytes {}-{}/{}", range.start, range.end - 1, blob.size())
 }

@@ -33,8 +33,12 @@ impl State {
             (Kind::Blob, _) if self.options.cdn => {
                 Reply::redirect(&format!("{}/{name}/signed/{last}{}", self.url(&self.cdn), self.signature()))
             }
-            (_, Some(blob)) => Reply::ranged(blob, request.headers.get("range"))
-                .header("content-type", "application/octet-stream"),
+            (_, Some(blob)) => {
+                let range = request.headers.get("range");
+                Reply::multipart(blob, range.filter(|_| self.options.multipart)).unwrap_or_else(|| {
+                    Reply::ranged(blob, range).header("content-type", "application/octet-stream")
+                })
+            }
         }
     }
 
