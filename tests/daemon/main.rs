@@ -3,12 +3,14 @@
 
 mod artifacts;
 mod bad_bytes;
+mod cluster;
 mod commands;
 mod concurrency;
 mod credential_sources;
 mod disk;
 mod doctor;
 mod eviction;
+mod first_release;
 mod handover;
 mod hosts_files;
 mod lifecycle;

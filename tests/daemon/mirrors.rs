@@ -1,16 +1,11 @@
 //! A shared mirror is tried before the registry, and is trusted with nothing.
 
-use nearpull_testkit::{Authority, Fault, Image, KIB, MIB, Port, Registry, Setup, When};
+use nearpull_testkit::{Authority, Fault, Image, KIB, MIB, Port, Registry, When};
 
 use crate::scene::*;
 
 const FROM_MIRROR: &str = "nearpull; fwd=miss; stored; detail=mirror";
 const IMPATIENT: &str = "timeout = '1s'";
-
-fn with_mirror(setup: Setup, url: &str, settings: &str) -> Setup {
-    let timeout = if settings.contains("timeout") { String::new() } else { format!("timeout = {NEVER:?}") };
-    setup.tables(&format!("[[registry.{HOST:?}.mirror]]\nurl = {url:?}\n{timeout}\n{settings}"))
-}
 
 fn mirror_of(image: &Image) -> Registry {
     let mirror = Registry::start();

@@ -92,6 +92,12 @@ pub fn with_node_login(setup: Setup) -> Setup {
     setup.set_for(HOST, "username", "robot").set_for(HOST, "password_file", file)
 }
 
+/// Adds a mirror of `registry.test`, with more of its keys in `settings`.
+pub fn with_mirror(setup: Setup, url: &str, settings: &str) -> Setup {
+    let timeout = if settings.contains("timeout") { String::new() } else { format!("timeout = {NEVER:?}") };
+    setup.tables(&format!("[[registry.{HOST:?}.mirror]]\nurl = {url:?}\n{timeout}\n{settings}"))
+}
+
 #[track_caller]
 pub fn warm_blob(daemon: &Daemon, blob: &Blob) {
     app(daemon).blob(blob).open().verify(blob).unwrap();
