@@ -6,6 +6,7 @@ mod cache;
 mod chart;
 mod cluster;
 mod cold;
+mod draws;
 mod footprint;
 mod machine;
 mod nginx;
@@ -33,6 +34,7 @@ const CASES: &[(&str, Case)] = &[
     ("cold-crowd", cold::crowd),
     ("cold-link", cold::capped_link),
     ("cold-fast", cold::fast_registry),
+    ("draws", draws::run),
     ("warm-large", warm::large),
     ("warm-small", warm::small),
     ("warm-busy", warm::while_busy),
@@ -55,11 +57,13 @@ struct Options {
     write: bool,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// The soak's seed.
+    /// The seed of the soak and of the draws.
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    #[command(flatten)]
+    draws: draws::Options,
     /// Another build to measure.
-    #[arg(long, default_value = env!("CARGO_BIN_EXE_nearpull"))]
+    #[arg(long, env = "BENCH_BINARY", default_value = env!("CARGO_BIN_EXE_nearpull"))]
     nearpull: PathBuf,
     /// `cargo bench` passes it, and `cargo test --all-targets` does not.
     #[arg(long, hide = true)]
