@@ -45,6 +45,16 @@ impl Config {
         Self::parse(file.unwrap_or(Path::new("")), &text, &|name| env::var(name).ok())
     }
 
+    /// Has the daemon read the hosts folders that this node's containerd reads, unless others are configured.
+    /// Without them it would go to the registry where the runtime goes to a mirror.
+    pub fn follow_runtime(mut self) -> Self {
+        let may_be_containerd = self.runtime.runtime != nearpull_node::Runtime::Crio;
+        if may_be_containerd && self.upstream.hosts_dirs == upstream::HOSTS_DIRS.map(PathBuf::from) {
+            self.upstream.hosts_dirs = nearpull_node::hosts_dirs(&self.runtime);
+        }
+        self
+    }
+
     pub fn parse(file: &Path, text: &str, variables: Variables<'_>) -> Result<Self, Mistakes> {
         reader::read(file, text, variables, |top| {
             let mut cache = top.table("cache");
@@ -93,5 +103,7 @@ fn default_cache_dir() -> PathBuf {
         .join("nearpull")
 }
 
+#[cfg(test)]
+mod schema;
 #[cfg(test)]
 mod tests;

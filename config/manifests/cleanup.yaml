@@ -31,6 +31,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 # Source: nearpull/templates/cleanup.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -65,7 +66,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, patch], resourceNames: [nearpull-cleanup]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, delete], resourceNames: ["nearpull-peer"]}
 ---
 # Source: nearpull/templates/cleanup.yaml
@@ -136,6 +137,7 @@ spec:
             host_root = "/host"
             hosts_dir = "/etc/containerd/certs.d"
             kind = "containerd"
+            mounted = ["/etc/containerd", "/etc/docker/certs.d", "/etc/containerd/certs.d"]
           [upstream]
             hosts_dirs = ["/run/nearpull/hosts"]
     spec:
@@ -152,6 +154,7 @@ spec:
         - name: uninstall
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args: [uninstall, --config=/etc/nearpull/config/nearpull.toml, --purge]
           resources: {"requests":{"cpu":"5m","memory":"16Mi"}}
           securityContext:
@@ -163,12 +166,14 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
             - {name: cache, mountPath: /var/lib/nearpull}
-            - {name: host-etc, mountPath: /host/etc, readOnly: true}
-            - {name: host-runtime, mountPath: "/host/etc/containerd"}
+            - {name: host-0, mountPath: "/host/etc/containerd", readOnly: true}
+            - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
+            - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
       containers:
         - name: done
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args: [pod, idle]
           resources: {"requests":{"cpu":"5m","memory":"16Mi"}}
           securityContext:
@@ -185,10 +190,12 @@ spec:
               - {path: nearpull.toml, fieldRef: {fieldPath: "metadata.annotations['nearpull/config']"}}
         - name: cache
           hostPath: {path: "/var/lib/nearpull", type: DirectoryOrCreate}
-        - name: host-etc
-          hostPath: {path: /etc, type: Directory}
-        - name: host-runtime
+        - name: host-0
           hostPath: {path: "/etc/containerd", type: DirectoryOrCreate}
+        - name: host-1
+          hostPath: {path: "/etc/docker/certs.d", type: DirectoryOrCreate}
+        - name: host-mirrors
+          hostPath: {path: "/etc/containerd/certs.d", type: DirectoryOrCreate}
 ---
 # Source: nearpull/templates/cleanup.yaml
 apiVersion: batch/v1
@@ -205,6 +212,7 @@ metadata:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
     helm.sh/hook-weight: "1"
+    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 2
   activeDeadlineSeconds: 210
@@ -238,6 +246,7 @@ spec:
             host_root = "/host"
             hosts_dir = "/etc/containerd/certs.d"
             kind = "containerd"
+            mounted = ["/etc/containerd", "/etc/docker/certs.d", "/etc/containerd/certs.d"]
           [upstream]
             hosts_dirs = ["/run/nearpull/hosts"]
     spec:
@@ -258,6 +267,7 @@ spec:
         - name: wait
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args:
             - cleanup
             - --config=/etc/nearpull/config/nearpull.toml

@@ -81,6 +81,7 @@ metadata:
   name: nearpull-guard
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 # Source: nearpull/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -165,6 +166,8 @@ metadata:
   name: nearpull-guard
   namespace: nearpull
 rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [nearpull-bypass]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, update], resourceNames: ["nearpull-peer"]}
 ---
@@ -303,6 +306,7 @@ spec:
             host_root = "/host"
             hosts_dir = "/etc/containerd/certs.d"
             kind = "containerd"
+            mounted = ["/etc/containerd", "/etc/docker/certs.d", "/etc/containerd/certs.d"]
           [upstream]
             hosts_dirs = ["/run/nearpull/hosts"]
     spec:
@@ -320,6 +324,7 @@ spec:
         - name: prepare
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args:
             - pod
             - prepare
@@ -335,13 +340,15 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
             - {name: cache, mountPath: /var/lib/nearpull}
-            - {name: host-etc, mountPath: /host/etc, readOnly: true}
-            - {name: host-runtime, mountPath: "/host/etc/containerd"}
+            - {name: host-0, mountPath: "/host/etc/containerd", readOnly: true}
+            - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
+            - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
             - {name: hosts, mountPath: /run/nearpull/hosts}
       containers:
         - name: serve
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args: [serve, --config=/etc/nearpull/config/nearpull.toml]
           env:
             - {name: NEARPULL_CONFIG, value: /etc/nearpull/config/nearpull.toml}
@@ -378,6 +385,7 @@ spec:
         - name: agent
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args: [agent, --config=/etc/nearpull/config/nearpull.toml, --heartbeat=/run/agent/heartbeat]
           env:
             - name: NEARPULL_NODE_NAME
@@ -398,8 +406,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
             - {name: cache, mountPath: /var/lib/nearpull}
-            - {name: host-etc, mountPath: /host/etc, readOnly: true}
-            - {name: host-runtime, mountPath: "/host/etc/containerd"}
+            - {name: host-0, mountPath: "/host/etc/containerd", readOnly: true}
+            - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
+            - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
             - {name: hosts, mountPath: /run/nearpull/hosts}
             - {name: agent, mountPath: /run/agent}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
@@ -410,10 +419,12 @@ spec:
               - {path: nearpull.toml, fieldRef: {fieldPath: "metadata.annotations['nearpull/config']"}}
         - name: cache
           hostPath: {path: "/var/lib/nearpull", type: DirectoryOrCreate}
-        - name: host-etc
-          hostPath: {path: /etc, type: Directory}
-        - name: host-runtime
+        - name: host-0
           hostPath: {path: "/etc/containerd", type: DirectoryOrCreate}
+        - name: host-1
+          hostPath: {path: "/etc/docker/certs.d", type: DirectoryOrCreate}
+        - name: host-mirrors
+          hostPath: {path: "/etc/containerd/certs.d", type: DirectoryOrCreate}
         - name: hosts
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         - name: serve-0
@@ -476,11 +487,13 @@ spec:
         - name: guard
           image: "registry.example/nearpull:0.1.0"
           imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
           args:
             - guard
             - --taint-key=startup-taint.cluster-autoscaler.kubernetes.io/nearpull
             - --taint-timeout=15m
             - --agent-wait=5m
+            - --agent-lost-after=1m
             - --peer-secret=nearpull-peer
           env:
             - name: NEARPULL_NAMESPACE

@@ -16,6 +16,7 @@ metadata:
       [runtime]
       kind = "containerd"
       host_root = "/host"
+      mounted = ["/etc/containerd", "/etc/docker/certs.d"]
       hosts_dir = "/etc/containerd/certs.d"
       export_dir = "/run/nearpull/hosts"
 
@@ -33,6 +34,7 @@ spec:
     - name: prepare
       image: &image registry.example/nearpull:0.1.0
       args: [pod, prepare, --user=65532]
+      terminationMessagePolicy: FallbackToLogsOnError
       env: &env
         - {name: NEARPULL_CONFIG, value: /etc/nearpull/config/nearpull.toml}
       securityContext: &root
@@ -45,12 +47,14 @@ spec:
         - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
         - {name: cache, mountPath: /var/lib/nearpull}
         - {name: hosts, mountPath: /run/nearpull/hosts}
-        - {name: host-etc, mountPath: /host/etc, readOnly: true}
-        - {name: host-runtime, mountPath: /host/etc/containerd}
+        - {name: host-containerd, mountPath: /host/etc/containerd, readOnly: true}
+        - {name: host-docker, mountPath: /host/etc/docker/certs.d, readOnly: true}
+        - {name: host-mirrors, mountPath: /host/etc/containerd/certs.d}
   containers:
     - name: serve
       image: *image
       args: [serve]
+      terminationMessagePolicy: FallbackToLogsOnError
       env: *env
       livenessProbe:
         exec: {command: [/nearpull, probe]}
@@ -72,6 +76,7 @@ spec:
     - name: agent
       image: *image
       args: [agent]
+      terminationMessagePolicy: FallbackToLogsOnError
       env: *env
       resources:
         requests: {cpu: 5m, memory: 16Mi}
@@ -84,5 +89,6 @@ spec:
           - {path: nearpull.toml, fieldRef: {fieldPath: "metadata.annotations['nearpull/config']"}}
     - {name: cache, hostPath: {path: /var/lib/nearpull, type: DirectoryOrCreate}}
     - {name: hosts, emptyDir: {medium: Memory, sizeLimit: 16Mi}}
-    - {name: host-etc, hostPath: {path: /etc, type: Directory}}
-    - {name: host-runtime, hostPath: {path: /etc/containerd, type: DirectoryOrCreate}}
+    - {name: host-containerd, hostPath: {path: /etc/containerd, type: DirectoryOrCreate}}
+    - {name: host-docker, hostPath: {path: /etc/docker/certs.d, type: DirectoryOrCreate}}
+    - {name: host-mirrors, hostPath: {path: /etc/containerd/certs.d, type: DirectoryOrCreate}}

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{cli::ConfigArgs, logging};
 
-/// Tend this node: the runtime's mirror config and, in Kubernetes, warm lists, the taint and the peers
+/// Look after this node: the runtime's mirror config and, in Kubernetes, warm lists, the taint and the peers
 #[derive(clap::Args)]
 pub struct Agent {
     #[command(flatten)]
@@ -51,8 +51,7 @@ impl Agent {
                     None
                 }
             };
-            agent::run(settings, node, stop).await;
-            Ok(())
+            Ok(agent::run(settings, node, stop).await?)
         })
     }
 }

@@ -24,7 +24,7 @@ use crate::{cli::ConfigArgs, config::Config};
 
 const DISK_PATIENCE: Duration = Duration::from_secs(20);
 
-/// Check the daemon, the disk, the runtime's configuration, registries and peers, and say how to mend them
+/// Check the daemon, the disk, the runtime's configuration, registries and peers, and say how to fix them
 ///
 /// Without an image it contacts only the registries that have a [registry."name"] table, and their mirrors. It exits
 /// non-zero if a check fails.
@@ -92,7 +92,7 @@ impl Check {
 
 impl Doctor {
     pub fn run(self) -> anyhow::Result<()> {
-        let findings = match self.config.load() {
+        let findings = match self.config.load().map(Config::follow_runtime) {
             Ok(config) => block_on(async { Ok(examine(&config, self.image.as_ref()).await) })?,
             Err(mistakes) => {
                 mistakes.each().map(|mistake| Check("config").fail(mistake, "correct that setting")).collect()

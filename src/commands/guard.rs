@@ -22,6 +22,9 @@ pub struct Guard {
     /// The agents' taint_timeout. If the agent has reported, the guard waits this much longer
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = flag::<Duration>)]
     taint_timeout: Duration,
+    /// Mark a node's condition Unknown once it has had no running agent pod for this long
+    #[arg(long, value_name = "DURATION", value_parser = flag::<Duration>)]
+    agent_lost_after: Option<Duration>,
     /// Make this Secret with a certificate for the peers if it is absent, and renew it
     #[arg(long, value_name = "NAME")]
     peer_secret: Option<ObjectName>,
@@ -29,8 +32,9 @@ pub struct Guard {
 
 impl Guard {
     pub fn run(self) -> anyhow::Result<()> {
-        let Self { cluster, taint_key, agent_wait, taint_timeout, peer_secret } = self;
-        let settings = guard::Settings { taint_key, agent_wait, taint_timeout, peer_secret };
+        let Self { cluster, taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret } = self;
+        let settings =
+            guard::Settings { taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret };
         let _log = logging::start(PLAIN_LOG);
         block_on(async {
             let stop = stop_signal()?;

@@ -3,14 +3,13 @@
 use std::{
     io::{self, ErrorKind, Write},
     net::SocketAddr,
-    path::{self, Path, PathBuf},
-    process::Command,
+    path::{self, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, bail};
 use nearpull_admin::Error;
-use nearpull_node::{CacheFolder, Platform, Report, Runtime, Settings, Version};
+use nearpull_node::{CacheFolder, Platform, Report, Runtime, Version};
 use nearpull_oci::Registry;
 use nearpull_store::TOP_LEVEL_NAMES;
 
@@ -81,6 +80,14 @@ impl Install {
         let mut settings = self.target.load()?.runtime;
         if let Some(platform) = self.print {
             let text = nearpull_node::platform_settings(platform, &settings, &self.keep_mirror)?;
+            for (registry, url) in &self.keep_mirror {
+                writeln!(
+                    io::stderr(),
+                    "warning: nearpull must know of {url} too, or it goes straight to {registry}\n    fix: unless \
+                     it reads the platform's hosts folder, add [[registry.\"{registry}\".mirror]] with url = {url:?} \
+                     and resolve = true"
+                )?;
+            }
             return Ok(io::stdout().write_all(text.as_bytes())?);
         }
         if settings.runtime == Runtime::External {
@@ -88,15 +95,33 @@ impl Install {
                 "the runtime's configuration is set as external; --print PLATFORM gives the settings for it"
             );
         }
-        settings.containerd_version = containerd_version(&settings);
+        settings.containerd_version = settings.containerd_version.or_else(|| Version::installed(&settings));
         let mut report = if self.target.dry_run {
             nearpull_node::inspect(&settings)?
         } else {
-            refuse_stranger(settings.mirror)?;
+            refuse_other_listener(settings.mirror)?;
             nearpull_node::ensure(&settings)?
         };
-        report.findings.retain(|finding| !finding.is_mended_by_install());
-        Ok(self.target.show(&report)?)
+        report.findings.retain(|finding| !finding.is_fixed_by_install());
+        self.target.show(&report)?;
+        self.warn_if_daemon_reads_elsewhere()
+    }
+
+    /// The daemon knows nothing of `--hosts-dir`, and would miss the mirrors that are listed there.
+    fn warn_if_daemon_reads_elsewhere(&self) -> anyhow::Result<()> {
+        let (daemon, ours) = (self.target.config.load()?.follow_runtime(), self.target.load()?.runtime);
+        if let Some(dir) = nearpull_node::hosts_dirs(&ours).first()
+            && self.target.hosts_dir.is_some()
+            && ours.export_dir.is_none()
+            && !daemon.upstream.hosts_dirs.contains(dir)
+        {
+            let dir = dir.display();
+            writeln!(
+                io::stderr(),
+                "warning: the daemon does not read {dir}\n    fix: add it to upstream.hosts_dirs"
+            )?;
+        }
+        Ok(())
     }
 }
 
@@ -135,15 +160,8 @@ fn registry_and_url(text: &str) -> Result<(Registry, String), String> {
     Ok((registry.parse::<Registry>().map_err(|error| error.to_string())?, url.trim().into()))
 }
 
-/// Only of this machine's own containerd: another root's programs are not ours to run.
-pub(super) fn containerd_version(settings: &Settings) -> Option<Version> {
-    (settings.host_root == Path::new("/")).then_some(())?;
-    let output = Command::new("containerd").arg("--version").output().ok()?;
-    String::from_utf8_lossy(&output.stdout).parse().ok()
-}
-
 /// A closed port is safe, since the runtime falls back at once. One that stays silent would hang every pull.
-fn refuse_stranger(mirror: SocketAddr) -> anyhow::Result<()> {
+fn refuse_other_listener(mirror: SocketAddr) -> anyhow::Result<()> {
     block_on(async {
         match nearpull_admin::probe(mirror).await {
             Err(Error::Connect { cause, .. }) if cause.kind() == ErrorKind::ConnectionRefused => Ok(()),

@@ -40,7 +40,7 @@ impl Pod {
                 for [from, to] in copy.as_chunks().0 {
                     copy_for(user, from, to).with_context(|| format!("cannot copy {}", from.display()))?;
                 }
-                // The agent tries again, and most registries need no settings.
+                // The agent tries again, and lists nearpull as a mirror only once the copy is made.
                 if let Err(error) = nearpull_node::export_hosts(&config.runtime) {
                     writeln!(io::stderr(), "warning: {error}")?;
                 }

@@ -29,7 +29,7 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> anyhow::Result<()> {
-        let config = self.config.load()?;
+        let config = self.config.load()?.follow_runtime();
         let for_runtime =
             if self.listen.is_empty() { &config.listen } else { &Addresses::flatten(&self.listen) };
         let wanted =

@@ -47,6 +47,10 @@ impl Status {
                 ["DOWNLOADING", "BLOB", "PROGRESS", "SOURCE", "FOR", "RATE"],
                 status.fills.iter().map(fill_row),
             ),
+            section(
+                ["PINNED, BUT NOT STORED WHOLE"],
+                status.disk.incomplete_pins.iter().map(|it| [it.to_string()]),
+            ),
             section(["NOT WARM", "STATE"], status.agent.iter().flat_map(image_rows)),
             section(["PEER NOT IN USE", "WHY"], status.peers.iter().flat_map(peer_rows)),
             section(

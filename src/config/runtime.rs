@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use nearpull_node::{Runtime, Settings};
+use nearpull_node::{Runtime, Settings, Version};
 
 use super::{Table, Value};
 
@@ -17,10 +17,11 @@ pub fn read(mut table: Table<'_>, listen: &[SocketAddr]) -> Settings {
         host_root: table.path("host_root").unwrap_or(default.host_root),
         hosts_dir: table.path("hosts_dir").map(absolute),
         containerd_config: table.path("containerd_config").map(absolute),
-        containerd_version: None,
+        containerd_version: table.get("containerd_version"),
         registries: table.list("registries").unwrap_or(default.registries),
         direct: table.list("direct").unwrap_or_default(),
         export_dir: table.path("export_dir"),
+        mounted: table.paths("mounted").unwrap_or_default(),
     }
 }
 
@@ -39,6 +40,12 @@ pub fn dialled(listen: &[SocketAddr]) -> Option<SocketAddr> {
 }
 
 impl Value for Runtime {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl Value for Version {
     fn parse(text: &str) -> Result<Self, String> {
         text.parse()
     }

@@ -11,7 +11,7 @@ use nearpull_upstream::{
 
 use super::{Table, Value, Variables, value::Timeout};
 
-const HOSTS_DIRS: [&str; 2] = ["/etc/containerd/certs.d", "/etc/docker/certs.d"];
+pub const HOSTS_DIRS: [&str; 2] = ["/etc/containerd/certs.d", "/etc/docker/certs.d"];
 
 pub fn read(top: &mut Table<'_>, variables: Variables<'_>) -> Settings {
     let mut table = top.table("upstream");

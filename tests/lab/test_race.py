@@ -112,9 +112,9 @@ class Lifecycle(Scenario):
     def test_3_the_old_pod_serves_on_when_the_new_one_cannot_start(self) -> None:
         lab = self.lab
         old = uids(lab.nearpull_pods())
-        lab.install({"config": {"misspelt": True}}, wait=False)
-        logs = ["-n", NAMESPACE, "logs", "-l", "app.kubernetes.io/component=node", "-c", "prepare"]
-        wait_for("the new pod to fail", lambda: "misspelt: unknown key" in lab.kubectl(*logs))
+        lab.install({"config": {"watchdog": "soon"}}, wait=False)
+        statuses = lambda: str([pod["status"].get("initContainerStatuses") for pod in lab.nearpull_pods()])
+        wait_for("the new pod's termination message", lambda: '"soon" is not a duration' in statuses())
         self.assert_in_the_path("carried-on")
         lab.install({"podAnnotations": {"revision": "2"}})
         self.assertEqual(uids(lab.nearpull_pods()), old)

@@ -19,8 +19,12 @@ cache:
 runtime:
   # containerd, crio, or external where the platform owns the runtime's configuration.
   kind: containerd
-  # containerd's config_path.
+  # containerd's config_path. It is the only folder of the runtime that nearpull writes to.
   hostsDir: /etc/containerd/certs.d
+  # With kind: external, mount hostsDir read-only, so that nearpull uses the platform's mirrors and certificates.
+  readHostsDir: false
+  # More of the node's folders to read: for imports of config.toml, or certificates that a hosts.toml names.
+  readOnlyPaths: []
   # CRI-O has no catch-all: the registries to mirror. Empty means the well-known public ones.
   registries: []
   # Registries that never go through nearpull, such as the one that holds the CNI's images.
@@ -56,11 +60,13 @@ peers:
   # The guard makes and renews it, unless you have: ca.crt, tls.crt and tls.key, for the name nearpull-peer.
   secretName: nearpull-peer
 
-# One pod in the cluster, which lifts taints that no agent lifted and keeps the peers' certificate.
+# One pod in the cluster, which stands in for missing agents and keeps the peers' certificate.
 guard:
   enabled: true
-  # How long a tainted node may wait for its agent's first word.
+  # How long a tainted node may wait for its agent's first report.
   agentWait: 5m
+  # How long a node may be without a running agent before its NearpullReady condition turns Unknown.
+  agentLostAfter: 1m
   resources:
     requests: {cpu: 5m, memory: 32Mi}
   nodeSelector: {kubernetes.io/os: linux}

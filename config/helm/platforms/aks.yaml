@@ -1,4 +1,4 @@
-# AKS on Ubuntu or Azure Linux.
+# AKS on Ubuntu or Azure Linux. A start-up taint must be a node initialization taint there: see docs/platforms.md.
 credentials:
   provider:
     config: /var/lib/kubelet/credential-provider-config.yaml

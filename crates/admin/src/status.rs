@@ -59,7 +59,10 @@ pub struct Disk {
     pub stored: u64,
     /// Held by downloads in progress.
     pub staged: u64,
+    /// What is stored of the pinned images.
     pub pinned: u64,
+    /// The pinned images that lack a layer, because it was evicted to keep `min_free` or has not arrived yet.
+    pub incomplete_pins: Vec<ImageRef>,
     pub max_size: u64,
     /// `max_size`, or less while the disk is short of `min_free`.
     pub limit: u64,

@@ -21,6 +21,8 @@ pub struct Hello {
     /// When a pull request last came, in seconds since the Unix epoch.
     pub last_request: Option<u64>,
     pub bypass: bool,
+    /// How many pinned files this process has evicted. When it grows, an image that was warm no longer is.
+    pub evicted_pinned_files: u64,
     pub agent: Option<AgentReport>,
 }
 

@@ -23,11 +23,11 @@ use std::{convert::Infallible, path::PathBuf, time::Duration};
 use nearpull_admin::Client;
 use tracing::warn;
 
-pub use self::heartbeat::check;
 use self::{
     facts::{Board, Facts},
     heartbeat::Heartbeat,
 };
+pub use self::{heartbeat::check, host::HostsFolderReplaced};
 use crate::{Cluster, Deadlines, ObjectName, TaintKey, taint};
 
 /// How long a stopping agent tries to lift its own taint. The guard covers a failure.
@@ -82,7 +82,11 @@ pub struct OwnNode {
 }
 
 /// Runs until `stop`. With no `node` it only keeps the mirror config in place.
-pub async fn run(settings: Settings, node: Option<OwnNode>, stop: impl Future<Output = ()>) {
+pub async fn run(
+    settings: Settings,
+    node: Option<OwnNode>,
+    stop: impl Future<Output = ()>,
+) -> Result<(), HostsFolderReplaced> {
     let board = Board::new(Facts::default());
     let daemon = Client::new(&settings.cache_dir);
     let heartbeat = Heartbeat::new(settings.heartbeat.clone());
@@ -96,7 +100,7 @@ pub async fn run(settings: Settings, node: Option<OwnNode>, stop: impl Future<Ou
         }
     };
     tokio::select! {
-        never = host::run(&daemon, &settings, node.is_some(), &board, heartbeat.pulse()) => match never {},
+        replaced = host::run(&daemon, &settings, node.is_some(), &board, heartbeat.pulse()) => return Err(replaced),
         never = in_cluster => match never {},
         never = heartbeat.run() => match never {},
         () = stop => {}
@@ -108,4 +112,5 @@ pub async fn run(settings: Settings, node: Option<OwnNode>, stop: impl Future<Ou
             warn!("{error}");
         }
     }
+    Ok(())
 }

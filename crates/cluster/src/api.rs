@@ -30,6 +30,11 @@ impl Error {
         }
     }
 
+    /// Whether RBAC, an admission policy or a webhook said no, so that trying again soon will not help.
+    pub(crate) fn is_denial(&self) -> bool {
+        matches!(self, Self::Refused { code: 400 | 403 | 405 | 422, .. })
+    }
+
     pub(crate) fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { code: 409, .. })
     }
@@ -47,8 +52,6 @@ impl Cluster {
     /// `namespace` is nearpull's own.
     pub async fn connect(kubeconfig: Option<&Path>, namespace: ObjectName) -> Result<Self, Error> {
         let mut config = load(kubeconfig).await.map_err(|error| Error::Config(error.to_string()))?;
-        // HTTPS_PROXY is there for registries.
-        config.proxy_url = None;
         config.connect_timeout = Some(DEADLINE);
         let client = Client::try_from(config).map_err(|error| Error::Config(error.to_string()))?;
         Ok(Self { client, namespace })
@@ -82,13 +85,24 @@ impl Cluster {
 }
 
 async fn load(kubeconfig: Option<&Path>) -> Result<Config, Box<dyn std::error::Error + Send + Sync>> {
-    Ok(match kubeconfig {
+    let (mut config, file) = match kubeconfig {
         Some(path) => {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default())
-                .await?
+            let file = Kubeconfig::read_from(path)?;
+            (Config::from_custom_kubeconfig(file.clone(), &KubeConfigOptions::default()).await?, Some(file))
         }
-        None => Config::infer().await?,
-    })
+        None => (Config::infer().await?, Kubeconfig::read().ok()),
+    };
+    // The library would also take HTTPS_PROXY, which on a node is there for registries.
+    config.proxy_url = file.as_ref().and_then(proxy_url).map(str::parse).transpose()?;
+    Ok(config)
+}
+
+/// The `proxy-url` of the current context's cluster.
+fn proxy_url(file: &Kubeconfig) -> Option<&str> {
+    let context = file.contexts.iter().find(|it| Some(&it.name) == file.current_context.as_ref())?;
+    let name = &context.context.as_ref()?.cluster;
+    let cluster = file.clusters.iter().find(|it| it.name == *name)?.cluster.as_ref()?;
+    cluster.proxy_url.as_deref().filter(|url| !url.is_empty())
 }
 
 /// Makes one request, with a deadline. `action` completes "cannot ...".

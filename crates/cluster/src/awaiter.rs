@@ -13,11 +13,9 @@ use crate::{
     condition::BYPASSED,
     follow::{Filter, follow},
     list::{self, WarmList},
-    node::NodeView,
+    node::{NODE_PODS, NodeView},
 };
 
-/// Selects the pods of nearpull's DaemonSet.
-const PODS: &str = "app.kubernetes.io/name=nearpull,app.kubernetes.io/component=node";
 const PERIOD: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
@@ -110,7 +108,7 @@ pub async fn run(
     );
     let pods = follow(
         cluster.at_home(),
-        Filter::default().labels(PODS),
+        Filter::default().labels(NODE_PODS),
         |pod: Pod| pod.spec?.node_name,
         |nodes| {
             view.lock().scheduled = Some(nodes.into_iter().collect());

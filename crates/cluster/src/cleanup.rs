@@ -1,22 +1,32 @@
 //! The cluster's part of `helm uninstall`, run once the agents and the guard have lost their rights.
+//!
+//! A DaemonSet cleans the nodes that the chart selects now. A node that has nearpull's condition and is no longer
+//! selected has lost its pod and kept its files, so the DaemonSet is then pointed at such nodes too. A node that
+//! cannot be cleaned keeps the condition, which says so.
 
-use std::time::Duration;
+mod daemon_set;
 
+use std::{collections::BTreeSet, time::Duration};
+
+use daemon_set::Cleaners;
 use futures_util::{StreamExt, stream};
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
-use kube::{ResourceExt, api::ListParams};
+use kube::api::ListParams;
 
 use crate::{
     ObjectName, TaintKey,
     api::{Cluster, Error, call},
     certificates,
     condition::Condition,
-    node::NodeView,
+    node::{NodeView, Notice},
     taint,
 };
 
 const PERIOD: Duration = Duration::from_secs(1);
 const PARALLEL: usize = 16;
+/// The DaemonSet is pointed at nodes by name, so that waits until few of the selected nodes are left to be named.
+const MOST_UNFINISHED: usize = 50;
+const MARKING_DEADLINE: Duration = Duration::from_secs(60);
+const NOT_CLEANED: &str = "nearpull was uninstalled, but this node keeps its cache and mirror entries. Run `nearpull uninstall --purge` on it.";
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -27,75 +37,111 @@ pub struct Settings {
     pub timeout: Duration,
 }
 
-/// Takes nearpull's taints, conditions and Secret away and waits for the live nodes to be cleaned.
+/// Removes nearpull's taints, conditions and Secret, and waits for the live nodes to be cleaned.
 ///
-/// Returns what is still undone at the timeout.
+/// Returns what is left undone, with a line for each node that was not cleaned.
 pub async fn run(cluster: &Cluster, settings: &Settings) -> Vec<String> {
-    let mut undone = vec!["the API server has not answered".to_owned()];
+    let mut cleanup =
+        Cleanup { cluster, settings, cleaned: BTreeSet::new(), left: Vec::new(), added: BTreeSet::new() };
+    let mut problems = vec!["the API server has not answered".to_owned()];
     let rounds = async {
         loop {
-            undone = round(cluster, settings).await.unwrap_or_else(|error| vec![error.to_string()]);
-            if undone.is_empty() {
+            problems = cleanup.round().await.unwrap_or_else(|error| vec![error.to_string()]);
+            if problems.is_empty() && !cleanup.left.iter().any(|node| node.kubelet_ready) {
                 break;
             }
             tokio::time::sleep(PERIOD).await;
         }
     };
     let _ = tokio::time::timeout(settings.timeout, rounds).await;
-    undone
+
+    let marking = stream::iter(&cleanup.left).for_each_concurrent(PARALLEL, |node| mark(cluster, node));
+    let _ = tokio::time::timeout(MARKING_DEADLINE, marking).await;
+    problems.extend(cleanup.left.iter().map(|node| {
+        let why = if node.kubelet_ready { "its cleaning pod did not finish" } else { "it is not Ready" };
+        format!("{} was not cleaned, since {why}; run `nearpull uninstall --purge` on it", node.name)
+    }));
+    problems
 }
 
-async fn round(cluster: &Cluster, settings: &Settings) -> Result<Vec<String>, Error> {
-    let nodes = call("list the nodes", cluster.nodes().list(&ListParams::default())).await?;
-    let nodes: Vec<NodeView> = nodes.into_iter().map(Into::into).collect();
-    let swept = stream::iter(&nodes).map(|node| async move {
-        sweep(cluster, &settings.taint_key, node).await.err().map(|error| format!("{}: {error}", node.name))
-    });
-    let mut undone: Vec<_> = swept.buffered(PARALLEL).filter_map(std::future::ready).collect().await;
-    if let Some(secret) = &settings.peer_secret {
-        undone.extend(certificates::discard(cluster, secret).await.err().map(|error| error.to_string()));
+struct Cleanup<'a> {
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    cleaned: BTreeSet<String>,
+    /// The nodes that may still have nearpull's files.
+    left: Vec<NodeView>,
+    /// The nodes that the DaemonSet has been pointed at.
+    added: BTreeSet<String>,
+}
+
+impl Cleanup<'_> {
+    /// Returns the problems other than nodes that are not clean yet.
+    async fn round(&mut self) -> Result<Vec<String>, Error> {
+        let (cluster, settings) = (self.cluster, self.settings);
+        let nodes = call("list the nodes", cluster.nodes().list(&ListParams::default())).await?;
+        let nodes: Vec<NodeView> = nodes.into_iter().map(Into::into).collect();
+        let cleaners = Cleaners::read(cluster, &settings.daemon_set).await;
+        if let Ok(cleaners) = &cleaners {
+            self.cleaned.extend(cleaners.finished.iter().cloned());
+        }
+
+        let cleaned = &self.cleaned;
+        let swept = stream::iter(&nodes).map(|node| async move {
+            let outcome = sweep(cluster, &settings.taint_key, node, cleaned.contains(&node.name)).await;
+            outcome.err().map(|error| format!("{}: {error}", node.name))
+        });
+        let mut problems: Vec<_> = swept.buffered(PARALLEL).filter_map(std::future::ready).collect().await;
+        if let Some(secret) = &settings.peer_secret {
+            problems
+                .extend(certificates::discard(cluster, secret).await.err().map(|error| error.to_string()));
+        }
+
+        let cleaners = cleaners?;
+        let had_nearpull = |node: &NodeView| {
+            cleaners.targets.contains(&node.name)
+                || (node.condition.is_some() && !cleaners.other_releases.contains(&node.name))
+        };
+        self.left =
+            nodes.into_iter().filter(|node| had_nearpull(node) && !cleaned.contains(&node.name)).collect();
+        if cleaners.has_all_pods {
+            self.add_nodes_without_pod(&cleaners).await?;
+        } else {
+            problems.push(format!("the DaemonSet {} has not made all its pods", settings.daemon_set));
+        }
+        Ok(problems)
     }
-    undone.extend(uncleaned(cluster, &settings.daemon_set, &nodes).await?);
-    Ok(undone)
+
+    async fn add_nodes_without_pod(&mut self, cleaners: &Cleaners) -> Result<(), Error> {
+        let live = self.left.iter().filter(|node| node.kubelet_ready).map(|node| node.name.clone());
+        let live: BTreeSet<String> = live.collect();
+        let is_missed = |name: &String| !cleaners.targets.contains(name) && !self.added.contains(name);
+        if live.iter().any(is_missed) && live.intersection(&cleaners.targets).count() <= MOST_UNFINISHED {
+            daemon_set::point_at(self.cluster, &self.settings.daemon_set, &live).await?;
+            self.added = live;
+        }
+        Ok(())
+    }
 }
 
-async fn sweep(cluster: &Cluster, key: &TaintKey, node: &NodeView) -> Result<(), Error> {
+async fn sweep(cluster: &Cluster, key: &TaintKey, node: &NodeView, is_clean: bool) -> Result<(), Error> {
     if node.taints.iter().any(|taint| key.covers(taint)) {
         taint::lift(cluster, &node.name, |taint| key.covers(taint)).await?;
     }
-    if node.condition.is_some() {
+    if is_clean && node.condition.is_some() {
         Condition::withdraw(cluster, &node.name).await?;
     }
     Ok(())
 }
 
-async fn uncleaned(cluster: &Cluster, name: &str, nodes: &[NodeView]) -> Result<Vec<String>, Error> {
-    let set = call("read the cleaning DaemonSet", cluster.at_home::<DaemonSet>().get(name)).await?;
-    let pods = call("list the cleaning pods", cluster.at_home::<Pod>().list(&ListParams::default())).await?;
-    let owned =
-        |pod: &&Pod| pod.owner_references().iter().any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref());
-    let pods: Vec<&Pod> = pods.iter().filter(owned).collect();
-    let wanted = set.status.as_ref().filter(|status| status.observed_generation.is_some());
-    if wanted.is_none_or(|status| status.desired_number_scheduled.unsigned_abs() as usize > pods.len()) {
-        return Ok(vec![format!("the DaemonSet {name} has not made all its pods")]);
+/// Leaves the news on the Node, which outlives the Job and its log.
+async fn mark(cluster: &Cluster, node: &NodeView) {
+    if node.condition.is_some() {
+        let condition = Condition::unknown("NotCleaned", NOT_CLEANED);
+        if let Err(error) = condition.publish(cluster, &node.name, node.condition.as_ref()).await {
+            tracing::warn!(node = node.name, "{error}");
+        }
     }
-    let is_live = |name: &&str| nodes.iter().any(|node| node.name == *name && node.kubelet_ready);
-    let waiting = pods.into_iter().filter(|pod| !is_ready(pod)).filter_map(target).filter(is_live);
-    Ok(waiting.map(|node| format!("{node}: its files have not been cleaned")).collect())
-}
-
-fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
-}
-
-/// The node that a DaemonSet's pod is meant for. Until it is scheduled, only its affinity says so.
-fn target(pod: &Pod) -> Option<&str> {
-    let spec = pod.spec.as_ref()?;
-    spec.node_name.as_deref().or_else(|| {
-        let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
-        let terms =
-            &affinity.required_during_scheduling_ignored_during_execution.as_ref()?.node_selector_terms;
-        Some(terms.first()?.match_fields.as_ref()?.first()?.values.as_ref()?.first()?.as_str())
-    })
+    Notice { warning: true, reason: "NearpullNotCleaned", message: NOT_CLEANED.into() }
+        .record(cluster, node)
+        .await;
 }

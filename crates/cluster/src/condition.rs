@@ -16,7 +16,8 @@ pub const BYPASSED: &str = "Bypassed";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
-    pub ready: bool,
+    /// It is absent, which Kubernetes calls Unknown, when no agent looks after the node.
+    pub ready: Option<bool>,
     pub reason: String,
     /// For people.
     pub summary: String,
@@ -25,13 +26,17 @@ pub struct Condition {
 }
 
 impl Condition {
+    pub fn unknown(reason: &str, summary: &str) -> Self {
+        Self { ready: None, reason: reason.into(), summary: summary.into(), warm_lists: Vec::new() }
+    }
+
     pub fn find(conditions: &[NodeCondition]) -> Option<Self> {
         let condition = conditions.iter().find(|condition| condition.type_ == TYPE)?;
         let message = condition.message.as_deref().unwrap_or_default();
         // From the right, since the summary quotes registries.
         let (summary, lists) = message.rsplit_once(LISTS).unwrap_or((message, ""));
         Some(Self {
-            ready: condition.status == "True",
+            ready: (condition.status != "Unknown").then_some(condition.status == "True"),
             reason: condition.reason.clone().unwrap_or_default(),
             summary: summary.to_owned(),
             warm_lists: lists.split_whitespace().filter(|word| word.contains('@')).map(Into::into).collect(),
@@ -43,7 +48,7 @@ impl Condition {
         let lists = if self.warm_lists.is_empty() { "none".to_owned() } else { self.warm_lists.join(" ") };
         NodeCondition {
             type_: TYPE.into(),
-            status: if self.ready { "True" } else { "False" }.into(),
+            status: self.ready.map_or("Unknown", |ready| if ready { "True" } else { "False" }).into(),
             reason: Some(self.reason.clone()),
             message: Some(format!("{}{LISTS} {lists}", self.summary)),
             last_transition_time: previous.is_none_or(|old| old.ready != self.ready).then(|| now.clone()),
@@ -74,7 +79,7 @@ mod tests {
 
     fn condition(summary: &str, warm_lists: &[&str]) -> Condition {
         let warm_lists = warm_lists.iter().map(|list| list.to_string()).collect();
-        Condition { ready: true, reason: "Warm".into(), summary: summary.into(), warm_lists }
+        Condition { ready: Some(true), reason: "Warm".into(), summary: summary.into(), warm_lists }
     }
 
     #[test]
@@ -82,6 +87,7 @@ mod tests {
         for written in [
             condition("2 of 2 images warm.", &["a/b@1", "c/d@2"]),
             condition("Failing: app (the registry says Warm lists: a/b@1).", &[]),
+            Condition::unknown("AgentGone", "The agent is gone."),
         ] {
             assert_eq!(Condition::find(&[written.to_api(None)]), Some(written));
         }
@@ -92,7 +98,10 @@ mod tests {
         let ready = condition("", &[]);
         assert!(ready.to_api(Some(&condition("other", &[]))).last_transition_time.is_none());
         assert!(
-            ready.to_api(Some(&Condition { ready: false, ..ready.clone() })).last_transition_time.is_some()
+            ready
+                .to_api(Some(&Condition { ready: Some(false), ..ready.clone() }))
+                .last_transition_time
+                .is_some()
         );
     }
 }

@@ -7,6 +7,7 @@ pub mod agent;
 mod api;
 pub mod awaiter;
 mod backoff;
+mod bypass;
 mod certificates;
 pub mod cleanup;
 mod condition;

@@ -117,6 +117,7 @@ mod tests {
         let list = list(json!({"images": "nginx\n\n- redis\nbusybox"}));
         assert_eq!(list.images.len(), 2);
         assert!(matches!(&list.mistakes[..], [only] if only.starts_with("ci/base, images, line 3: ")));
+        assert!(list.mistakes[0].contains("one image a line"));
     }
 
     #[test]

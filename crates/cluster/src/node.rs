@@ -11,11 +11,15 @@ use kube::api::{ObjectMeta, PostParams};
 use tracing::{info, warn};
 
 use crate::{
-    api::{Cluster, call},
+    api::{Cluster, Error, call},
     condition::Condition,
+    taint,
 };
 
-/// Unlike a Node, this does not change with the kubelet's heartbeats.
+/// Selects the pods of nearpull's DaemonSet.
+pub const NODE_PODS: &str = "app.kubernetes.io/name=nearpull,app.kubernetes.io/component=node";
+
+/// The parts of a Node that nearpull uses. Unlike a Node, this does not change with the kubelet's heartbeats.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeView {
     pub name: String,
@@ -62,6 +66,14 @@ pub struct Notice {
 }
 
 impl Notice {
+    /// For a change to the Node that the API server or an admission webhook has denied.
+    pub fn denied(error: &Error) -> Self {
+        let advice = "On AKS, nearpull can lift only a node initialization taint, not a node pool's taint.";
+        let advice = if matches!(error, Error::Refused { action: taint::LIFT, .. }) { advice } else { "" };
+        let message = format!("nearpull {error}. {advice}").trim_end().into();
+        Self { warning: true, reason: "NearpullDenied", message }
+    }
+
     /// Logs it and records it as an Event. A failure is only logged: nothing may hang on an Event.
     pub async fn record(self, cluster: &Cluster, node: &NodeView) {
         info!(node = node.name, reason = self.reason, "{}", self.message);

@@ -18,6 +18,9 @@ use crate::{
 /// The taint that the agent itself puts on a new node. The prefix tells cluster-autoscaler that it will pass.
 const WARMING: &str = "startup-taint.cluster-autoscaler.kubernetes.io/nearpull-warming";
 
+/// The action that an error from [`lift`] names.
+pub(crate) const LIFT: &str = "lift the taint";
+
 /// A joining node is written to by many, so losing a race or two is normal.
 const TRIES: usize = 5;
 
@@ -80,7 +83,7 @@ pub(crate) async fn lift(
     node: &str,
     ours: impl Fn(&Taint) -> bool,
 ) -> Result<bool, Error> {
-    edit(cluster, node, "lift the taint", |taints| taints.retain(|taint| !ours(taint))).await
+    edit(cluster, node, LIFT, |taints| taints.retain(|taint| !ours(taint))).await
 }
 
 /// Adds the agent's own taint, and says whether it was absent.

@@ -5,8 +5,11 @@
 
 mod block;
 mod config;
+mod distribution;
 mod export;
 mod folder;
+mod validity;
+mod version;
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -14,11 +17,12 @@ use std::{
 };
 
 use config::Config;
-pub use config::Version;
-pub(crate) use config::is_present;
+pub use config::{UnpackSettings, unpack_settings};
+pub(crate) use distribution::is_present;
 pub use export::export;
 use folder::Folder;
 use nearpull_oci::Registry;
+pub use version::Version;
 
 use crate::{Change, Error, Finding, Goal, Host, Report, Settings, platform::Routes};
 
@@ -29,21 +33,36 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
     let tree = Tree::new(host, settings, &config);
     let mut names = tree.names()?;
     match goal {
-        Goal::Installed => report.findings.extend(config.findings(host, &tree.first)),
+        Goal::Installed => report.findings.extend(config.findings(host, settings, &tree.first)),
         Goal::Removed => names.reverse(),
     }
+    report.runtime = config.describe();
+    report.folders.push(tree.first.clone());
     // Folders may be links to one another, such as registry-1.docker.io to docker.io.
     let mut seen = HashSet::new();
+    let mut default_would_hide = false;
     for name in names {
-        if seen.insert(host.locate(tree.first.join(&name).join(folder::HOSTS_FILE))) {
-            match tree.change(&name, goal, &mut report.findings) {
-                Ok(change) => report.changes.extend(change),
-                Err(finding) if report.findings.contains(&finding) => {}
-                Err(finding) => report.findings.push(finding),
+        if !seen.insert(host.locate(tree.first.join(&name).join(folder::HOSTS_FILE))) {
+            continue;
+        }
+        // A `_default` of ours would hide the settings that could not be copied from a later folder of the list.
+        let is_held_back = name == DEFAULT && default_would_hide && !tree.has_own_default();
+        match tree.change(&name, if is_held_back { Goal::Removed } else { goal }, &mut report.findings) {
+            Ok(change) => report.changes.extend(change),
+            Err(finding) => {
+                default_would_hide |= !host.exists(tree.first.join(&name));
+                report.findings.extend((!report.findings.contains(&finding)).then_some(finding));
             }
         }
     }
     Ok(())
+}
+
+/// The folders in which containerd looks for a registry's settings, in order, as this process finds them.
+pub fn hosts_dirs(settings: &Settings) -> Vec<PathBuf> {
+    let host = Host::new(settings);
+    let tree = Tree::new(&host, settings, &Config::read(&host, settings));
+    tree.dirs().map(|dir| host.locate(dir)).collect()
 }
 
 /// The mirrors that the operator or the platform has set.
@@ -63,21 +82,33 @@ struct Tree<'a> {
     settings: &'a Settings,
     first: PathBuf,
     later: Vec<PathBuf>,
+    version: Option<Version>,
 }
 
 impl<'a> Tree<'a> {
     fn new(host: &'a Host, settings: &'a Settings, config: &Config) -> Self {
-        let (first, later) = config.hosts_dirs(settings);
-        Self { host, settings, first, later }
+        let (first, later) = config.hosts_dirs(host, settings);
+        Self { host, settings, first, later, version: config.version }
+    }
+
+    fn folder(&self, path: PathBuf) -> Result<Folder, Finding> {
+        Folder::read(self.host, path, self.version)
+    }
+
+    fn has_own_default(&self) -> bool {
+        self.folder(self.first.join(DEFAULT)).is_ok_and(|folder| folder.is_operators)
     }
 
     /// Every folder that matters, in the order to write them: direct ones, then other registries, then `_default`.
     fn names(&self) -> Result<Vec<String>, Error> {
         let mut names = BTreeSet::from([DEFAULT.to_owned()]);
-        for dir in self.dirs() {
+        // A later folder that is not mounted is reported when `_default` is looked for in it.
+        for dir in self.dirs().filter(|dir| *dir == self.first || self.host.sees(dir)) {
             let found = self.host.list(dir).map_err(Error::io("list", dir))?;
-            let is_folder =
-                |name: &String| !name.starts_with('.') && self.host.locate(dir.join(name)).is_dir();
+            let is_folder = |name: &String| {
+                let path = dir.join(name);
+                !name.starts_with('.') && (self.host.locate(&path).is_dir() || !self.host.sees(&path))
+            };
             names.extend(found.into_iter().filter(is_folder));
         }
         for registry in &self.settings.direct {
@@ -101,7 +132,7 @@ impl<'a> Tree<'a> {
     /// The folder that containerd would use for `name` if nearpull had never been installed.
     fn operators(&self, name: &str) -> Result<Option<Folder>, Finding> {
         for path in self.dirs().flat_map(|dir| [dir.join(name), dir.join(DEFAULT)]) {
-            let folder = Folder::read(self.host, path)?;
+            let folder = self.folder(path)?;
             if folder.is_operators {
                 return Ok(Some(folder));
             }
@@ -110,7 +141,7 @@ impl<'a> Tree<'a> {
     }
 
     fn change(&self, name: &str, goal: Goal, findings: &mut Vec<Finding>) -> Result<Option<Change>, Finding> {
-        let folder = Folder::read(self.host, self.first.join(name))?;
+        let folder = self.folder(self.first.join(name))?;
         let lists_us = |folder: &Folder| folder.mirrors().iter().any(|url| self.settings.is_mirror(url));
         if lists_us(&folder) {
             findings.push(Finding::ForeignEntry { path: folder.file() });
@@ -122,17 +153,25 @@ impl<'a> Tree<'a> {
             return Ok(folder.restored());
         }
         if folder.is_operators {
+            if let Some(reason) = folder.why_stay_out() {
+                findings.push(Finding::IgnoredHostsFile { path: folder.file(), reason });
+                return Ok(folder.restored());
+            }
             let change = folder.with_mirror(&url)?;
+            findings.extend(folder.unmounted_certificates(self.host));
             findings.extend(self.why_not_first(name, &folder));
             return Ok(change);
         }
         match self.operators(name)? {
             Some(source) if is_direct => folder.as_copy_of(&source, None),
-            None if is_direct => folder.as_copy_of(&Folder::read(self.host, self.first.join(DEFAULT))?, None),
+            None if is_direct => folder.as_copy_of(&self.folder(self.first.join(DEFAULT))?, None),
             // `_default` serves this registry: a folder of ours is left over from earlier settings.
             Some(source) if name != DEFAULT && source.path.ends_with(DEFAULT) => Ok(folder.restored()),
             None if name != DEFAULT => Ok(folder.restored()),
-            Some(source) => folder.as_copy_of(&source, (!lists_us(&source)).then_some(&url)),
+            Some(source) => {
+                let may_add = !lists_us(&source) && !source.is_uncertain();
+                folder.as_copy_of(&source, may_add.then_some(&url))
+            }
             None => folder.with_mirror(&url),
         }
     }

@@ -1,17 +1,17 @@
 //! The `registries.conf` drop-in that CRI-O, podman and skopeo read.
 //!
 //! There is no catch-all, and a drop-in's table replaces an earlier one with the same prefix. So nearpull's file
-//! sorts last, and repeats each of the operator's tables with one more mirror in front.
+//! sorts last, and repeats each of the operator's tables with nearpull added to its mirrors.
 
 mod policy;
+pub(crate) mod reload;
 mod rules;
 
-use std::{collections::BTreeMap, fs, io, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use nearpull_oci::Registry;
 use policy::Policies;
 use rules::{Rule, Rules};
-use rustix::process::{Pid, Signal, kill_process};
 use toml_edit::{ArrayOfTables, DocumentMut, Item};
 
 use crate::{Change, Error, Finding, Goal, Host, Report, Settings};
@@ -34,6 +34,12 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
             before.clone()
         }),
     };
+    report.runtime = match host.exists("/etc/crio") {
+        true => "CRI-O".into(),
+        false => "podman and skopeo (found no CRI-O and no containerd)".into(),
+    };
+    report.folders.extend(path.parent().map(Into::into));
+    report.findings.extend(reload::outstanding(host));
     report.changes.extend(Change::between(path.into(), before, after));
     Ok(())
 }
@@ -72,18 +78,6 @@ pub(crate) fn is_drop_in(change: &Change) -> bool {
     change.path() == Path::new(DROP_IN)
 }
 
-/// Sends SIGHUP, on which CRI-O reads `registries.conf` again. One that is not running reads it when it starts.
-pub(crate) fn reload(host: &Host) -> Option<Finding> {
-    let signal_all = || -> io::Result<()> {
-        for name in host.list(Path::new("/proc"))? {
-            let Some(pid) = name.parse().ok().filter(|pid| *pid > 0).and_then(Pid::from_raw) else {
-                continue;
-            };
-            if fs::read(host.locate(format!("/proc/{name}/comm"))).is_ok_and(|name| name == b"crio\n") {
-                kill_process(pid, Signal::HUP)?;
-            }
-        }
-        Ok(())
-    };
-    signal_all().err().map(|error| Finding::NotReloaded { reason: error.to_string() })
+pub(crate) fn is_drop_in_folder(folder: &Path) -> bool {
+    Path::new(DROP_IN).parent() == Some(folder)
 }

@@ -10,7 +10,10 @@ pub enum Error {
     Io { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("{} was changed by another program meanwhile, and is left as it is; try again", path.display())]
     Raced { path: PathBuf },
-    #[error("found neither containerd nor CRI-O on this machine; pass --runtime or --hosts-dir")]
+    #[error(
+        "found no container runtime on this machine: looked for containerd, k3s, RKE2, MicroK8s, k0s, Talos and \
+         CRI-O; pass --runtime or --hosts-dir"
+    )]
     NoRuntime,
     #[error("{} holds {name:?}, which is not nearpull's; give the cache a folder of its own", path.display())]
     SharedFolder { path: PathBuf, name: OsString },

@@ -7,19 +7,34 @@ use std::{
 
 use toml_edit::{Document, DocumentMut};
 
-use crate::Finding;
+use crate::{Finding, Settings};
 
 const MAX_LINKS: usize = 40;
 pub(crate) const BOM: char = '\u{feff}';
 
+#[derive(Debug, thiserror::Error)]
+#[error("it is not mounted in nearpull's pod; add its folder to the chart's runtime.readOnlyPaths")]
+pub(crate) struct NotMounted;
+
 /// The node's file system, which a container sees below some folder. Paths are as the node spells them.
 pub(crate) struct Host {
     root: PathBuf,
+    mounted: Vec<PathBuf>,
 }
 
 impl Host {
-    pub(crate) fn new(root: &Path) -> Self {
-        Self { root: root.into() }
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self { root: settings.host_root.clone(), mounted: settings.mounted.clone() }
+    }
+
+    /// Whether this process sees what the node has at `path`. If not, a missing file proves nothing.
+    pub(crate) fn sees(&self, path: &Path) -> bool {
+        let located = self.locate(path);
+        self.mounted.is_empty() || self.mounted.iter().any(|dir| located.starts_with(self.locate(dir)))
+    }
+
+    fn locate_visible(&self, path: &Path) -> io::Result<PathBuf> {
+        if self.sees(path) { Ok(self.locate(path)) } else { Err(io::Error::other(NotMounted)) }
     }
 
     /// Where this process finds `path`. Symbolic links are followed as the node would follow them.
@@ -47,27 +62,28 @@ impl Host {
         }
     }
 
+    /// A path below a folder that this user may not enter is taken to exist.
     pub(crate) fn exists(&self, path: impl AsRef<Path>) -> bool {
-        self.locate(path).exists()
+        self.locate(path).try_exists().unwrap_or_else(|error| error.kind() == ErrorKind::PermissionDenied)
     }
 
     /// The file's text, or `None` if there is no such file.
     pub(crate) fn read(&self, path: &Path) -> io::Result<Option<String>> {
-        match fs::read_to_string(self.locate(path)) {
+        match fs::read_to_string(self.locate_visible(path)?) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             result => result.map(Some),
         }
     }
 
     pub(crate) fn read_toml(&self, path: &Path) -> Result<Option<DocumentMut>, Finding> {
-        let text = self.read(path).map_err(|error| Finding::unreadable(path, error))?;
+        let text = self.read(path).map_err(|error| Finding::of_io(path, &error))?;
         let parse = |text: String| parse_toml(text.trim_start_matches(BOM)).map(Document::into_mut);
         text.map(parse).transpose().map_err(|reason| Finding::unreadable(path, reason))
     }
 
     /// The names in a folder, sorted. A missing folder is empty.
     pub(crate) fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
-        let entries = match fs::read_dir(self.locate(dir)) {
+        let entries = match fs::read_dir(self.locate_visible(dir)?) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?,
         };

@@ -1,9 +1,9 @@
 //! The host's side of nearpull: the container runtime's mirror configuration.
 //!
-//! Each operation reads the node's files, works out what they should hold, and writes the difference. The only
-//! state is a pair of comments in each file, so anything can be repeated, or undone by another process.
+//! Each operation reads the node's files, works out what they should hold, and writes the difference. All state is
+//! in those files and in markers beside them, so anything can be repeated, or undone by another process.
 //!
-//! - The registry always stays as the runtime's last resort.
+//! - Without nearpull, the runtime goes to the hosts that it would have gone to had nearpull never been installed.
 //! - Bytes that nearpull did not write are never changed, and a file that does not parse is not touched.
 //! - The runtime sees each file either before or after a change, and is never restarted.
 
@@ -16,14 +16,17 @@ mod error;
 mod finding;
 mod host;
 mod lock;
+mod made_folders;
 mod platform;
 mod settings;
 
+use std::path::PathBuf;
+
 pub use cache_folder::CacheFolder;
 pub use change::Change;
-pub use containerd::{Version, export as export_hosts};
+pub use containerd::{UnpackSettings, Version, export as export_hosts, hosts_dirs, unpack_settings};
 pub use error::Error;
-pub use finding::Finding;
+pub use finding::{ConfigPathEdit, Finding};
 use host::Host;
 pub use platform::{Platform, platform_settings};
 pub use settings::{Runtime, Settings};
@@ -33,6 +36,10 @@ pub use settings::{Runtime, Settings};
 pub struct Report {
     pub changes: Vec<Change>,
     pub findings: Vec<Finding>,
+    /// The runtime whose configuration was read, as a person would name it.
+    pub runtime: String,
+    /// The folders that nearpull writes to, as the node spells them.
+    folders: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,21 +69,39 @@ pub fn inspect_removal(settings: &Settings) -> Result<Report, Error> {
     plan(settings, Goal::Removed)
 }
 
+/// Whether this process may write to the hosts folder that the settings name.
+pub fn can_write_hosts_dir(settings: &Settings) -> bool {
+    let is_writable =
+        |dir| rustix::fs::access(Host::new(settings).locate(dir), rustix::fs::Access::WRITE_OK).is_ok();
+    settings.hosts_dir.as_ref().is_some_and(is_writable)
+}
+
 fn reach(settings: &Settings, goal: Goal) -> Result<Report, Error> {
-    let host = Host::new(&settings.host_root);
+    let host = Host::new(settings);
     let mut report = plan(settings, goal)?;
+    if goal == Goal::Installed && !report.changes.is_empty() {
+        for folder in &report.folders {
+            made_folders::create(&host.locate(folder)).map_err(Error::io("create", folder))?;
+        }
+    }
+    if report.changes.iter().any(crio::is_drop_in) {
+        crio::reload::schedule(&host)?;
+    }
     for change in &report.changes {
         change.apply(&host)?;
     }
-    report.findings.retain(|finding| !finding.is_mended_by_install());
-    if report.changes.iter().any(crio::is_drop_in) {
-        report.findings.extend(crio::reload(&host));
+    report.findings.retain(|it| !it.is_fixed_by_install() && !matches!(it, Finding::NotReloaded { .. }));
+    if report.folders.iter().any(|folder| crio::is_drop_in_folder(folder)) {
+        report.findings.extend(crio::reload::send(&host));
+    }
+    if goal == Goal::Removed {
+        report.folders.iter().for_each(|folder| made_folders::remove(&host.locate(folder)));
     }
     Ok(report)
 }
 
 fn plan(settings: &Settings, goal: Goal) -> Result<Report, Error> {
-    let host = Host::new(&settings.host_root);
+    let host = Host::new(settings);
     let mut report = Report::default();
     match (settings.runtime, goal) {
         (Runtime::External, _) => {}

@@ -41,7 +41,7 @@ pub fn platform_settings(
     settings: &Settings,
     existing: &[(Registry, String)],
 ) -> Result<String, Error> {
-    let mut routes = containerd::mirrors(&Host::new(&settings.host_root), settings)?;
+    let mut routes = containerd::mirrors(&Host::new(settings), settings)?;
     let for_all = routes.entry(None).or_default().clone();
     let builtin = (platform == Platform::Gke).then(|| (Registry::docker_hub(), GKE_HUB_MIRROR.to_owned()));
     for (registry, url) in existing.iter().chain(&builtin) {
@@ -65,7 +65,7 @@ pub fn platform_settings(
     Ok(render(platform, &routes))
 }
 
-fn own_url(registry: &Registry) -> String {
+pub(crate) fn own_url(registry: &Registry) -> String {
     if registry.is_docker_hub() {
         "https://registry-1.docker.io".into()
     } else {

@@ -28,7 +28,7 @@ pub enum Runtime {
     Containerd,
     /// CRI-O, podman and skopeo, which share `registries.conf`.
     Crio,
-    /// Nobody's: the platform owns the runtime's configuration.
+    /// None, because the platform owns the runtime's configuration.
     External,
 }
 
@@ -58,7 +58,8 @@ pub struct Settings {
     pub hosts_dir: Option<PathBuf>,
     /// containerd's `config.toml`; found in the usual places if absent.
     pub containerd_config: Option<PathBuf>,
-    /// Decides which settings take effect, and so the findings. It never changes the entries written.
+    /// It decides which of containerd's settings take effect. If it is absent, nearpull stays out of the files that
+    /// containerd 1 and 2 read differently.
     pub containerd_version: Option<Version>,
     /// The registries to name where the runtime or platform has no catch-all.
     pub registries: Vec<Registry>,
@@ -66,6 +67,8 @@ pub struct Settings {
     pub direct: Vec<Registry>,
     /// Where to keep a copy of the hosts folder that an unprivileged `serve` can read.
     pub export_dir: Option<PathBuf>,
+    /// The node's folders that are mounted below `host_root`. If there are none, the whole node is there.
+    pub mounted: Vec<PathBuf>,
 }
 
 impl Default for Settings {
@@ -80,6 +83,7 @@ impl Default for Settings {
             registries: WELL_KNOWN_REGISTRIES.iter().filter_map(|name| name.parse().ok()).collect(),
             direct: Vec::new(),
             export_dir: None,
+            mounted: Vec::new(),
         }
     }
 }

@@ -14,6 +14,7 @@ impl FromStr for ImageRef {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let text = text.trim();
+        refuse_look_alikes(text)?;
         let text =
             ["docker://", "https://", "http://"].iter().find_map(|s| text.strip_prefix(s)).unwrap_or(text);
         let (rest, digest) = match text.split_once('@') {
@@ -33,6 +34,24 @@ impl FromStr for ImageRef {
         // As in every runtime, a tag beside a digest is only a remark.
         let reference = digest.map_or(Reference::Tag(tag), Reference::Digest);
         Ok(Self { name: Name::new(registry, repository.parse()?), reference })
+    }
+}
+
+/// Mistakes that would otherwise get a message about tags and ports, or pass for an image on Docker Hub.
+fn refuse_look_alikes(text: &str) -> Result<(), ParseError> {
+    let is_list = text.contains(|c: char| c.is_whitespace() || ",;\"'".contains(c));
+    let is_id = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let digest = text.trim_start_matches('@').split_once(':').filter(|(_, hex)| !hex.contains('/'));
+    if is_list {
+        Err(ParseError::new("image", text, "write one image a line, with no dash, comma or quotes"))
+    } else if is_id || digest.is_some_and(|(algorithm, _)| matches!(algorithm, "sha256" | "sha512")) {
+        Err(ParseError::new(
+            "image",
+            text,
+            "a digest needs its repository, as in registry.example/app@sha256:...",
+        ))
+    } else {
+        Ok(())
     }
 }
 
@@ -63,6 +82,20 @@ mod tests {
             (&format!("app:1@{digest}"), &format!("docker.io/library/app@{digest}")),
         ] {
             assert_eq!(text.parse::<ImageRef>().unwrap().to_string(), full);
+        }
+    }
+
+    #[test]
+    fn a_list_or_a_bare_digest_is_not_taken_for_an_image() {
+        let digest = Digest::sha256(b"");
+        for text in ["a:1 b:2", "- a:1", "a:1,b:2", "\"a:1\"", "[a:1, b:2]", "image: a:1", "a:1\tb"] {
+            assert!(text.parse::<ImageRef>().unwrap_err().to_string().contains("one image a line"), "{text}");
+        }
+        for text in [digest.to_string(), format!("@{digest}"), digest.hex(), "sha256:4f2a".into()] {
+            assert!(
+                text.parse::<ImageRef>().unwrap_err().to_string().contains("needs its repository"),
+                "{text}"
+            );
         }
     }
 

@@ -56,7 +56,7 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
     let (request, body) = request.into_parts();
     match (request.method, request.uri.path()) {
         (Method::GET, route::HELLO) => json(&hello(state)),
-        (Method::GET, route::STATUS) => json(&status::status(state)),
+        (Method::GET, route::STATUS) => json(&status::status(state).await),
         (Method::GET, route::IMAGES) => json(&status::images(state).await.map_err(unavailable)?),
         (Method::POST, route::WARM) => warm::start(state.clone(), read(body).await?),
         (Method::GET, route::PINS) => json(
@@ -99,6 +99,7 @@ fn hello(state: &State) -> Hello {
         peer_listen: state.addresses(Role::Peers).next(),
         last_request: Some(state.last_request.load(Relaxed)).filter(|time| *time > 0),
         bypass: state.bypass.load(Relaxed),
+        evicted_pinned_files: state.cache.store().usage().evicted_pinned_files,
         agent: state.agent.lock().clone(),
     }
 }

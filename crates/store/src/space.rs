@@ -19,7 +19,7 @@ pub enum Amount {
 }
 
 impl Amount {
-    fn of(self, disk: u64) -> u64 {
+    pub fn of(self, disk: u64) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes,
             Self::Percent(percent) => (disk as f64 * percent / 100.0) as u64,
@@ -35,6 +35,7 @@ pub struct Usage {
     pub files: u64,
     /// Downloads in progress in this process.
     pub staged: u64,
+    /// The room that the pins claim, whether or not their files are stored.
     pub pinned: u64,
     /// `max_size` in bytes.
     pub cap: u64,
@@ -43,6 +44,8 @@ pub struct Usage {
     pub disk_free: u64,
     pub evicted_files: u64,
     pub evicted_bytes: u64,
+    /// Of the evicted files, those that were pinned.
+    pub evicted_pinned_files: u64,
 }
 
 #[derive(Default)]

@@ -1,13 +1,10 @@
 //! Whether the container runtime sends its pulls to nearpull.
 
 use nearpull_admin::{AgentReport, Status};
-use nearpull_node::{Error, Runtime, Settings};
+use nearpull_node::{Error, Runtime, Settings, Version};
 
 use super::{Check, Finding, daemon::Daemon};
-use crate::{
-    commands::{install::containerd_version, table::from_now},
-    config::Config,
-};
+use crate::{commands::table::from_now, config::Config};
 
 const RUNTIME: Check = Check("runtime");
 
@@ -33,18 +30,19 @@ pub async fn examine(config: &Config, daemon: Option<&Daemon>) -> Vec<Finding> {
 }
 
 fn of_files(settings: Settings) -> Vec<Finding> {
-    let settings = Settings { containerd_version: containerd_version(&settings), ..settings };
+    let containerd_version = settings.containerd_version.or_else(|| Version::installed(&settings));
+    let settings = Settings { containerd_version, ..settings };
     let report = match nearpull_node::inspect(&settings) {
         Ok(report) => report,
         Err(Error::NoRuntime) => {
             let fix = "if there is one, set runtime.kind or runtime.hosts_dir";
-            return vec![RUNTIME.warn("found neither containerd nor CRI-O on this machine", fix)];
+            return vec![RUNTIME.warn("found no container runtime: looked for containerd, k3s, RKE2, MicroK8s, k0s, Talos and CRI-O", fix)];
         }
         Err(error) => return vec![RUNTIME.fail(error, "run this as root")],
     };
     let judge = |finding: &nearpull_node::Finding| {
         let is_unread = matches!(finding, nearpull_node::Finding::Unreadable { .. });
-        match finding.is_blocking() || finding.is_mended_by_install() || is_unread {
+        match finding.is_blocking() || finding.is_fixed_by_install() || is_unread {
             true => RUNTIME.fail(finding, finding.fix()),
             false => RUNTIME.warn(finding, finding.fix()),
         }
@@ -52,12 +50,13 @@ fn of_files(settings: Settings) -> Vec<Finding> {
     let mut findings: Vec<Finding> = report.findings.iter().map(judge).collect();
     let paths: Vec<String> =
         report.changes.iter().map(|change| change.path().display().to_string()).collect();
-    if !paths.is_empty() && !report.findings.iter().any(nearpull_node::Finding::is_mended_by_install) {
+    if !paths.is_empty() && !report.findings.iter().any(nearpull_node::Finding::is_fixed_by_install) {
         let message =
             format!("nearpull is not installed, or no longer as configured, in {}", paths.join(", "));
         findings.push(RUNTIME.fail(message, "run `nearpull install`"));
     } else if findings.is_empty() {
-        findings.push(RUNTIME.ok(format_args!("its first mirror is {}", settings.mirror)));
+        findings
+            .push(RUNTIME.ok(format_args!("{}: its first mirror is {}", report.runtime, settings.mirror)));
     }
     findings
 }

@@ -31,7 +31,8 @@ nearpull/config: |
 {{- end }}
 
 {{- define "nearpull.settings" -}}
-{{- $containerd := eq .Values.runtime.kind "containerd" -}}
+{{- $hasHostsDir := or (eq .Values.runtime.kind "containerd") (and (eq .Values.runtime.kind "external") .Values.runtime.readHostsDir) -}}
+{{- $mounted := append (include "nearpull.readOnlyPaths" . | fromJsonArray) (include "nearpull.writablePath" .) | compact -}}
 listen: ["127.0.0.1:{{ .Values.port }}", "[::1]:{{ .Values.port }}"]
 cache:
   dir: /var/lib/nearpull
@@ -40,7 +41,10 @@ cache:
 runtime:
   kind: {{ .Values.runtime.kind }}
   host_root: /host
-  {{- if $containerd }}
+  {{- with $mounted }}
+  mounted: {{ toJson . }}
+  {{- end }}
+  {{- if $hasHostsDir }}
   hosts_dir: {{ clean .Values.runtime.hostsDir | quote }}
   export_dir: /run/nearpull/hosts
   {{- end }}
@@ -51,7 +55,7 @@ runtime:
   direct: {{ toJson . }}
   {{- end }}
 upstream:
-  hosts_dirs: [{{ if $containerd }}/run/nearpull/hosts{{ end }}]
+  hosts_dirs: [{{ if $hasHostsDir }}/run/nearpull/hosts{{ end }}]
   {{- if or .Values.ca.configMap .Values.ca.hostBundle }}
   ca_files:
     {{- if .Values.ca.configMap }}

@@ -1,37 +1,55 @@
 {{/*
-The node's files for the containers that edit the runtime's configuration: the cache, /etc to read, and one folder
-to write. That folder is the parent of the hosts folder, which some distributions delete and make anew.
+The node's files for the containers that run as root: the cache, the runtime's configuration to read, and one folder
+to write. Nothing else of the node's /etc is mounted.
 */}}
 
-{{- define "nearpull.runtimeDir" -}}
-{{- if eq .Values.runtime.kind "containerd" }}{{ clean .Values.runtime.hostsDir | dir }}{{ end }}
+{{/* The one folder of the runtime that nearpull writes to. */}}
+{{- define "nearpull.writablePath" -}}
+{{- if eq .Values.runtime.kind "containerd" }}{{ clean .Values.runtime.hostsDir }}{{ end }}
 {{- if eq .Values.runtime.kind "crio" }}/etc/containers/registries.conf.d{{ end }}
+{{- end }}
+
+{{/* The folders that nearpull only reads, as a JSON list. */}}
+{{- define "nearpull.readOnlyPaths" -}}
+{{- $runtime := .Values.runtime }}
+{{- $paths := list }}
+{{- if eq $runtime.kind "containerd" }}
+  {{- /* k3s, RKE2 and MicroK8s keep containerd's configuration beside its hosts folder. */}}
+  {{- $above := clean $runtime.hostsDir | dir }}
+  {{- if and (has (base $above) (list "containerd" "args")) (ne $above "/etc/containerd") }}
+    {{- $paths = list $above }}
+  {{- else }}
+    {{- /* The second is the other half of config_path on EKS, and by default from containerd 2.2. */}}
+    {{- $paths = list "/etc/containerd" "/etc/docker/certs.d" }}
+  {{- end }}
+{{- else if eq $runtime.kind "crio" }}
+  {{- $paths = list "/etc/containers" "/etc/crio" "/proc" }}
+{{- else if $runtime.readHostsDir }}
+  {{- $paths = list (clean $runtime.hostsDir) }}
+{{- end }}
+{{- range $runtime.readOnlyPaths | default list }}{{ $paths = append $paths (clean .) }}{{ end }}
+{{- without (uniq $paths) (include "nearpull.writablePath" .) | toJson }}
 {{- end }}
 
 {{- define "nearpull.hostVolumes" -}}
 - name: cache
   hostPath: {path: {{ quote .Values.cache.hostPath }}, type: DirectoryOrCreate}
-{{- with include "nearpull.runtimeDir" . }}
-- name: host-etc
-  hostPath: {path: /etc, type: Directory}
-- name: host-runtime
-  hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+{{- range $index, $path := include "nearpull.readOnlyPaths" . | fromJsonArray }}
+- name: host-{{ $index }}
+  hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
 {{- end }}
-{{- if eq .Values.runtime.kind "crio" }}
-- name: host-proc
-  hostPath: {path: /proc, type: Directory}
+{{- with include "nearpull.writablePath" . }}
+- name: host-mirrors
+  hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
 {{- end }}
 {{- end }}
 
 {{- define "nearpull.hostMounts" -}}
 - {name: cache, mountPath: /var/lib/nearpull}
-{{- with include "nearpull.runtimeDir" . }}
-{{- if ne . "/etc" }}
-- {name: host-etc, mountPath: /host/etc, readOnly: true}
+{{- range $index, $path := include "nearpull.readOnlyPaths" . | fromJsonArray }}
+- {name: host-{{ $index }}, mountPath: {{ printf "/host%s" $path | quote }}, readOnly: true}
 {{- end }}
-- {name: host-runtime, mountPath: {{ printf "/host%s" . | quote }}}
-{{- end }}
-{{- if eq .Values.runtime.kind "crio" }}
-- {name: host-proc, mountPath: /host/proc, readOnly: true}
+{{- with include "nearpull.writablePath" . }}
+- {name: host-mirrors, mountPath: {{ printf "/host%s" . | quote }}}
 {{- end }}
 {{- end }}

@@ -17,9 +17,11 @@ app.kubernetes.io/component: {{ last . }}
 app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* The image of every container. If one fails, the end of its log becomes its termination message. */}}
 {{- define "nearpull.image" -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
 {{/* Pod settings that need neither the pod network nor cluster DNS. */}}

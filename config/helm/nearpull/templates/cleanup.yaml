@@ -1,6 +1,7 @@
 {{/*
 After `helm uninstall`, a DaemonSet restores each node. Helm does not wait for a DaemonSet, so a Job does, for as long
-as live nodes need and no longer than the timeout.
+as live nodes need and no longer than the timeout. The Job also sends the DaemonSet to nodes that have lost their pod,
+and Helm prints its log, which names the nodes that were not cleaned.
 */}}
 {{- define "nearpull.cleanupMetadata" -}}
 name: {{ include "nearpull.name" . }}-cleanup
@@ -24,6 +25,7 @@ metadata: {{- include "nearpull.cleanupMetadata" . | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -32,7 +34,7 @@ metadata:
   {{- include "nearpull.cleanupMetadata" . | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
-  - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, patch], resourceNames: [{{ $name }}]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, delete], resourceNames: [{{ quote .Values.peers.secretName }}]}
 {{- range $kind := list "ClusterRole" "Role" }}
 ---
@@ -93,6 +95,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   {{- include "nearpull.cleanupMetadata" . | nindent 2 }}
     helm.sh/hook-weight: "1"
+    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 2
   activeDeadlineSeconds: {{ add .Values.cleanup.timeoutSeconds 120 }}

@@ -53,6 +53,7 @@ spec:
             - --taint-key={{ .Values.taint.key }}
             - --taint-timeout={{ .Values.taint.timeout }}
             - --agent-wait={{ .Values.guard.agentWait }}
+            - --agent-lost-after={{ .Values.guard.agentLostAfter | default "1m" }}
             {{- if .Values.peers.enabled }}
             - --peer-secret={{ .Values.peers.secretName }}
             {{- end }}

@@ -48,6 +48,11 @@ subjects:
 {{- $namespace := last . }}
 {{- if not $namespace }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}
+{{- if eq $namespace $.Release.Namespace }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [nearpull-bypass]}
 {{- end }}
 {{- if and $.Values.peers.enabled (eq $namespace $.Release.Namespace) }}
 - {apiGroups: [""], resources: [secrets], verbs: [create]}

@@ -10,15 +10,12 @@ use nearpull_admin::{AgentReport, ImageState, ListedImage};
 use nearpull_oci::ImageRef;
 use tokio::{sync::watch, time::Instant};
 
-use crate::{list::WarmList, node::NodeView};
-
-/// The off switch of one node.
-const BYPASS_LABEL: &str = "nearpull/bypass";
+use crate::{bypass, list::WarmList, node::NodeView};
 
 /// A burst of changes makes one turn of a loop.
 const SETTLE: Duration = Duration::from_millis(20);
 
-/// From the API server, `None` means not heard yet.
+/// A fact that comes from the API server is `None` until the server has answered.
 #[derive(Debug, Default)]
 pub struct Facts {
     pub node: Option<NodeView>,
@@ -31,6 +28,8 @@ pub struct Facts {
     /// False while an older agent is still at work on this node.
     pub on_duty: bool,
     pub host: Host,
+    /// The API server's reason for denying the latest change to the Node.
+    pub denial: Option<String>,
 
     pub images: BTreeMap<ImageRef, ImageState>,
     /// When an image last came closer.
@@ -50,7 +49,7 @@ pub struct Host {
     pub daemon: Option<String>,
     pub bypass: bool,
     pub mirror_in_place: bool,
-    /// The runtime does not read the config. Waiting will not mend that, so it holds no node.
+    /// The runtime does not read the config. Waiting will not fix that, so it does not keep the taint.
     pub mirror_ignored: bool,
     /// The daemon has been told who its peers are, or has waited long enough.
     pub peers_settled: bool,
@@ -66,9 +65,7 @@ impl Host {
 impl Facts {
     /// What the off switches say, if that is known.
     pub fn bypass(&self) -> Option<bool> {
-        let node =
-            self.node.as_ref().map(|node| node.labels.get(BYPASS_LABEL).is_some_and(|it| it == "true"));
-        match (node, self.cluster_bypass) {
+        match (self.node.as_ref().map(bypass::is_on_for), self.cluster_bypass) {
             (Some(true), _) | (_, Some(true)) => Some(true),
             (Some(false), Some(false)) => Some(false),
             _ => None,
@@ -101,7 +98,7 @@ impl Facts {
     }
 
     pub fn problems(&self) -> impl Iterator<Item = &String> {
-        self.host.problems.iter().chain(self.list_mistakes())
+        self.denial.iter().chain(&self.host.problems).chain(self.list_mistakes())
     }
 
     pub fn report(&self) -> AgentReport {

@@ -38,15 +38,21 @@ pub async fn run(own: &OwnNode, policy: &Policy, board: &Board, pulse: Pulse) ->
         announced: None,
         differs_since: None,
         written: None,
+        is_denial_reported: false,
     };
     let mut backoff = Backoff::up_to(LONGEST_PAUSE);
     let mut changes = board.changes();
     loop {
         pulse.beat();
         match gate.turn().await {
-            Ok(()) => backoff.reset(),
+            Ok(()) => {
+                backoff.reset();
+                gate.is_denial_reported = false;
+                board.set(|facts| &mut facts.denial, None);
+            }
             Err(error) => {
                 warn!("{error}");
+                gate.report_if_denied(&error).await;
                 tokio::time::sleep(backoff.pause()).await;
             }
         }
@@ -65,6 +71,7 @@ struct Gate<'a> {
     announced: Option<Release>,
     differs_since: Option<Instant>,
     written: Option<(Condition, Instant)>,
+    is_denial_reported: bool,
 }
 
 impl Gate<'_> {
@@ -79,13 +86,24 @@ impl Gate<'_> {
             (node, earned, release, readiness::condition(&facts, release.is_some()))
         };
         let taints = match release {
-            Some(release) => self.open(&node, release, &condition.summary).await,
-            None => self.close_if_new(&node).await,
+            Some(release) => self.lift(&node, release, &condition.summary).await,
+            None => self.taint_if_new(&node).await,
         };
         taints.and(self.publish(&node, condition, earned.is_some()).await)
     }
 
-    async fn open(&mut self, node: &NodeView, release: Release, summary: &str) -> Result<(), Error> {
+    /// A node that stays tainted takes no pods, so the reason goes into an Event, the condition and `status`.
+    async fn report_if_denied(&mut self, error: &Error) {
+        let node = self.board.read().node.clone();
+        let Some(node) = node.filter(|_| error.is_denial()) else { return };
+        let notice = Notice::denied(error);
+        self.board.set(|facts| &mut facts.denial, Some(notice.message.clone()));
+        if !std::mem::replace(&mut self.is_denial_reported, true) {
+            notice.record(&self.own.cluster, &node).await;
+        }
+    }
+
+    async fn lift(&mut self, node: &NodeView, release: Release, summary: &str) -> Result<(), Error> {
         self.may_taint = false;
         let ours = |taint: &_| self.policy.taint_key.covers(taint);
         if !node.taints.iter().any(ours) || !taint::lift(&self.own.cluster, &node.name, ours).await? {
@@ -102,7 +120,7 @@ impl Gate<'_> {
     }
 
     /// Adds the agent's own taint to a node that has just joined, that no agent has reported on, and that has no work.
-    async fn close_if_new(&mut self, node: &NodeView) -> Result<(), Error> {
+    async fn taint_if_new(&mut self, node: &NodeView) -> Result<(), Error> {
         let is_new = node.condition.is_none() && age(node.created, Timestamp::now()) < NEW_FOR;
         let is_held = node.taints.iter().any(|taint| self.policy.taint_key.covers(taint));
         let cluster = &self.own.cluster;

@@ -1,13 +1,13 @@
-//! The loop that tends the daemon and the runtime's mirror config. It needs no API server.
+//! The loop that keeps the daemon informed and the runtime's mirror config in place. It needs no API server.
 
 use std::{
-    convert::Infallible,
     fs::{File, TryLockError},
     net::SocketAddr,
     time::Duration,
 };
 
-use nearpull_admin::{Client, Error, Hello, Membership};
+use nearpull_admin::{Client, Error, Failure, FailureKind, Hello, ImageState, Membership};
+use nearpull_node::Version;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -26,7 +26,15 @@ const SWITCH_WAIT: Duration = Duration::from_secs(2);
 /// How long a new node waits to be among the members. Nodes that join together then mostly agree on who they are.
 const PEER_WAIT: Duration = Duration::from_secs(5);
 
+/// How long the answer of `containerd --version` is used.
+const VERSION_LIFETIME: Duration = Duration::from_secs(60);
+
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
+/// A mount follows the folder and not its name, so only a new container can reach the new folder.
+#[derive(Debug, thiserror::Error)]
+#[error("the hosts folder was replaced on the node; exiting, so that the kubelet mounts the new one")]
+pub struct HostsFolderReplaced;
 
 pub async fn run(
     daemon: &Client,
@@ -34,16 +42,31 @@ pub async fn run(
     in_cluster: bool,
     board: &Board,
     pulse: Pulse,
-) -> Infallible {
+) -> HostsFolderReplaced {
     let started = Instant::now();
+    let is_mounted =
+        || !settings.runtime.mounted.is_empty() && nearpull_node::can_write_hosts_dir(&settings.runtime);
+    let was_mounted = is_mounted();
     let mut changes = board.changes();
     if in_cluster {
         let _ = tokio::time::timeout(SWITCH_WAIT, board.until(|facts| facts.bypass().is_some())).await;
     }
-    let mut keeper =
-        Keeper { daemon, settings, board, lock: None, first_answer: None, told: None, logged: Vec::new() };
+    let mut keeper = Keeper {
+        daemon,
+        settings,
+        board,
+        lock: None,
+        first_answer: None,
+        told: None,
+        version: None,
+        evicted_pinned_files: 0,
+        logged: Vec::new(),
+    };
     loop {
         pulse.beat();
+        if was_mounted && !is_mounted() {
+            return HostsFolderReplaced;
+        }
         let on_duty = keeper.claim();
         board.set(|facts| &mut facts.on_duty, on_duty);
         if on_duty {
@@ -63,6 +86,9 @@ struct Keeper<'a> {
     first_answer: Option<Instant>,
     /// The members that an instance of the daemon has been given.
     told: Option<(String, Membership)>,
+    /// What this machine's containerd last said, and when.
+    version: Option<(Option<Version>, Instant)>,
+    evicted_pinned_files: u64,
     logged: Vec<String>,
 }
 
@@ -138,12 +164,31 @@ impl Keeper<'_> {
         });
         host.peers_settled |= is_member || waited >= PEER_WAIT;
 
+        if hello.evicted_pinned_files != self.evicted_pinned_files {
+            self.note_evictions().await?;
+            self.evicted_pinned_files = hello.evicted_pinned_files;
+        }
         let report = self.board.read().report();
         if hello.agent.as_ref() != Some(&report)
             && let Err(error) = self.daemon.report(&report).await
         {
             host.problems.push(format!("cannot report to the daemon: {error}"));
         }
+        Ok(())
+    }
+
+    /// An image that has lost a layer is no longer warm. It is not fetched again before its next refresh, since the
+    /// disk has just been short of room.
+    async fn note_evictions(&self) -> Result<(), Error> {
+        let incomplete = self.daemon.status().await?.disk.incomplete_pins;
+        self.board.edit(|facts| {
+            let warm = facts.images.iter_mut().filter(|(_, state)| **state == ImageState::Warm);
+            for (_, state) in warm.filter(|(image, _)| incomplete.contains(image)) {
+                let message = "it was evicted, since the disk is short of room".into();
+                *state = ImageState::Failing(Failure { kind: FailureKind::NoRoom, message });
+            }
+            !incomplete.is_empty()
+        });
         Ok(())
     }
 
@@ -163,11 +208,22 @@ impl Keeper<'_> {
         Ok(is_member)
     }
 
-    async fn set_mirror(&self, host: &mut Host) {
-        let mut runtime = self.settings.runtime.clone();
-        if let Some(node) = &self.board.read().node {
-            runtime.containerd_version = node.runtime.parse().ok();
+    async fn containerd_version(&mut self) -> Option<Version> {
+        let of_node = self.board.read().node.as_ref().and_then(|node| node.runtime.parse().ok());
+        if let Some(version) = self.settings.runtime.containerd_version.or(of_node) {
+            return Some(version);
         }
+        if self.version.is_none_or(|(_, asked)| asked.elapsed() >= VERSION_LIFETIME) {
+            let runtime = self.settings.runtime.clone();
+            let version = tokio::task::spawn_blocking(move || Version::installed(&runtime)).await;
+            self.version = Some((version.ok().flatten(), Instant::now()));
+        }
+        self.version?.0
+    }
+
+    async fn set_mirror(&mut self, host: &mut Host) {
+        let containerd_version = self.containerd_version().await;
+        let runtime = nearpull_node::Settings { containerd_version, ..self.settings.runtime.clone() };
         let apply = if host.bypass { nearpull_node::remove } else { nearpull_node::ensure };
         let outcome =
             tokio::task::spawn_blocking(move || apply(&runtime).map_err(|error| error.to_string())).await;

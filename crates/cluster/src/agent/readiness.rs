@@ -1,4 +1,4 @@
-//! Whether a node may take pods, and how to say so. Pure.
+//! Whether a node may take pods, and how to say so. Nothing here does I/O.
 
 use std::{fmt::Write, time::Duration};
 
@@ -29,7 +29,7 @@ pub enum Release {
 }
 
 impl Release {
-    /// The release that waiting would not improve on, if the node has come to it.
+    /// The reason to lift the taint now, if waiting longer would gain nothing.
     pub fn earned(facts: &Facts) -> Option<Self> {
         if facts.host.bypass {
             return Some(Self::Bypassed);
@@ -90,7 +90,8 @@ pub fn condition(facts: &Facts, released: bool) -> Condition {
     name(&mut summary, "Problems", &Vec::from_iter(facts.problems().cloned()));
 
     // A changed list does not make a working node unready: a controller that taints on this would close them all.
-    let was_ready = facts.node.as_ref().and_then(|node| node.condition.as_ref()).is_some_and(|it| it.ready);
+    let was_ready =
+        facts.node.as_ref().and_then(|node| node.condition.as_ref()).is_some_and(|it| it.ready == Some(true));
     let (ready, reason) = if facts.host.bypass {
         (true, BYPASSED)
     } else if facts.host.daemon.is_none() {
@@ -109,7 +110,7 @@ pub fn condition(facts: &Facts, released: bool) -> Condition {
     let whole =
         facts.own_lists().filter(|list| list.images.iter().all(|it| *facts.state(it) == ImageState::Warm));
     Condition {
-        ready,
+        ready: Some(ready),
         reason: reason.into(),
         summary,
         warm_lists: whole.map(|list| list.revision()).collect(),

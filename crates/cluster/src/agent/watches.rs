@@ -3,19 +3,17 @@
 use std::{collections::BTreeSet, convert::Infallible};
 
 use futures_util::{FutureExt, future::select_all};
-use k8s_openapi::api::{core::v1::ConfigMap, discovery::v1::EndpointSlice};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::{
     OwnNode, Policy,
     facts::{Board, Endpoint},
 };
 use crate::{
+    bypass,
     follow::{Filter, follow},
     list::{self, WarmList},
 };
-
-/// While a ConfigMap of this name exists, nearpull is bypassed on every node, new ones included.
-const BYPASS_MAP: &str = "nearpull-bypass";
 
 pub async fn run(node: &OwnNode, policy: &Policy, board: &Board) -> Infallible {
     let cluster = &node.cluster;
@@ -31,14 +29,7 @@ pub async fn run(node: &OwnNode, policy: &Policy, board: &Board) -> Infallible {
             board.set(|facts| &mut facts.node, nodes.pop());
         },
     );
-    let switch = follow(
-        cluster.at_home(),
-        named(BYPASS_MAP),
-        |_: ConfigMap| Some(()),
-        |maps| {
-            board.set(|facts| &mut facts.cluster_bypass, Some(!maps.is_empty()));
-        },
-    );
+    let switch = bypass::watch(cluster, |is_on| board.set(|facts| &mut facts.cluster_bypass, Some(is_on)));
     let mut watches = vec![own.boxed(), switch.boxed()];
 
     let others = policy.warm_namespaces.iter().map(|namespace| &**namespace);

@@ -33,6 +33,7 @@ pub struct Store {
     pub refusals: usize,
     pub interference: VecDeque<Interference>,
     pub condition_writes: usize,
+    pub daemon_set_patches: Vec<Value>,
 }
 
 impl Store {
@@ -97,22 +98,27 @@ impl Store {
 pub struct Api {
     store: Arc<Mutex<Store>>,
     pub cluster: Cluster,
+    pub address: std::net::SocketAddr,
+}
+
+/// Connects with a kubeconfig whose one cluster has these settings.
+pub async fn connect(cluster: Value) -> Cluster {
+    let kubeconfig = json!({
+        "clusters": [{"name": "c", "cluster": cluster}],
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "current-context": "c",
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, kubeconfig.to_string()).unwrap();
+    Cluster::connect(Some(file.path()), "nearpull".parse().unwrap()).await.unwrap()
 }
 
 impl Api {
     pub async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let kubeconfig = json!({
-            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
-            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-            "current-context": "c",
-        });
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, kubeconfig.to_string()).unwrap();
-        let api = Self {
-            store: Arc::default(),
-            cluster: Cluster::connect(Some(file.path()), "nearpull".parse().unwrap()).await.unwrap(),
-        };
+        let address = listener.local_addr().unwrap();
+        let cluster = connect(json!({"server": format!("http://{address}")})).await;
+        let api = Self { store: Arc::default(), cluster, address };
         let server = api.clone();
         serve(move |cx| listener.poll_accept(cx), move |request| server.clone().answer(request));
         api
@@ -156,6 +162,10 @@ impl Api {
             (Method::POST, [plural]) | (Method::PUT, [plural, _]) => reply(200, &store.put(plural, body)),
             (Method::PATCH, ["nodes", name]) => store.patch_taints(name, &body),
             (Method::PATCH, ["nodes", name, "status"]) => store.patch_condition(name, &body),
+            (Method::PATCH, ["daemonsets", name]) => {
+                store.daemon_set_patches.push(body);
+                reply(200, &store.get("daemonsets", name))
+            }
             _ => refusal(405),
         }
     }

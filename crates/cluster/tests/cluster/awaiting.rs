@@ -95,3 +95,29 @@ async fn a_named_list_is_not_held_up_by_another_and_must_exist_and_parse() {
     assert!(matches!(only("nearpull/bsae").await, Err(Error::NoSuchList(_))));
     assert!(matches!(only("hub").await, Err(Error::WrongList(_))));
 }
+
+#[tokio::test]
+async fn the_kubeconfigs_proxy_url_is_used() {
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional},
+        net::{TcpListener, TcpStream},
+    };
+    let (world, _agent) = warm().await;
+    let (proxy, api) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), world.api.address);
+    // Nothing listens on port 1, so only the proxy leads to the API server.
+    let settings = json!({"server": "http://127.0.0.1:1", "proxy-url": format!("http://{}", proxy.local_addr().unwrap())});
+    tokio::spawn(async move {
+        while let Ok((client, _)) = proxy.accept().await {
+            tokio::spawn(async move {
+                let (mut client, mut head) = (BufReader::new(client), String::new());
+                while !head.ends_with("\r\n\r\n") && client.read_line(&mut head).await? > 0 {}
+                client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+                copy_bidirectional(&mut client, &mut TcpStream::connect(api).await?).await
+            });
+        }
+    });
+
+    let standing = awaiter::run(&crate::api::connect(settings).await, &patient(), |_| {}).await.unwrap();
+
+    assert_eq!(standing.warm, ["node1"]);
+}

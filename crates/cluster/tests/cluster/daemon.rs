@@ -26,6 +26,7 @@ pub struct State {
     pub silent: bool,
     pub probes: usize,
     pub pins: BTreeSet<(ImageRef, Owner)>,
+    pub evicted: Vec<ImageRef>,
     pub membership: Option<Membership>,
     pub warms: BTreeMap<String, usize>,
     /// Every image warms, whatever its name.
@@ -79,6 +80,10 @@ impl Daemon {
         let mut state = self.state();
         match head.uri.path() {
             route::HELLO => return reply(200, &state.hello),
+            route::STATUS => {
+                let disk = Disk { incomplete_pins: state.evicted.clone(), ..Disk::default() };
+                return reply(200, &Status { disk, ..Status::default() });
+            }
             route::WARM => return state.warm(from_value(body).unwrap()),
             route::PINS => return reply(200, &state.pins.iter().cloned().map(pin).collect::<Vec<_>>()),
             route::UNPIN => {

@@ -18,6 +18,72 @@ fn with_condition(mut node: Value) -> Value {
     node
 }
 
+fn guard_settings() -> guard::Settings {
+    guard::Settings {
+        taint_key: TaintKey::default(),
+        agent_wait: 5 * MINUTE,
+        taint_timeout: 15 * MINUTE,
+        agent_lost_after: None,
+        peer_secret: None,
+    }
+}
+
+fn condition_of(world: &World, node: &str) -> Value {
+    world.api.store().get("nodes", node).unwrap()["status"]["conditions"][1].clone()
+}
+
+#[tokio::test]
+async fn either_off_switch_lifts_the_taint_with_no_agent() {
+    let world = World::new(&[STARTUP]).await;
+    world.api.store().put("nodes", node("node2", &[STARTUP, "other"]));
+    tokio::spawn(guard::run(world.api.cluster.clone(), guard_settings()));
+
+    world.edit_node(|node| node["metadata"]["labels"]["nearpull/bypass"] = json!("true"));
+    assert_eq!(world.events(1).await, ["NearpullBypassed"]);
+    assert_eq!((world.taints().len(), world.taints_of("node2").len()), (0, 2));
+
+    world
+        .api
+        .store()
+        .put("configmaps", json!({"metadata": {"namespace": "nearpull", "name": "nearpull-bypass"}}));
+    until("the other node's taint to lift", || world.taints_of("node2") == ["other"]).await;
+}
+
+#[tokio::test]
+async fn a_denied_patch_is_reported_on_the_node() {
+    let world = World::new(&[STARTUP]).await;
+    world.api.store().interference.push_back(Box::new(|_| Some(400)));
+    tokio::spawn(guard::run(
+        world.api.cluster.clone(),
+        guard::Settings { agent_wait: Duration::ZERO, ..guard_settings() },
+    ));
+
+    assert_eq!(world.events(1).await, ["NearpullDenied"]);
+}
+
+#[tokio::test]
+async fn the_condition_turns_unknown_where_no_agent_runs() {
+    let world = World::new(&[]).await;
+    for (name, state) in [("running", Some("running")), ("crashing", Some("waiting")), ("deselected", None)] {
+        world.api.store().put("nodes", with_condition(node(name, &[])));
+        let Some(state) = state else { continue };
+        let labels = json!({"app.kubernetes.io/name": "nearpull", "app.kubernetes.io/component": "node"});
+        let pod = json!({
+            "metadata": {"namespace": "nearpull", "name": name, "labels": labels},
+            "spec": {"nodeName": name},
+            "status": {"containerStatuses": [{"name": "agent", "state": {state: {}}}]},
+        });
+        world.api.store().put("pods", pod);
+    }
+    let settings = guard::Settings { agent_lost_after: Some(Duration::ZERO), ..guard_settings() };
+    tokio::spawn(guard::run(world.api.cluster.clone(), settings));
+
+    assert_eq!(world.events(2).await, ["NearpullAgentGone"; 2]);
+    let statuses = ["running", "crashing", "deselected", "node1"]
+        .map(|node| condition_of(&world, node)["status"].take());
+    assert_eq!(statuses, [json!("False"), json!("Unknown"), json!("Unknown"), Value::Null]);
+}
+
 #[tokio::test]
 async fn only_overdue_taints_are_lifted_and_the_peers_get_a_certificate() {
     let world = World::new(&[STARTUP]).await;
@@ -34,12 +100,7 @@ async fn only_overdue_taints_are_lifted_and_the_peers_get_a_certificate() {
     {
         world.api.store().put("nodes", node);
     }
-    let settings = guard::Settings {
-        taint_key: TaintKey::default(),
-        agent_wait: 5 * MINUTE,
-        taint_timeout: 15 * MINUTE,
-        peer_secret: Some("peer".parse().unwrap()),
-    };
+    let settings = guard::Settings { peer_secret: Some("peer".parse().unwrap()), ..guard_settings() };
     tokio::spawn(guard::run(world.api.cluster.clone(), settings));
 
     assert_eq!(world.events(2).await, ["NearpullOverdue"; 2]);
@@ -49,9 +110,9 @@ async fn only_overdue_taints_are_lifted_and_the_peers_get_a_certificate() {
 }
 
 #[tokio::test]
-async fn cleanup_clears_every_node_and_waits_only_for_live_ones() {
+async fn cleanup_reaches_a_node_that_lost_its_pod_and_names_a_dead_one() {
     let world = World::new(&[]).await;
-    let mut dead = node("dead", &[WARMING]);
+    let mut dead = with_condition(node("dead", &[WARMING]));
     dead["status"]["conditions"][0]["status"] = json!("Unknown");
     let pod = |node: &str, ready: &str| {
         let owners = json!([{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "clean", "uid": "1"}]);
@@ -65,6 +126,8 @@ async fn cleanup_clears_every_node_and_waits_only_for_live_ones() {
     for (plural, object) in [
         ("nodes", with_condition(node("node1", &[STARTUP, "other"]))),
         ("nodes", dead),
+        ("nodes", with_condition(node("deselected", &[]))),
+        ("nodes", node("never-selected", &[])),
         ("daemonsets", json!({"metadata": {"name": "clean", "uid": "1"}, "status": status})),
         ("pods", pod("node1", "False")),
         ("pods", pod("dead", "False")),
@@ -78,16 +141,21 @@ async fn cleanup_clears_every_node_and_waits_only_for_live_ones() {
         daemon_set: "clean".parse().unwrap(),
         timeout: NEVER,
     };
-    let clean_the_live_node = async {
-        until("the sweep", || world.condition("status").is_empty() && world.taints_of("dead").is_empty())
-            .await;
-        world.api.store().put("pods", pod("node1", "True"));
+    let clean_the_live_nodes = async {
+        until("the DaemonSet to be changed", || !world.api.store().daemon_set_patches.is_empty()).await;
+        for node in ["node1", "deselected"] {
+            world.api.store().put("pods", pod(node, "True"));
+        }
     };
-    let run = async {
-        let undone = cleanup::run(&world.api.cluster, &settings).await;
-        (undone, world.api.store().get("pods", "node1").unwrap())
-    };
-    let ((undone, pod), ()) = tokio::join!(run, clean_the_live_node);
-    assert_eq!((undone.len(), &pod["status"]["conditions"][0]["status"]), (0, &json!("True")));
-    assert_eq!(world.taints(), ["other"]);
+
+    let (undone, ()) = tokio::join!(cleanup::run(&world.api.cluster, &settings), clean_the_live_nodes);
+
+    assert!(matches!(&undone[..], [only] if only.starts_with("dead was not cleaned")), "{undone:?}");
+    let patches = json!(world.api.store().daemon_set_patches).to_string();
+    assert!(patches.contains("[\"deselected\"]") && !patches.contains("never-selected"), "{patches}");
+    assert_eq!([world.taints(), world.taints_of("dead")], [vec!["other"], vec![]]);
+    let reasons = ["node1", "deselected", "dead"].map(|node| condition_of(&world, node)["reason"].take());
+    assert_eq!(reasons, [Value::Null, Value::Null, json!("NotCleaned")]);
+    assert_eq!(world.events(1).await, ["NearpullNotCleaned"]);
+    assert!(world.api.store().get("secrets", "operators-own").is_some());
 }

@@ -107,3 +107,18 @@ async fn a_private_image_is_cached_but_kept_out_of_the_runtime() {
     world.list("nearpull/base", &["app:1"], "");
     until("a public one to go on", || world.condition("message").contains("cannot reach the runtime")).await;
 }
+
+#[tokio::test]
+async fn an_evicted_image_is_no_longer_reported_as_warm() {
+    let world = World::new(&[]).await;
+    world.list("nearpull/base", &["app:1", "app:2"], "");
+    let _agent = world.agent();
+    until("the list to be warm", || world.condition("reason") == "Warm").await;
+
+    world.daemon.state().evicted = vec!["registry.test/app:1".parse().unwrap()];
+    world.daemon.state().hello.evicted_pinned_files = 1;
+
+    until("the condition to say so", || world.condition("message").contains("evicted")).await;
+    assert!(world.condition("message").starts_with("1 of 2 images warm."));
+    assert_eq!((world.condition("status"), world.daemon.warms("app:1")), ("True".into(), 1));
+}

@@ -179,3 +179,18 @@ async fn a_node_that_has_work_or_is_not_new_is_never_tainted_nor_any_by_default(
         assert!(world.taints().is_empty());
     }
 }
+
+#[tokio::test]
+async fn a_denied_patch_is_reported_once_in_an_event_and_in_the_condition() {
+    let world = World::new(&[STARTUP]).await;
+    for _ in 0..1000 {
+        world.api.store().interference.push_back(Box::new(|_| Some(400)));
+    }
+    let _agent = world.agent();
+
+    until("the condition to say so", || world.condition("message").contains("cannot lift the taint")).await;
+    world.api.store().interference.clear();
+
+    assert_eq!(world.events(2).await, ["NearpullDenied", "NearpullWarm"]);
+    until("the problem to clear", || !world.condition("message").contains("cannot")).await;
+}

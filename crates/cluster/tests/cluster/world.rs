@@ -73,7 +73,7 @@ impl World {
     pub fn agent_on(&self, node: Option<OwnNode>) -> Agent {
         let (stop, stopped) = oneshot::channel();
         let run = agent::run(self.settings.clone(), node, async { drop(stopped.await) });
-        Agent { stop, task: AbortOnDropHandle::new(tokio::spawn(run)) }
+        Agent { stop, task: AbortOnDropHandle::new(tokio::spawn(async { run.await.unwrap() })) }
     }
 
     pub fn hosts_file(&self) -> PathBuf {

@@ -1,204 +1,221 @@
-//! What containerd's own `config.toml` says about mirrors. nearpull only reads it: a change needs a restart.
+//! What containerd's own `config.toml` says about mirrors. nearpull only reads it, since a change needs a restart.
 
-use std::{
-    path::{Path, PathBuf},
-    str::FromStr,
-};
+mod load;
 
-use toml_edit::{DocumentMut, Item};
+use std::path::{Path, PathBuf};
 
-use crate::{Finding, Host, Settings};
+use load::{CRI, File, IMAGES, Merged, SHORT_CRI};
+use serde_json::Value;
 
-/// Configuration files and their usual hosts folders. Distributions that bring their own containerd come first.
-const DISTRIBUTIONS: [(&str, &str); 4] = [
-    (
-        "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
-        "/var/lib/rancher/k3s/agent/etc/containerd/certs.d",
-    ),
-    (
-        "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
-        "/var/lib/rancher/rke2/agent/etc/containerd/certs.d",
-    ),
-    ("/etc/cri/containerd.toml", "/etc/cri/conf.d/hosts"),
-    STOCK,
-];
-const STOCK: (&str, &str) = ("/etc/containerd/config.toml", "/etc/containerd/certs.d");
+use super::distribution::{Distribution, STOCK, without_revision};
+use crate::{Finding, Host, Settings, Version, finding::ConfigPathEdit};
+
 const DEFAULT_CONFIG_PATH_FROM_2_2: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
 const LAZY_SNAPSHOTTERS: [&str; 5] = ["gcfs", "nydus", "overlaybd", "soci", "stargz"];
-const MAX_FILES: usize = 256;
 
-/// containerd's major and minor version.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub u32, pub u32);
-
-/// Takes a Node's `containerd://2.1.9` or the output of `containerd --version`.
-impl FromStr for Version {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = |word: &str| {
-            let mut parts = word.trim_start_matches('v').split('.');
-            Some(Self(parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
-        };
-        text.strip_prefix("containerd")
-            .and_then(|rest| rest.split([' ', '/']).find_map(numbers))
-            .ok_or(format!("{text:?} is not a version of containerd"))
-    }
+/// The settings that decide how containerd unpacks a layer. It tells neither over its API.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct UnpackSettings {
+    /// Whether it syncs the file system after each layer.
+    pub syncs: bool,
+    /// The snapshotters that the configuration names for images. If there are none, it uses its default.
+    pub snapshotters: Vec<String>,
 }
 
-pub(crate) fn is_present(host: &Host) -> bool {
-    let signs = DISTRIBUTIONS.iter().map(|(config, _)| *config).chain(["/etc/containerd", "/run/containerd"]);
-    signs.into_iter().any(|path| host.exists(path))
+/// It is `None` if this process cannot see containerd's configuration, or cannot load it.
+pub fn unpack_settings(settings: &Settings) -> Option<UnpackSettings> {
+    let config = Config::read(&Host::new(settings), settings);
+    let Merged { images, diff_service, .. } = &config.merged;
+    let tables = [images].into_iter().chain(entries(&images["runtime_platforms"]).map(|(_, table)| table));
+    let snapshotters =
+        tables.filter_map(|table| table["snapshotter"].as_str()).filter(|name| !name.is_empty());
+    (config.failure.is_none() && settings.host_root.exists()).then(|| UnpackSettings {
+        syncs: images["image_pull_with_sync_fs"] == true || diff_service["sync_fs"] == true,
+        snapshotters: snapshotters.map(String::from).collect(),
+    })
 }
 
 pub(super) struct Config {
+    distribution: Distribution,
     main: PathBuf,
-    usual_hosts_dir: PathBuf,
-    version: Option<Version>,
-    /// The main file and then its imports; later ones win.
-    files: Vec<(PathBuf, DocumentMut)>,
-    unreadable: Vec<Finding>,
+    /// As the settings give it, or as the file's format implies it.
+    pub(super) version: Option<Version>,
+    /// The version whose rules are applied. It is a guess if the real one is not known.
+    rules: Version,
+    /// Whether this is the fork of containerd that k3s and RKE2 use.
+    pub(super) is_k3s: bool,
+    files: Vec<File>,
+    merged: Merged,
+    /// Why nearpull, or containerd itself, cannot load the files.
+    failure: Option<Finding>,
 }
 
 impl Config {
     pub(super) fn read(host: &Host, settings: &Settings) -> Self {
-        let named = |(config, dir): &(&str, &str)| match (&settings.containerd_config, &settings.hosts_dir) {
-            (Some(path), _) => path == Path::new(config),
-            (None, path) => path.as_deref() == Some(Path::new(dir)),
+        let distribution = Distribution::find(host, settings);
+        // As on k3s with another data-dir.
+        let beside_hosts = settings.hosts_dir.as_ref().map(|dir| dir.with_file_name("config.toml"));
+        let beside_hosts = beside_hosts.filter(|path| path.ends_with("agent/etc/containerd/config.toml"));
+        let is_k3s = beside_hosts.is_some() || ["k3s", "RKE2"].contains(&distribution.name);
+        let main = settings.containerd_config.clone().or(beside_hosts).unwrap_or(distribution.config.into());
+
+        let (files, failure) = match load::read_files(host, &main, settings.containerd_version) {
+            Ok(files) => (files, None),
+            Err(finding) => (Vec::new(), Some(finding)),
         };
-        let present = |(config, _): &(&str, &str)| host.exists(config);
-        let all = || DISTRIBUTIONS.into_iter();
-        let (main, usual_hosts_dir) = all().find(named).or_else(|| all().find(present)).unwrap_or(STOCK);
-        let mut config = Self {
-            main: settings.containerd_config.clone().unwrap_or(main.into()),
-            usual_hosts_dir: usual_hosts_dir.into(),
-            version: settings.containerd_version,
-            files: Vec::new(),
-            unreadable: Vec::new(),
+        let version = settings.containerd_version.or(match files.first().and_then(File::format) {
+            Some(4..) => Some(Version(2, 3)),
+            Some(3) => Some(Version(2, 1)),
+            _ => None,
+        });
+        let has_2x_table = files.iter().any(|file| file.plugin(IMAGES).is_object());
+        let rules = version.unwrap_or(if has_2x_table { Version(2, 1) } else { Version(1, 7) });
+        let (merged, failure) = match load::merge(&files, rules) {
+            Ok(merged) => (merged, failure),
+            Err(finding) => (Merged::default(), Some(finding)),
         };
-        config.load(host, config.main.clone());
-        config
+        Self { distribution, main, version, rules, is_k3s, files, merged, failure }
     }
 
-    fn load(&mut self, host: &Host, path: PathBuf) {
-        if self.files.len() >= MAX_FILES || self.files.iter().any(|(seen, _)| *seen == path) {
-            return;
-        }
-        let file = match host.read_toml(&path) {
-            Ok(Some(file)) => file,
-            Ok(None) => return,
-            Err(finding) => return self.unreadable.push(finding),
-        };
-        let patterns = file.get("imports").and_then(Item::as_array).into_iter().flatten();
-        let imports: Vec<PathBuf> = patterns
-            .filter_map(|pattern| expand(host, &path.parent()?.join(pattern.as_str()?)))
-            .flatten()
-            .collect();
-        self.files.push((path, file));
-        for import in imports {
-            self.load(host, import);
-        }
+    /// Names the runtime for a person.
+    pub(super) fn describe(&self) -> String {
+        let bundled = (self.distribution != STOCK).then(|| format!(" of {}", self.distribution.name));
+        format!("containerd{} ({})", bundled.unwrap_or_default(), self.main.display())
     }
 
     /// The folder to write, and the ones that containerd looks in after it.
-    pub(super) fn hosts_dirs(&self, settings: &Settings) -> (PathBuf, Vec<PathBuf>) {
+    pub(super) fn hosts_dirs(&self, host: &Host, settings: &Settings) -> (PathBuf, Vec<PathBuf>) {
         // Whatever its version now, containerd may be upgraded to one that has the default.
-        let default = (self.usual_hosts_dir == Path::new(STOCK.1)).then_some(DEFAULT_CONFIG_PATH_FROM_2_2);
-        let listed: Vec<PathBuf> =
-            self.config_path().or(default).into_iter().flat_map(std::env::split_paths).collect();
-        let first = settings.hosts_dir.as_ref().or(listed.first()).unwrap_or(&self.usual_hosts_dir).clone();
-        let later = listed.into_iter().skip_while(|dir| *dir != first).skip(1).collect();
+        let default =
+            (self.distribution.hosts_dir == STOCK.hosts_dir).then_some(DEFAULT_CONFIG_PATH_FROM_2_2);
+        let listed = folders(self.config_path().or(default).unwrap_or(self.distribution.hosts_dir));
+        let first = settings.hosts_dir.as_ref().or(listed.first()).cloned().unwrap_or(STOCK.hosts_dir.into());
+        let later = listed.into_iter().skip_while(|dir| *dir != first).skip(1);
+        // A folder that containerd does not read yet need not be mounted.
+        let later = later.filter(|dir| self.config_path().is_some() || host.sees(dir)).collect();
         (first, later)
     }
 
-    pub(super) fn findings(&self, host: &Host, hosts_dir: &Path) -> Vec<Finding> {
-        if !self.unreadable.is_empty() {
-            return self.unreadable.clone();
+    pub(super) fn findings(&self, host: &Host, settings: &Settings, hosts_dir: &Path) -> Vec<Finding> {
+        if let Some(failure) = &self.failure {
+            return vec![failure.clone()];
         }
-        let lazy = self.get(&["snapshotter"]).and_then(|(config, name)| {
-            let snapshotter = name.as_str().filter(|name| LAZY_SNAPSHOTTERS.contains(name))?.into();
-            Some(Finding::LazySnapshotter { config: config.into(), snapshotter })
+        let (config, registry) = (self.registry_file().to_owned(), self.registry());
+        let snapshotter = self.merged.images["snapshotter"].as_str();
+        let lazy = snapshotter.filter(|name| LAZY_SNAPSHOTTERS.contains(name)).map(|name| {
+            Finding::LazySnapshotter {
+                config: config.clone(),
+                snapshotter: name.into(),
+                mirror: settings.mirror,
+            }
         });
-        self.why_unread(host, hosts_dir.into()).into_iter().chain(lazy).collect()
+        let with_login = entries(&registry["configs"]).filter(|(_, table)| is_filled(&table["auth"]));
+        // A key of `auths` is a URL, which may hold a password.
+        let hosts =
+            with_login.chain(entries(&registry["auths"])).filter_map(|(name, _)| name.rsplit('@').next());
+        let hosts: Vec<String> = hosts.map(String::from).collect();
+        let logins = (!hosts.is_empty()).then(|| Finding::RuntimeLogins { config: config.clone(), hosts });
+        let headers = entries(&registry["headers"]).any(|(name, _)| !name.eq_ignore_ascii_case("user-agent"));
+        let headers = headers.then_some(Finding::RuntimeHeaders { config });
+        [self.why_unread(host, hosts_dir), lazy, logins, headers].into_iter().flatten().collect()
     }
 
-    fn why_unread(&self, host: &Host, hosts_dir: PathBuf) -> Option<Finding> {
-        let table = match self.format() {
-            3.. => r#"plugins."io.containerd.cri.v1.images".registry"#,
-            1 if self.files.iter().any(|(_, file)| dig(file.as_item(), &["plugins", "cri"]).is_some()) => {
-                "plugins.cri.registry"
+    /// Why containerd does not send its pulls to the mirrors in `hosts_dir`.
+    fn why_unread(&self, host: &Host, hosts_dir: &Path) -> Option<Finding> {
+        let (config, edit) = (self.registry_file().to_owned(), Box::new(self.edit(hosts_dir)));
+        let has_tls = entries(&self.registry()["configs"]).any(|(_, table)| table["tls"].is_object());
+        let config_path = self.config_path().map(String::from);
+        if let Some(config) = self.merged.disabled_in.clone() {
+            return Some(Finding::CriDisabled { config, edit });
+        } else if is_filled(&self.registry()["mirrors"]) {
+            return Some(Finding::LegacyMirrors { config, edit });
+        } else if has_tls && self.rules < Version(2, 0) {
+            return Some(Finding::LegacyTls { config, edit });
+        }
+        let Some(config_path) = config_path else {
+            let ignored = self.files.iter().rev().find(|file| {
+                let path = |name| file.plugin(name)["registry"]["config_path"].as_str();
+                [SHORT_CRI, CRI, IMAGES].into_iter().filter_map(path).any(|path| !path.is_empty())
+            });
+            return Some(match ignored {
+                Some(file) => Finding::IgnoredConfigPath { config: file.path.clone(), edit },
+                None if self.files.is_empty() => Finding::NoConfig { edit },
+                None => Finding::NoConfigPath { config, edit },
+            });
+        };
+        if !leads_to(host, &config_path, hosts_dir) {
+            return Some(Finding::OtherConfigPath { config, config_path, hosts_dir: hosts_dir.into() });
+        }
+        let is_one_name = config_path.contains(':') && self.pulls_through_transfer_service();
+        is_one_name.then_some(Finding::ColonList { config_path, edit })
+    }
+
+    /// The edit after which this containerd reads `hosts_dir`.
+    fn edit(&self, hosts_dir: &Path) -> ConfigPathEdit {
+        let has_registry = |name| self.files.iter().any(|file| file.plugin(name)["registry"].is_object());
+        let uses_2x_table = self.rules >= Version(2, 0)
+            && (self.merged.format >= Some(3)
+                || (has_registry(IMAGES) && !has_registry(CRI) && !has_registry(SHORT_CRI)));
+        let file = self.registry_file();
+        let template =
+            self.distribution.template.filter(|_| self.main == Path::new(self.distribution.config));
+        ConfigPathEdit {
+            file: template.map_or(file.into(), PathBuf::from),
+            plugin: if uses_2x_table { IMAGES } else { CRI },
+            needs_version: self.merged.format < Some(2),
+            hosts_dir: hosts_dir.into(),
+        }
+    }
+
+    /// The file whose registry settings win over those of the others.
+    fn registry_file(&self) -> &Path {
+        let decides = |file: &&File| {
+            if self.rules < Version(2, 0) {
+                [SHORT_CRI, CRI].iter().any(|name| file.plugin(name).is_object())
+            } else {
+                [SHORT_CRI, CRI, IMAGES].iter().any(|name| file.plugin(name)["registry"].is_object())
             }
-            _ => r#"plugins."io.containerd.grpc.v1.cri".registry"#,
         };
-        if let Some(config) = self.legacy("mirrors") {
-            return Some(Finding::LegacyMirrors { config: config.into(), table, hosts_dir });
-        }
-        let config = self.get(&["registry", "config_path"]).map_or(&*self.main, |(path, _)| path).into();
-        let Some(config_path) = self.config_path().map(String::from) else {
-            return Some(Finding::NoConfigPath { config, table, hosts_dir });
-        };
-        if !config_path.split(':').any(|dir| host.locate(dir) == host.locate(&hosts_dir)) {
-            return Some(Finding::OtherConfigPath { config, config_path, hosts_dir });
-        }
-        let is_trapped = config_path.contains(':') && self.pulls_through_transfer_service();
-        is_trapped.then_some(Finding::ColonList { config, table, config_path, hosts_dir })
+        self.files.iter().rev().find(decides).map_or(&self.main, |file| &file.path)
+    }
+
+    fn registry(&self) -> &Value {
+        &self.merged.images["registry"]
     }
 
     fn config_path(&self) -> Option<&str> {
-        let set = self.get(&["registry", "config_path"]).and_then(|(_, path)| path.as_str());
-        let default = (self.version >= Some(Version(2, 2))).then_some(DEFAULT_CONFIG_PATH_FROM_2_2);
-        set.filter(|path| !path.is_empty()).or(default)
+        let default = (self.rules >= Version(2, 2)).then_some(DEFAULT_CONFIG_PATH_FROM_2_2);
+        self.registry()["config_path"].as_str().filter(|path| !path.is_empty()).or(default)
     }
 
-    /// From 2.1 on it does, unless a setting needs the older local pull, which splits a colon list.
+    /// From 2.1 on it does, unless a setting needs the older local pull. Only that one splits a colon list.
     fn pulls_through_transfer_service(&self) -> bool {
-        let flag = |key| self.get(&[key]).and_then(|(_, value)| value.as_bool());
-        let downloads = self.get(&["max_concurrent_downloads"]).and_then(|(_, count)| count.as_integer());
-        let is_local = flag("use_local_image_pull") == Some(true)
-            || flag("discard_unpacked_layers") == Some(true)
-            || flag("image_pull_with_sync_fs") == Some(true)
-            || flag("disable_snapshot_annotations") == Some(false)
-            || downloads.is_some_and(|count| count != 3)
-            || ["configs", "auths"].into_iter().any(|key| self.legacy(key).is_some());
-        !is_local && self.version.map_or(self.format() >= 3, |version| version >= Version(2, 1))
-    }
-
-    /// The file that fills one of the deprecated `registry` tables.
-    fn legacy(&self, key: &str) -> Option<&Path> {
-        let (path, table) = self.get(&["registry", key])?;
-        table.as_table_like().is_some_and(|table| !table.is_empty()).then_some(path)
-    }
-
-    fn format(&self) -> i64 {
-        self.files.first().and_then(|(_, file)| file.get("version")?.as_integer()).unwrap_or(1)
-    }
-
-    /// An image setting of the CRI plug-in, wherever its file's format keeps it, and that file.
-    fn get(&self, keys: &[&str]) -> Option<(&Path, &Item)> {
-        self.files.iter().rev().find_map(|(path, file)| {
-            let homes: &[&[&str]] =
-                match file.get("version").and_then(Item::as_integer).unwrap_or(self.format()) {
-                    3.. => &[&["io.containerd.cri.v1.images"]],
-                    _ => &[
-                        &["io.containerd.grpc.v1.cri"],
-                        &["io.containerd.grpc.v1.cri", "containerd"],
-                        &["cri"],
-                        &["cri", "containerd"],
-                    ],
-                };
-            let item = homes.iter().find_map(|home| dig(dig(file.get("plugins")?, home)?, keys))?;
-            Some((path.as_path(), item))
-        })
+        let images = &self.merged.images;
+        let is_local = images["use_local_image_pull"] == true
+            || images["discard_unpacked_layers"] == true
+            || images["image_pull_with_sync_fs"] == true
+            || images["disable_snapshot_annotations"] == false
+            || images["max_concurrent_downloads"].as_i64().is_some_and(|count| count != 3)
+            || ["configs", "auths"].into_iter().any(|key| is_filled(&self.registry()[key]));
+        !is_local && self.rules >= Version(2, 1)
     }
 }
 
-fn dig<'a>(item: &'a Item, keys: &[&str]) -> Option<&'a Item> {
-    keys.iter().try_fold(item, |item, key| item.get(key))
+/// Whether `hosts_dir` is in the list, and no folder before it has a `_default` that hides it.
+fn leads_to(host: &Host, config_path: &str, hosts_dir: &Path) -> bool {
+    let listed = folders(config_path);
+    let position = listed.iter().position(|dir| host.locate(dir) == host.locate(hosts_dir));
+    position.is_some_and(|end| listed[..end].iter().all(|dir| !host.exists(dir.join(super::DEFAULT))))
 }
 
-/// The files that an `imports` entry names. Its last part may be a glob.
-fn expand(host: &Host, pattern: &Path) -> Option<Vec<PathBuf>> {
-    let (folder, glob) = (pattern.parent()?, glob::Pattern::new(pattern.file_name()?.to_str()?).ok()?);
-    let names = host.list(folder).ok()?;
-    Some(names.iter().filter(|name| glob.matches(name)).map(|name| folder.join(name)).collect())
+fn folders(config_path: &str) -> Vec<PathBuf> {
+    config_path.split(':').filter(|dir| !dir.is_empty()).map(|dir| without_revision(dir.into())).collect()
+}
+
+fn entries(table: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    table.as_object().into_iter().flatten()
+}
+
+fn is_filled(table: &Value) -> bool {
+    entries(table).next().is_some()
 }

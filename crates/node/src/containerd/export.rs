@@ -6,38 +6,57 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use toml_edit::{Array, value};
+
 use super::{Config, DEFAULT, Tree, folder::HOSTS_FILE};
-use crate::{Error, Host, Runtime, Settings, change::replace};
+use crate::{Error, Host, Runtime, Settings, change::replace, host::quoted};
 
 /// Brings `export_dir`, if there is one, up to date. Each folder in it holds the certificates that it names.
 pub fn export(settings: &Settings) -> Result<(), Error> {
-    let (Some(target), Runtime::Auto | Runtime::Containerd) = (&settings.export_dir, settings.runtime) else {
-        return Ok(());
+    let has_hosts_dir = match settings.runtime {
+        Runtime::Auto | Runtime::Containerd => true,
+        Runtime::External => settings.hosts_dir.is_some(),
+        Runtime::Crio => false,
     };
-    let host = Host::new(&settings.host_root);
-    let tree = Tree::new(&host, settings, &Config::read(&host, settings));
+    let Some(target) = settings.export_dir.as_ref().filter(|_| has_hosts_dir) else { return Ok(()) };
+    let host = Host::new(settings);
+    let config = Config::read(&host, settings);
+    let tree = Tree::new(&host, settings, &config);
     let mut files = BTreeMap::new();
     for name in tree.names()? {
-        // `install` reports the folders that do not parse.
-        let Ok(Some(folder)) = tree.operators(&name) else { continue };
-        if name != DEFAULT && folder.path.ends_with(DEFAULT) {
-            continue;
-        }
         let mut count = 0;
-        let text = folder.relocated(|path| {
+        let copy_certificate = |path: &Path| {
             let Ok(bytes) = fs::read(host.locate(path)) else { return path.into() };
             count += 1;
             let copy = PathBuf::from(format!("{count}.pem"));
             files.insert(target.join(&name).join(&copy), bytes);
             copy
-        });
-        files.extend(text.map(|text| (target.join(&name).join(HOSTS_FILE), text.into_bytes())));
+        };
+        let text = match tree.operators(&name) {
+            Ok(Some(folder)) if name == DEFAULT || !folder.path.ends_with(DEFAULT) => {
+                folder.relocated(copy_certificate).map(|mut file| {
+                    // The daemon cannot tell that the copy is from k3s, so it is told in containerd's usual way that
+                    // the registry is not to be used.
+                    let has_mirror = folder.mirrors().iter().any(|url| !settings.is_mirror(url));
+                    if config.is_k3s && has_mirror && !folder.has_server_key() {
+                        file["capabilities"] = value(Array::from_iter(["push"]));
+                    }
+                    file.to_string()
+                })
+            }
+            Ok(_) => continue,
+            Err(finding) => Err(finding),
+        };
+        // The daemon steps aside for a folder with this key. With no folder it would go to the registry.
+        let text = text
+            .unwrap_or_else(|finding| format!("nearpull_unreadable = {}\n", quoted(&finding.to_string())));
+        files.insert(target.join(&name).join(HOSTS_FILE), text.into_bytes());
     }
-    mirror(target, &files).map_err(Error::io("write", target))
+    synchronize(target, &files).map_err(Error::io("write", target))
 }
 
 /// In the map's order, a folder's certificates are written before the `hosts.toml` that names them.
-fn mirror(target: &Path, files: &BTreeMap<PathBuf, Vec<u8>>) -> io::Result<()> {
+fn synchronize(target: &Path, files: &BTreeMap<PathBuf, Vec<u8>>) -> io::Result<()> {
     for (path, bytes) in files {
         if fs::read(path).ok().as_ref() != Some(bytes) {
             replace(path, bytes, None)?;

@@ -1,10 +1,15 @@
+//! One folder of the hosts folder, and the edits that put nearpull into it and take it out again.
+
 use std::path::{Path, PathBuf};
 
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
-use super::block::{self, Extent};
+use super::{
+    block::{self, Extent},
+    validity::{Subject, Validity},
+};
 use crate::{
-    Change, Finding, Host,
+    Change, Finding, Host, Version,
     host::{BOM, parse_toml, quoted},
 };
 
@@ -17,7 +22,11 @@ pub(super) struct Folder {
     current: Option<String>,
     /// `hosts.toml` without nearpull.
     original: Option<String>,
+    /// What containerd takes from `original`, which is nothing if it ignores the file.
     settings: DocumentMut,
+    validity: Validity,
+    /// Whether containerd, without nearpull, uses the folder's `*.crt` and `*.cert` files.
+    uses_certificate_files: bool,
     /// The names of the other files.
     files: Vec<String>,
     /// Whether the folder would exist without nearpull.
@@ -26,22 +35,58 @@ pub(super) struct Folder {
 
 impl Folder {
     /// The folder need not exist.
-    pub(super) fn read(host: &Host, path: PathBuf) -> Result<Self, Finding> {
+    pub(super) fn read(host: &Host, path: PathBuf, version: Option<Version>) -> Result<Self, Finding> {
         let file = path.join(HOSTS_FILE);
-        let mut files = host.list(&path).map_err(|error| Finding::unreadable(&path, error))?;
+        let mut files = host.list(&path).map_err(|error| Finding::of_io(&path, &error))?;
         files.retain(|name| name != HOSTS_FILE && !name.starts_with(".nearpull"));
-        let current = host.read(&file).map_err(|error| Finding::unreadable(&file, error))?;
+        let current = host.read(&file).map_err(|error| Finding::of_io(&file, &error))?;
 
+        // Only the operator's part must parse. A key that they add may clash with one of the block, which then yields.
         let unreadable = |reason| Finding::unreadable(&file, reason);
         let text = current.as_deref().unwrap_or_default();
-        parse_toml(text.trim_start_matches(BOM)).map_err(unreadable)?;
         let (rest, extent) = block::strip(text).map_err(unreadable)?;
-        let settings = parse_toml(rest.trim_start_matches(BOM)).map_err(unreadable)?.into_mut();
+        let with_line_in_file = |reason| parse_toml(text.trim_start_matches(BOM)).err().unwrap_or(reason);
+        let parsed = parse_toml(rest.trim_start_matches(BOM)).map_err(with_line_in_file);
+        let written = parsed.map_err(unreadable)?.into_mut();
+
+        let subject = Subject { host, folder: &path, files: &files, text: &rest, settings: &written };
+        let validity = subject.validity(version);
+        let settings = if matches!(validity, Validity::Ignored(_)) { DocumentMut::new() } else { written };
+        let may_be_ignored = version < Some(Version(2, 0)) && !settings.contains_key("host");
+        let uses_certificate_files = settings.is_empty() || (may_be_ignored && validity == Validity::Obeyed);
 
         let created = extent.filter(|extent| *extent != Extent::Block && rest.trim().is_empty());
         let original = (current.is_some() && created.is_none()).then_some(rest);
         let is_ours = matches!(created, Some(Extent::Folder | Extent::Copy)) && files.is_empty();
-        Ok(Self { is_operators: host.exists(&path) && !is_ours, path, current, original, settings, files })
+        let is_operators = host.exists(&path) && !is_ours;
+        Ok(Self { path, current, original, settings, validity, uses_certificate_files, files, is_operators })
+    }
+
+    /// Why an entry for nearpull in this file would do nothing, or would change what the rest of the file does.
+    pub(super) fn why_stay_out(&self) -> Option<&'static str> {
+        match self.validity {
+            Validity::Obeyed => None,
+            Validity::Ignored(reason) | Validity::Uncertain(reason) => Some(reason),
+        }
+    }
+
+    pub(super) fn is_uncertain(&self) -> bool {
+        matches!(self.validity, Validity::Uncertain(_))
+    }
+
+    /// Whether the file has a top-level `server`. containerd reads the key in any case of letters.
+    pub(super) fn has_server_key(&self) -> bool {
+        self.settings.iter().any(|(key, _)| key.eq_ignore_ascii_case("server"))
+    }
+
+    /// The certificates that the file names and that this process cannot copy for the daemon.
+    pub(super) fn unmounted_certificates(&self, host: &Host) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        _ = self.relocated(|path| {
+            findings.extend((!host.sees(path)).then(|| Finding::NotMounted { path: path.into() }));
+            path.into()
+        });
+        findings
     }
 
     pub(super) fn file(&self) -> PathBuf {
@@ -71,23 +116,23 @@ impl Folder {
             (None, true) => Extent::File,
             (None, false) => Extent::Folder,
         };
-        let lines = block::mark(&(self.certificate_keys() + &block::entry(url)), extent);
+        let lines = block::mark(&(self.certificate_keys() + &self.entry(url)), extent);
         let text = self.insert(self.original.as_deref().unwrap_or_default(), &lines)?;
         Ok(self.change_to(Some(text)))
     }
 
     /// The change that makes this folder repeat `source`, which it hides from containerd, with `url` first.
     pub(super) fn as_copy_of(&self, source: &Self, url: Option<&str>) -> Result<Option<Change>, Finding> {
-        let mut text = source.relocated(|file| file.into())?;
+        let mut text = source.relocated(|file| file.into())?.to_string();
         if let Some(url) = url {
-            text = source.insert(&text, &block::entry(url))?;
+            text = source.insert(&text, &source.entry(url))?;
         }
         let change = self.change_to(Some(block::mark(&text, Extent::Copy)));
         Ok(change.map(|change| change.with_access_of(source.file())))
     }
 
     /// The operator's settings as a `hosts.toml` for another folder. `place` maps each certificate's full path.
-    pub(super) fn relocated(&self, mut place: impl FnMut(&Path) -> PathBuf) -> Result<String, Finding> {
+    pub(super) fn relocated(&self, mut place: impl FnMut(&Path) -> PathBuf) -> Result<DocumentMut, Finding> {
         let text = self.insert(&self.settings.to_string(), &self.certificate_keys())?;
         let mut file =
             parse_toml(&text).map_err(|reason| Finding::unreadable(&self.file(), reason))?.into_mut();
@@ -99,12 +144,23 @@ impl Folder {
             }
         };
         relocate(file.as_table_mut());
-        // Before 2.0 containerd rejects a file that has no [host] table.
-        let hosts = file.entry("host").or_insert(Item::Table(Table::new())).as_table_like_mut();
+        // containerd 1.x ignores a file that has no [host] table, and must treat the copy as it treats this folder.
+        if !self.is_uncertain() {
+            file.entry("host").or_insert(Item::Table(Table::new()));
+        }
+        let hosts = file.get_mut("host").and_then(Item::as_table_like_mut);
         for (_, host) in hosts.into_iter().flat_map(TableLike::iter_mut) {
             host.as_table_like_mut().map(&mut relocate);
         }
-        Ok(file.to_string())
+        Ok(file)
+    }
+
+    /// nearpull's table, after a key that keeps the registry as the fallback where that needs saying. The containerd
+    /// of k3s and RKE2 drops the registry once a host is listed, unless there is a `server`. To every containerd an
+    /// empty one means the registry.
+    fn entry(&self, url: &str) -> String {
+        let needs_server = self.mirrors().is_empty() && !self.has_server_key();
+        format!("{}{}", if needs_server { "server = \"\"\n" } else { "" }, block::entry(url))
     }
 
     fn change_to(&self, text: Option<String>) -> Option<Change> {
@@ -122,7 +178,7 @@ impl Folder {
         block::insert(text, lines).map_err(|reason| Finding::unreadable(&self.file(), reason))
     }
 
-    /// containerd reads Docker-style certificate files only while a folder lists no hosts. These keys name them.
+    /// containerd reads Docker-style certificate files only where it finds no usable `hosts.toml`. These keys name them.
     fn certificate_keys(&self) -> String {
         let authorities = self.files.iter().filter(|name| name.ends_with(".crt")).map(|name| quoted(name));
         let clients = self.files.iter().filter_map(|name| {
@@ -131,7 +187,7 @@ impl Folder {
             Some(format!("[{}, {}]", quoted(name), quoted(key)))
         });
         let keys: [(&str, Vec<String>); 2] = [("ca", authorities.collect()), ("client", clients.collect())];
-        let is_unset = |key| !self.settings.contains_key("host") && !self.settings.contains_key(key);
+        let is_unset = |key| self.uses_certificate_files && !self.settings.contains_key(key);
         keys.iter()
             .filter(|(key, files)| !files.is_empty() && is_unset(key))
             .map(|(key, files)| format!("{key} = [{}]\n", files.join(", ")))

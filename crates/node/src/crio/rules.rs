@@ -75,25 +75,46 @@ impl Rule {
         self.file.as_deref().filter(|file| file.starts_with(DROP_INS) && *file > Path::new(DROP_IN))
     }
 
-    /// The table with nearpull as its first mirror, unless it is blocked or no path can spell its location.
+    /// The table with nearpull added, unless it is blocked or no path can spell any of its hosts.
+    ///
+    /// nearpull fetches from the one host that the path names. So it goes directly before each of the operator's
+    /// mirrors, standing for that mirror, and then once more for the registry. The order of hosts stays as it was.
     pub(super) fn with_mirror(&self, address: SocketAddr) -> Option<Table> {
         if self.table.get("blocked").and_then(Item::as_bool) == Some(true) {
             return None;
         }
+        let theirs = tables(self.table.get("mirror"));
+        let mut mirrors = Vec::new();
+        for mirror in &theirs {
+            let location = mirror.get("location").and_then(Item::as_str);
+            mirrors.extend(location.and_then(|location| through_nearpull(mirror.clone(), location, address)));
+            mirrors.push(mirror.clone());
+        }
         let location = self.table.get("location").and_then(Item::as_str).unwrap_or(&self.prefix);
-        let location = location.trim_end_matches('/');
-        let (registry, path) = location.split_at(location.find('/').unwrap_or(location.len()));
-        let registry = registry.parse::<Registry>().ok().filter(|name| !name.host().starts_with('['))?;
-
-        // The runtime sends no ?ns=, so the registry goes in the path. Only `insecure` allows plain HTTP.
-        let mut mirror = Table::new();
-        mirror["location"] = value(format!("{address}/{}{path}", registry.path_segment()));
-        mirror["insecure"] = value(true);
-        let mut table = self.table.clone();
-        table["mirror"] =
-            Item::ArrayOfTables([mirror].into_iter().chain(tables(table.get("mirror"))).collect());
-        Some(table)
+        mirrors.extend(through_nearpull(Table::new(), location, address));
+        (mirrors.len() > theirs.len()).then(|| {
+            let mut table = self.table.clone();
+            table["mirror"] = Item::ArrayOfTables(mirrors.into_iter().collect());
+            table
+        })
     }
+}
+
+/// `mirror`, changed to reach `location` through nearpull. The runtime sends no `?ns=`, so the host goes in the path.
+fn through_nearpull(mut mirror: Table, location: &str, address: SocketAddr) -> Option<Table> {
+    let location = location.trim_end_matches('/');
+    let (registry, path) = location.split_at(location.find('/').unwrap_or(location.len()));
+    let registry = registry.parse::<Registry>().ok()?;
+    // The daemon would take a first segment with no dot for part of a Docker Hub name.
+    let can_be_spelled = registry.host() == "localhost"
+        || (registry.host().contains('.') && !registry.host().starts_with('['));
+    let is_nearpull = registry.is_loopback() && registry.port() == Some(address.port());
+    (can_be_spelled && !is_nearpull).then(|| {
+        mirror["location"] = value(format!("{address}/{}{path}", registry.path_segment()));
+        // Only this allows plain HTTP.
+        mirror["insecure"] = value(true);
+        mirror
+    })
 }
 
 /// Copies of a list's tables, whether written as `[[list]]` or inline, without their place and comments.

@@ -48,13 +48,13 @@ fn install_twice_then_uninstall_leaves_every_file_as_it_was() {
 }
 
 #[test]
-fn the_registry_stays_as_the_last_resort() {
+fn the_registry_stays_as_the_fallback() {
     let node = Node::containerd(&[(HUB, HUB_HOSTS)]);
     node.install();
 
     assert_eq!(strings(&node.toml(HUB)["server"]), ["https://registry-1.docker.io"]);
     let default = node.toml("/certs.d/_default/hosts.toml");
-    assert!(!default.contains_key("server"));
+    assert_eq!(strings(&default["server"]), [""]);
     assert_eq!(strings(&default["host"][MIRROR]["capabilities"]), ["pull", "resolve"]);
 }
 
@@ -243,10 +243,13 @@ fn installs_at_once_agree() {
 fn each_distributions_hosts_folder_is_found() {
     let k3s = "/var/lib/rancher/k3s/agent/etc/containerd";
     let rke2 = "/var/lib/rancher/rke2/agent/etc/containerd";
+    let microk8s = "/var/snap/microk8s/current/args";
     for (config, hosts_dir) in [
         (CONTAINERD_CONFIG.into(), "/etc/containerd/certs.d".into()),
         (format!("{k3s}/config.toml"), format!("{k3s}/certs.d")),
         (format!("{rke2}/config.toml"), format!("{rke2}/certs.d")),
+        (format!("{microk8s}/containerd.toml"), format!("{microk8s}/certs.d")),
+        ("/etc/k0s/containerd.toml".into(), "/etc/containerd/certs.d".into()),
         ("/etc/cri/containerd.toml".into(), "/etc/cri/conf.d/hosts".into()),
     ] {
         let node = Node::with(&[(CONTAINERD_CONFIG, ""), (&config, "version = 2\n")]);
@@ -264,4 +267,33 @@ fn a_machine_without_a_runtime_is_an_error_and_external_touches_nothing() {
     node.settings.export_dir = Some(node.path("/export"));
     node.install();
     assert!(node.snapshot().is_empty());
+}
+
+#[test]
+fn uninstall_removes_the_folders_that_install_made_unless_they_have_been_used() {
+    let containerd = Node::with(&[(CONTAINERD_CONFIG, &config_with_path("/etc/new/certs.d"))]);
+    let crio = Node::with(&[("/etc/crio/crio.conf", "")]);
+    for node in [&containerd, &crio] {
+        let before = node.snapshot();
+        node.install();
+        node.uninstall();
+        assert_eq!(node.snapshot(), before);
+    }
+
+    containerd.install();
+    containerd.write("/etc/new/notes", "mine");
+    containerd.uninstall();
+    assert_eq!(fs::read_dir(containerd.path("/etc/new")).unwrap().count(), 1);
+}
+
+#[test]
+fn what_is_not_mounted_is_named_and_never_taken_for_absent() {
+    let mut node =
+        Node::containerd(&[("/certs.d/r.example/hosts.toml", "[host.'m.example']\nca = '/pki/ca.crt'\n")]);
+    node.write(CONTAINERD_CONFIG, &config_with_path("/certs.d:/later"));
+    node.settings.mounted = vec!["/etc/containerd".into(), "/certs.d".into()];
+
+    let unmounted = ["/pki/ca.crt", "/later/_default"].map(|path| Finding::NotMounted { path: path.into() });
+    assert_eq!(node.install().findings, unmounted);
+    assert!(!node.path("/certs.d/_default").exists(), "it would hide whatever /later holds");
 }

@@ -32,7 +32,7 @@ fn routes(node: &Node) -> Vec<String> {
 }
 
 #[test]
-fn nearpull_goes_before_the_operators_mirrors_and_uninstall_leaves_no_trace() {
+fn nearpull_goes_before_each_host_that_it_stands_for_and_uninstall_leaves_no_trace() {
     let main = "[[registry]]\nlocation = 'docker.io'\n[[registry.mirror]]\nlocation = 'old.example'\n\
                 [[registry]]\nprefix = 'quay.io/team'\nlocation = 'moved.example:5000/team'\ninsecure = true\n";
     let site = "\u{feff}[[registry]]\r\nlocation = 'docker.io' # Hub\r\nmirror-by-digest-only = true\r\n\
@@ -48,7 +48,7 @@ fn nearpull_goes_before_the_operators_mirrors_and_uninstall_leaves_no_trace() {
     assert_eq!(
         routes(&node),
         [
-            "docker.io: 127.0.0.1:7439/docker.io site.example",
+            "docker.io: 127.0.0.1:7439/site.example site.example 127.0.0.1:7439/docker.io",
             "quay.io: 127.0.0.1:7439/quay.io",
             "moved.example:5000/team: 127.0.0.1:7439/moved.example-5000/team",
         ]
@@ -134,4 +134,30 @@ async fn a_change_tells_crio_to_reload_and_no_other_process() {
     other.kill().unwrap();
     assert_eq!(other.wait().unwrap().signal(), Some(9));
     assert_eq!(crio.wait().unwrap().signal(), Some(1));
+}
+
+#[tokio::test]
+async fn a_reload_that_is_outstanding_is_reported_and_sent_by_the_next_run() {
+    let _handled = signal(SignalKind::hangup()).unwrap();
+    let node = node(&["docker.io"], &[]);
+    node.install();
+    let mut crio = Command::new("sleep").arg("60").spawn().unwrap();
+    node.write(&format!("/proc/{}/comm", crio.id()), "crio\n");
+    // What a run leaves when its signal is denied.
+    node.write("/etc/containers/registries.conf.d/.nearpull-reload", &format!("{}\n", crio.id()));
+    assert!(matches!(node.inspect().findings[..], [Finding::NotReloaded { .. }]));
+
+    assert_eq!(node.install().findings, []);
+
+    assert_eq!(crio.wait().unwrap().signal(), Some(1));
+    assert_eq!(node.inspect().findings, []);
+}
+
+#[test]
+fn a_host_that_no_path_can_name_is_not_sent_through_nearpull() {
+    let main = "[[registry]]\nlocation = 'docker.io'\n[[registry.mirror]]\nlocation = 'mirror:5000'\n";
+    let node = node(&["docker.io"], &[(MAIN, main)]);
+    node.install();
+
+    assert_eq!(routes(&node), ["docker.io: mirror:5000 127.0.0.1:7439/docker.io"]);
 }

@@ -72,7 +72,7 @@ fn a_lazy_snapshotter_is_reported_but_blocks_nothing() {
     let [finding @ Finding::LazySnapshotter { .. }] = &findings(Version(2, 1), &config)[..] else {
         panic!("one finding")
     };
-    assert!(!finding.is_blocking());
+    assert!(!finding.is_blocking() && finding.fix().contains("http://127.0.0.1:7439/v2/REGISTRY"));
 }
 
 #[test]
@@ -94,4 +94,59 @@ fn versions_are_read_from_a_node_or_from_the_program() {
     assert_eq!("containerd github.com/containerd/containerd/v2 v2.0.5 fb4c30d".parse(), Ok(Version(2, 0)));
     assert_eq!("containerd github.com/containerd/containerd 1.6.20~ds1 1.6.20".parse(), Ok(Version(1, 6)));
     assert!("cri-o://1.35.0".parse::<Version>().is_err());
+}
+
+#[test]
+fn a_table_that_containerd_ignores_is_not_taken_at_its_word() {
+    let unversioned = config_with_path("/etc/containerd/certs.d").replace("version = 2\n", "");
+    for version in [Version(1, 6), Version(1, 7), Version(2, 1)] {
+        assert!(matches!(findings(version, &unversioned)[..], [Finding::IgnoredConfigPath { .. }]));
+        assert!(only_fix(version, &unversioned).starts_with("make `version = 2` the first line"));
+    }
+    let new_table =
+        "version = 2\n[plugins.'io.containerd.cri.v1.images'.registry]\nconfig_path = '/certs.d'\n";
+    assert_eq!(findings(Version(2, 1), new_table), []);
+    assert!(matches!(findings(Version(1, 7), new_table)[..], [Finding::IgnoredConfigPath { .. }]));
+}
+
+#[test]
+fn dockers_containerd_is_no_runtime_until_cri_is_enabled() {
+    let fix = only_fix(Version(1, 7), "disabled_plugins = [\"cri\"]\n");
+    assert!(fix.contains("out of disabled_plugins") && fix.contains("`version = 2`"), "{fix}");
+}
+
+#[test]
+fn logins_that_only_containerd_holds_are_named_without_their_secrets() {
+    let config = config_with_path("/certs.d")
+        + "configs.'m.example'.auth = { username = 'me', password = 'secret' }\nauths.'https://r.example'.auth = 'secret'\n";
+    let [finding] = &findings(Version(1, 7), &config)[..] else { panic!("one finding") };
+
+    assert!(finding.to_string().contains("m.example, https://r.example") && !finding.is_blocking());
+    assert!(!format!("{finding:?}").contains("secret"));
+}
+
+#[test]
+fn microk8s_is_found_through_its_revision() {
+    let config = config_with_path("/var/snap/microk8s/8148/args/certs.d");
+    let node = Node::with(&[
+        ("/var/snap/microk8s/current/args/containerd.toml", &config),
+        ("/etc/containers/x", ""),
+    ]);
+
+    let report = node.install();
+
+    assert!(report.findings.is_empty() && report.runtime.contains("MicroK8s"), "{report:?}");
+    assert_eq!(node.hosts("/var/snap/microk8s/current/args/certs.d/_default"), [MIRROR]);
+}
+
+#[test]
+fn the_settings_for_unpacking_are_read_only_where_the_configuration_is_in_sight() {
+    let config = "version = 3\n[plugins]\n'io.containerd.service.v1.diff-service'.sync_fs = true\n\
+                  'io.containerd.cri.v1.images'.runtime_platforms.kata.snapshotter = 'devmapper'\n";
+    let mut node = Node::with(&[(CONTAINERD_CONFIG, config)]);
+    let expected = nearpull_node::UnpackSettings { syncs: true, snapshotters: vec!["devmapper".into()] };
+    assert_eq!(nearpull_node::unpack_settings(&node.settings), Some(expected));
+
+    node.settings.mounted = vec!["/etc/containerd/certs.d".into()];
+    assert_eq!(nearpull_node::unpack_settings(&node.settings), None);
 }

@@ -4,6 +4,7 @@
 mod containerd;
 mod crio;
 mod export;
+mod fallback;
 mod findings;
 mod platforms;
 

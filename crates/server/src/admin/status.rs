@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use nearpull_admin::{
@@ -18,9 +18,12 @@ use nearpull_upstream::{Endpoint, Mirror};
 use super::{hello, listed, upstream_name};
 use crate::state::State;
 
+/// `status` must answer even when the disk does not.
+const PINS_DEADLINE: Duration = Duration::from_secs(2);
+
 type AllCounters = [(Option<Registry>, Arc<Counters>)];
 
-pub fn status(state: &State) -> Status {
+pub async fn status(state: &State) -> Status {
     let (hello, all) = (hello(state), state.cache.stats().all());
     Status {
         version: hello.version,
@@ -30,7 +33,7 @@ pub fn status(state: &State) -> Status {
         last_request: hello.last_request,
         bypass: hello.bypass,
         traffic: traffic(all.iter().map(|(_, counters)| &**counters)),
-        disk: disk(state, &all),
+        disk: disk(state, &all).await,
         registries: registries(state, &all),
         fills: state.cache.running_fills().into_iter().map(fill).collect(),
         peers: peers(state),
@@ -83,13 +86,16 @@ fn traffic<'a>(all: impl Iterator<Item = &'a Counters>) -> Traffic {
     }
 }
 
-fn disk(state: &State, all: &AllCounters) -> Disk {
+async fn disk(state: &State, all: &AllCounters) -> Disk {
+    let incomplete = tokio::time::timeout(PINS_DEADLINE, state.cache.store().incomplete_pins()).await;
     let usage = state.cache.store().usage();
+    let (incomplete, pinned) = incomplete.ok().and_then(Result::ok).unwrap_or((Vec::new(), usage.pinned));
     Disk {
         scanned: usage.scanned,
         stored: usage.stored,
         staged: usage.staged,
-        pinned: usage.pinned,
+        pinned,
+        incomplete_pins: Vec::from_iter(incomplete.into_iter().map(|pin| pin.image).collect::<BTreeSet<_>>()),
         max_size: usage.cap,
         limit: usage.limit,
         free: usage.disk_free,

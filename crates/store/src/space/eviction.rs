@@ -42,7 +42,8 @@ impl Space {
 
         let no_room = || io::Error::new(io::ErrorKind::StorageFull, "the cache has no room for it");
         let staged = usage.staged.saturating_add(size);
-        // min_free goes before pins, and so do the tenth that it leaves and a cap that has been lowered.
+        // Pinned blobs are evicted last, and only to keep min_free or to meet a cap that has been lowered. They also
+        // give way to downloads within the tenth of the cap that min_free always leaves.
         let pins_yield =
             (usage.limit < usage.cap || usage.pinned > usage.cap) && (size == 0 || staged <= usage.cap / 10);
         let kept = if pins_yield { 0 } else { usage.pinned };
@@ -75,6 +76,7 @@ impl Space {
                     return Ok(());
                 }
                 self.evict(key);
+                self.ledger.lock().usage.evicted_pinned_files += 1;
             }
         }
         if take() { Ok(()) } else { Err(no_room()) }

@@ -1,11 +1,11 @@
 //! What an operator asks of the store: listing, pinning, removing. Unlike a pull, it may wait for the disk.
 
-use std::{io, time::Duration};
+use std::{collections::HashMap, io, time::Duration};
 
 use tokio::sync::oneshot;
 
 use super::{LONGEST_SMALL_FILE, Shared, Store};
-use crate::{Key, Note, Pin, PinError, checker, janitor::Chore, notes, scan};
+use crate::{Key, Note, Pin, PinError, checker, janitor::Chore, key::Kind, notes, scan};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -34,6 +34,22 @@ impl Store {
 
     pub async fn pins(&self) -> io::Result<Vec<Pin>> {
         self.administer(|shared| Ok(shared.space.pins.current()?.pins.clone())).await
+    }
+
+    /// The pins that lack a blob, because it was evicted or has not arrived yet, and the room that the stored files
+    /// of all pins take.
+    pub async fn incomplete_pins(&self) -> io::Result<(Vec<Pin>, u64)> {
+        let shared = self.0.clone();
+        let look = move || {
+            let pinned = shared.space.pins.current()?;
+            let stored: HashMap<&Key, u64> =
+                pinned.keys().filter_map(|key| Some((key, shared.space.stat(key).ok()?.len()))).collect();
+            let is_missing = |(key, _): &(Key, u64)| key.kind == Kind::Blob && !stored.contains_key(key);
+            let incomplete =
+                pinned.pins.iter().filter(|pin| pin.files.iter().any(is_missing)).cloned().collect();
+            Ok((incomplete, stored.into_values().map(scan::on_disk).sum()))
+        };
+        tokio::time::timeout(PATIENCE, tokio::task::spawn_blocking(look)).await??
     }
 
     /// Whether the cap has room for `pin` beside the others.

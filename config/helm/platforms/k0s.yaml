@@ -1,0 +1,5 @@
+# k0s. It sets no config_path by itself: `nearpull doctor` prints the file to add.
+runtime:
+  readOnlyPaths: [/etc/k0s, /run/k0s]
+warm:
+  runtimeSocket: /run/k0s/containerd.sock
