@@ -7,6 +7,7 @@
 mod defaults;
 mod disks;
 mod fallback;
+mod layers;
 mod mirror;
 mod monitoring;
 mod private;

@@ -1,8 +1,8 @@
 //! Images made of given tar archives.
 
-use std::io::Write;
+use std::io::{Read, Write};
 
-use flate2::write::GzEncoder;
+use flate2::{bufread::MultiGzDecoder, write::GzEncoder};
 use serde_json::{Value, json};
 
 use crate::{Blob, Image, Manifest, media};
@@ -25,6 +25,14 @@ impl Compression {
                 gzip.finish().unwrap()
             }
             Self::Zstd => zstd::encode_all(archive, zstd::DEFAULT_COMPRESSION_LEVEL).unwrap(),
+        }
+    }
+
+    pub fn undo(self, blob: &[u8]) -> Box<dyn Read + '_> {
+        match self {
+            Self::None => Box::new(blob),
+            Self::Gzip => Box::new(MultiGzDecoder::new(blob)),
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(blob).unwrap()),
         }
     }
 

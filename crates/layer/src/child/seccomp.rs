@@ -98,3 +98,33 @@ pub fn install() -> Result<(), seccompiler::Error> {
         SeccompFilter::new(rules, otherwise, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::net::UnixDatagram, process::Command, thread};
+
+    use super::*;
+
+    #[test]
+    fn new_files_can_be_made_but_no_socket_process_or_existing_file_opened() {
+        let dir = tempfile::tempdir().unwrap();
+        let (old, new) = (dir.path().join("old"), dir.path().join("new"));
+        fs::write(&old, "secret").unwrap();
+        let attempts = move || {
+            install().unwrap();
+            let refused = [
+                fs::File::open(&old).err(),
+                fs::File::create(&old).err(),
+                fs::rename(&old, &new).err(),
+                UnixDatagram::unbound().err(),
+                Command::new("true").status().err(),
+                rustix::io::write(std::io::stdin(), b"").err().map(Into::into),
+            ];
+            (
+                refused.map(|error| error?.raw_os_error()),
+                fs::File::options().write(true).create_new(true).open(&new).is_ok(),
+            )
+        };
+        assert_eq!(thread::spawn(attempts).join().unwrap(), ([Some(libc::ENOSYS); 6], true));
+    }
+}

@@ -3,14 +3,16 @@
 use std::{
     fs,
     io::{ErrorKind, Read, Write},
-    os::unix::net::UnixStream,
+    os::{fd::OwnedFd, unix::net::UnixStream},
     path::PathBuf,
+    process::Command,
     time::Duration,
 };
 
 use nearpull_layer::{Declined, Extracted, Reason, Settings};
-use nearpull_testkit::{KIB, TarEntry, tar};
+use nearpull_testkit::{KIB, Process, TarEntry, tar};
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
 use tokio::task::JoinHandle;
 
 use crate::{Node, read, settings};
@@ -101,4 +103,22 @@ async fn a_missing_program_is_a_failure() {
     let node = Node::with(Settings { program: "/nonexistent".into(), ..settings() });
     assert_eq!(node.refusal(&[]).await, Reason::Failed);
     node.wait_until_clean();
+}
+
+#[test]
+fn the_child_ends_when_its_parent_is_gone_though_the_stream_is_open() {
+    let node = Node::new();
+    let ((mut parent, theirs), (_stream, input)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+    let mut command = Command::new(settings().program);
+    let mut child =
+        Process::adopt(command.stdin(OwnedFd::from(input)).stdout(OwnedFd::from(theirs)).spawn().unwrap());
+    let task =
+        json!({ "Extract": { "size": 1, "format": "Tar", "base": true, "min_free": 0, "threads": 4 } });
+    let request = json!({ "root": node.staging(), "journal": node.dir.path().join("journal"), "task": task });
+    writeln!(parent, "{request}").unwrap();
+    let mut report = [0; 11];
+    parent.read_exact(&mut report).unwrap();
+    assert_eq!(&report, br#"{"Progress""#);
+    drop(parent);
+    assert!(!child.wait().success());
 }

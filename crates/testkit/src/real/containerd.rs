@@ -26,8 +26,12 @@ impl Containerd {
 
     /// The 2.x that `tests/lab/install.sh` unpacks, with its state under `parent` and more tables in its config.
     pub fn start_newest(sandbox: &Sandbox, parent: &Path, tables: &str) -> Self {
-        let prefix = std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into());
-        Self::start_with(sandbox, &Path::new(&prefix).join("containerd/forky/usr/bin"), parent, tables)
+        Self::start_with(sandbox, &programs_of("forky"), parent, tables)
+    }
+
+    /// The one that `tests/lab/install.sh` unpacks from this Debian suite.
+    pub fn start_from(sandbox: &Sandbox, suite: &str) -> Self {
+        Self::start_with(sandbox, &programs_of(suite), &std::env::temp_dir(), "")
     }
 
     fn start_with(_: &Sandbox, programs: &Path, parent: &Path, tables: &str) -> Self {
@@ -79,9 +83,30 @@ impl Containerd {
         String::from_utf8_lossy(&self.ctr().args(["images", "list"]).output().unwrap().stdout).into()
     }
 
+    /// Such as `1.7.24~ds1`.
+    pub fn version(&self) -> String {
+        let output = command(self.programs.join("containerd")).arg("--version").output().unwrap().stdout;
+        String::from_utf8_lossy(&output).split(' ').nth(2).unwrap().trim_start_matches('v').into()
+    }
+
+    /// The folders of the overlayfs snapshots that were made last, the oldest of them first.
+    pub fn newest_snapshots(&self, count: usize) -> Vec<PathBuf> {
+        let snapshots = self.dir.path().join("root/io.containerd.snapshotter.v1.overlayfs/snapshots");
+        let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse::<u64>().ok();
+        let mut ids: Vec<_> =
+            fs::read_dir(&snapshots).unwrap().filter_map(|entry| id(entry.unwrap())).collect();
+        ids.sort_unstable();
+        ids[ids.len() - count..].iter().map(|id| snapshots.join(format!("{id}/fs"))).collect()
+    }
+
     fn ctr(&self) -> Command {
         let mut ctr = command(self.programs.join("ctr"));
         ctr.arg("--address").arg(self.dir.path().join("socket"));
         ctr
     }
+}
+
+fn programs_of(suite: &str) -> PathBuf {
+    let prefix = std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into());
+    Path::new(&prefix).join("containerd").join(suite).join("usr/bin")
 }
