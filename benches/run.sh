@@ -11,4 +11,5 @@ prefix=${LAB_PREFIX:-/opt/lab}
 if [[ ! -x $prefix/containerd/forky/usr/bin/containerd ]] || ! hash /usr/sbin/nginx docker-registry containerd wrk; then
   tests/lab/install.sh "$prefix" --extras
 fi
+benches/packages.sh "$prefix"
 exec cargo bench --locked --bench pulls -- "$@"

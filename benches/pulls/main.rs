@@ -7,7 +7,9 @@ mod chart;
 mod cluster;
 mod cold;
 mod draws;
+mod extract;
 mod footprint;
+mod images;
 mod machine;
 mod nginx;
 mod page;
@@ -40,6 +42,8 @@ const CASES: &[(&str, Case)] = &[
     ("warm-busy", warm::while_busy),
     ("containerd", runtime::distant_registry),
     ("containerd-disk", runtime::slow_disk),
+    ("extract", extract::cost),
+    ("extract-scale", extract::scale),
     ("start", footprint::start),
     ("memory", footprint::memory),
     ("scale", footprint::scale),
