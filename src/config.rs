@@ -6,6 +6,7 @@ mod peers;
 mod reader;
 mod runtime;
 mod source;
+mod unpack;
 mod upstream;
 mod value;
 
@@ -37,6 +38,7 @@ pub struct Config {
     pub upstream: nearpull_upstream::Settings,
     pub agent: nearpull_cluster::agent::Policy,
     pub runtime: nearpull_node::Settings,
+    pub unpack: Option<nearpull_unpack::Settings>,
 }
 
 impl Config {
@@ -63,6 +65,7 @@ impl Config {
             Self {
                 agent: agent::read(top.table("agent")),
                 runtime: runtime::read(top.table("runtime"), &listen),
+                unpack: unpack::read(top.table("unpack")),
                 daemon: daemon::read(top, &mut cache),
                 peers: peers::read(top.table("peers"), upstream.defaults.tuning),
                 upstream,

@@ -1,6 +1,9 @@
 use std::path::PathBuf;
 
+use futures_util::future::OptionFuture;
+use nearpull_admin::Client;
 use nearpull_cluster::{ObjectName, agent};
+use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::{
@@ -9,12 +12,12 @@ use super::{
 };
 use crate::{cli::ConfigArgs, logging};
 
-/// Look after this node: the runtime's mirror config and, in Kubernetes, warm lists, the taint and the peers
+/// Look after this node: the runtime's mirror config, unpacking and, in Kubernetes, warm lists, the taint and the peers
 #[derive(clap::Args)]
 pub struct Agent {
     #[command(flatten)]
     config: ConfigArgs,
-    /// This node's name in Kubernetes. Without it, the agent only keeps the mirror config in place
+    /// This node's name in Kubernetes. Without it, the agent does not use the API server
     #[arg(long, env = "NEARPULL_NODE_NAME", value_name = "NAME")]
     node_name: Option<ObjectName>,
     #[command(flatten)]
@@ -34,6 +37,10 @@ impl Agent {
         }
         let config = self.config.load()?;
         let _log = logging::start(config.log);
+        let stopped = CancellationToken::new();
+        let (runtime, daemon) = (config.runtime.clone(), Client::new(&config.cache_dir));
+        let unpacking =
+            config.unpack.map(|unpack| nearpull_unpack::run(unpack, runtime, daemon, stopped.clone()));
         let settings = agent::Settings {
             cache_dir: config.cache_dir,
             runtime: config.runtime,
@@ -47,11 +54,15 @@ impl Agent {
                     Some(agent::OwnNode { cluster: self.cluster.connect().await?, name: name.to_string() })
                 }
                 None => {
-                    info!("no node name is set, so the agent only keeps the mirror config in place");
+                    info!("no node name is set, so the agent does not use the API server");
                     None
                 }
             };
-            Ok(agent::run(settings, node, stop).await?)
+            let agent = async {
+                let _stop_unpacking = stopped.drop_guard();
+                agent::run(settings, node, stop).await
+            };
+            Ok(tokio::join!(agent, OptionFuture::from(unpacking)).0?)
         })
     }
 }

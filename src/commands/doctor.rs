@@ -6,6 +6,7 @@ mod pull;
 mod registry;
 mod runtime;
 mod step_aside;
+mod unpack;
 
 use std::{
     io::{self, Write},
@@ -111,6 +112,7 @@ async fn examine(config: &Config, image: Option<&ImageRef>) -> Vec<Finding> {
     let status = daemon.as_ref().map(|daemon| &daemon.status);
     findings.extend(disk::examine(config, status).await);
     findings.extend(runtime::examine(config, daemon.as_ref()).await);
+    findings.extend(unpack::examine(config, status));
     findings.extend(registry::examine(config, daemon.as_ref(), image).await);
     findings.extend(status.into_iter().flat_map(daemon::of_cluster));
     findings

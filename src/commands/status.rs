@@ -1,3 +1,5 @@
+mod unpacking;
+
 use std::{
     io::{self, Write},
     time::Duration,
@@ -51,6 +53,7 @@ impl Status {
                 ["PINNED, BUT NOT STORED WHOLE"],
                 status.disk.incomplete_pins.iter().map(|it| [it.to_string()]),
             ),
+            section(unpacking::HEADER, status.unpacking.iter().flat_map(unpacking::rows)),
             section(["NOT WARM", "STATE"], status.agent.iter().flat_map(image_rows)),
             section(["PEER NOT IN USE", "WHY"], status.peers.iter().flat_map(peer_rows)),
             section(
@@ -91,6 +94,7 @@ fn summary(status: &nearpull_admin::Status) -> Table<2> {
         ("Faults", faults(traffic, &status.disk)),
         ("Disk", Some(disk(&status.disk))),
         ("Peers", status.peers.as_ref().map(peers)),
+        ("Unpacking", status.unpacking.as_ref().map(unpacking::summary)),
         ("Warm lists", status.agent.as_ref().map(warm_lists)),
     ];
     lines.into_iter().filter_map(|(name, text)| Some([name.into(), text?])).collect()

@@ -12,6 +12,7 @@ mod doctor;
 mod eviction;
 mod first_release;
 mod handover;
+mod holds;
 mod hosts_files;
 mod lifecycle;
 mod limits;

@@ -12,6 +12,7 @@ mod mirror;
 mod monitoring;
 mod private;
 mod pulls;
+mod unpacking;
 mod watchdog;
 
 use nearpull_testkit::{

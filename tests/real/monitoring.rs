@@ -8,17 +8,17 @@ use std::{
 
 use nearpull_testkit::{
     Authority, Call, Daemon, Fault, Finish, Image, KIB, Port, Process, Registry, When, eventually,
-    real::Sandbox,
+    real::{CriNode, Release, Sandbox},
 };
 use serde_json::{Value, json};
 
-use crate::{APP, HOST, nearpull};
+use crate::{APP, HOST, IMAGE, NOWHERE, nearpull};
 
 const ALERTS: &str = "config/helm/nearpull/monitoring/alerts.yaml";
 const DASHBOARD: &str = include_str!("../../config/helm/nearpull/monitoring/dashboard.json");
 const MANUAL: &str = include_str!("../../docs/operating.md");
 
-/// A daemon with every metric that there is: it has an agent, a peer, and a registry with a quota.
+/// A daemon with every metric that there is: it has an agent that unpacks, a peer, and a registry with a quota.
 struct Node {
     daemon: Daemon,
     image: Image,
@@ -26,8 +26,8 @@ struct Node {
 }
 
 impl Node {
-    fn start(_: &Sandbox) -> Self {
-        let (registry, image) = (Registry::start(), Image::new(&[64 * KIB]));
+    fn start(sandbox: &Sandbox) -> Self {
+        let (registry, image) = (Registry::start(), Image::unpackable(&[64 * KIB]));
         registry.push(APP, "v1", &image);
         let quota = |_: &_, reply: nearpull_testkit::Reply| {
             reply.header("ratelimit-limit", 100).header("ratelimit-remaining", 76)
@@ -36,7 +36,7 @@ impl Node {
 
         let (authority, peer) = (Authority::generate(), Port::reserve());
         let identity = authority.issue("nearpull-peer");
-        let setup = (nearpull(&registry.url()).listen(&["127.0.0.1:7439"]).set("runtime.kind", "external"))
+        let setup = (nearpull(&registry.url()).listen(&["127.0.0.1:7439"]))
             .set("metrics.listen", "127.0.0.1:7442")
             .set("peers.listen", "127.0.0.1:7440")
             .set("peers.members", [peer.address().to_string()])
@@ -46,10 +46,14 @@ impl Node {
         {
             setup.write(&format!("peer/{name}"), fs::read(file).unwrap());
         }
-        let mut agent = setup.program();
-        agent.arg("agent").arg("--config").arg(setup.config_file()).arg("--cache-dir").arg(setup.cache_dir());
-        let node =
-            Self { daemon: setup.start(), image, _others: (registry, Process::spawn(&mut agent), peer) };
+        let runtime = CriNode::start(sandbox, Release::V1_6, &std::env::temp_dir(), "");
+        let setup = runtime.with_unpacking(setup).set("unpack.min_free", "1MiB");
+        let (daemon, agent) = (setup.start(), setup.start_agent());
+        runtime.route(HOST, Some(daemon.address()), NOWHERE);
+        let node = Self { daemon, image, _others: (registry, agent, peer) };
+        eventually("the agent unpacks", || node.metrics().contains("nearpull_unpack_active 1"));
+        runtime.pull(IMAGE).unwrap();
+        eventually("it is counted", || node.metrics().contains("nearpull_unpack_images_total 1"));
         node.pull();
         eventually("the agent reports", || node.metrics().contains("nearpull_runtime_configured 1"));
         node

@@ -30,6 +30,22 @@ runtime:
   # Registries that never go through nearpull, such as the one that holds the CNI's images.
   direct: []
 
+# Unpack images while they download (docs/unpacking.md). The agent gets containerd's socket and snapshots, which
+# makes it root on the node. It has no effect with CRI-O.
+unpack:
+  enabled: false
+  # containerd's socket. Defaults to warm.runtimeSocket, and else to containerd's own default.
+  socket: ""
+  # The overlayfs snapshotter's folder, exactly as containerd spells it.
+  snapshotDir: /var/lib/containerd/io.containerd.snapshotter.v1.overlayfs
+  # Threads for all layers together. 0 chooses by the number of cores.
+  threads: 0
+  # Unpacking stops before it leaves that disk with less.
+  minFree: 5%
+  # In place of agentResources. On a busy node the CPU request decides how fast images are unpacked.
+  resources:
+    requests: {cpu: 250m, memory: 64Mi}
+
 warm:
   # Images to keep on every node. Other warm lists are ConfigMaps labelled nearpull/warm=true.
   images: []

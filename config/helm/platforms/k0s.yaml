@@ -3,3 +3,5 @@ runtime:
   readOnlyPaths: [/etc/k0s, /run/k0s]
 warm:
   runtimeSocket: /run/k0s/containerd.sock
+unpack:
+  snapshotDir: /var/lib/k0s/containerd/io.containerd.snapshotter.v1.overlayfs

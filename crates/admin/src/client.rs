@@ -1,5 +1,7 @@
 //! The client. Each call has a deadline and a connection of its own, so it reaches whichever daemon is current.
 
+mod unpacking;
+
 use std::{
     io,
     net::SocketAddr,
@@ -20,6 +22,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::unpacking::Pulls;
 use crate::{CachedImage, Status, route, socket_path, wire::*};
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -77,7 +80,7 @@ impl Client {
 
     pub async fn warm(&self, request: &WarmRequest) -> Result<Warming, Error> {
         let answer = within(DEADLINE, self.send(Method::POST, route::WARM, encode(request)?)).await?;
-        Ok(Warming { answer, buffer: BytesMut::new() })
+        Ok(Warming(Lines::new(answer)))
     }
 
     pub async fn pins(&self) -> Result<Vec<Pin>, Error> {
@@ -120,11 +123,13 @@ impl Client {
         within(DEADLINE, async { self.send(method, route, body).await?.bytes().await }).await
     }
 
+    async fn connect(&self) -> Result<UnixStream, Error> {
+        let stream = UnixStream::connect(&self.socket).await;
+        stream.map_err(|cause| Error::Connect { address: self.socket.display().to_string(), cause })
+    }
+
     async fn send(&self, method: Method, route: &str, body: Bytes) -> Result<Answer, Error> {
-        let stream = UnixStream::connect(&self.socket)
-            .await
-            .map_err(|cause| Error::Connect { address: self.socket.display().to_string(), cause })?;
-        let answer = exchange(stream, method, route, body).await?;
+        let answer = exchange(self.connect().await?, method, route, body).await?;
         let status = answer.response.status();
         if status.is_success() {
             return Ok(answer);
@@ -149,24 +154,33 @@ pub async fn probe(address: SocketAddr) -> Result<(), Error> {
 }
 
 /// A running warm. Dropping it hangs up.
-pub struct Warming {
-    answer: Answer,
-    buffer: BytesMut,
-}
+pub struct Warming(Lines);
 
 impl Warming {
     /// Follows the warm to its end. It may take any time, but a daemon that falls silent is an error.
     pub async fn finish(mut self, mut on_progress: impl FnMut(Progress)) -> Result<Warmed, Error> {
         loop {
-            match decode(&within(DEADLINE, self.line()).await?)? {
+            match decode(&within(DEADLINE, self.0.next()).await?)? {
                 WarmEvent::Progress(progress) => on_progress(progress),
                 WarmEvent::Done(warmed) => return Ok(warmed),
                 WarmEvent::Failed(failure) => return Err(failure.into()),
             }
         }
     }
+}
 
-    async fn line(&mut self) -> Result<BytesMut, Error> {
+/// An answer that comes a line at a time.
+struct Lines {
+    answer: Answer,
+    buffer: BytesMut,
+}
+
+impl Lines {
+    fn new(answer: Answer) -> Self {
+        Self { answer, buffer: BytesMut::new() }
+    }
+
+    async fn next(&mut self) -> Result<BytesMut, Error> {
         loop {
             if let Some(end) = self.buffer.iter().position(|&byte| byte == b'\n') {
                 return Ok(self.buffer.split_to(end + 1));
@@ -175,7 +189,7 @@ impl Warming {
                 return Err(Error::Protocol("an endless line".into()));
             }
             let frame = self.answer.response.frame().await;
-            let frame = frame.ok_or_else(|| broken("it ended before the image was warm"))?.map_err(broken)?;
+            let frame = frame.ok_or_else(|| broken("its answer ended early"))?.map_err(broken)?;
             self.buffer.extend_from_slice(&frame.into_data().unwrap_or_default());
         }
     }

@@ -6,12 +6,14 @@
 mod client;
 pub mod route;
 mod status;
+mod unpacking;
 mod wire;
 
 use std::path::{Path, PathBuf};
 
-pub use client::{Client, Error, Warming, probe};
+pub use client::{Client, Error, Pulls, Warming, probe};
 pub use status::*;
+pub use unpacking::*;
 pub use wire::*;
 
 /// Where the daemon that uses `cache_dir` listens.

@@ -43,3 +43,27 @@ pub const BYPASS: &str = "/v1/bypass";
 
 /// `PUT` [`AgentReport`](crate::AgentReport). Kept in memory, for `status` and the metrics.
 pub const AGENT: &str = "/v1/agent";
+
+/// `GET` → one [`PullEvent`](crate::PullEvent) a line, at least every few seconds.
+///
+/// While this is open, each pull on loopback is held at its config and announced here. One agent may watch at a
+/// time. When it hangs up, or lets a hold run out, every hold ends.
+pub const PULLS: &str = "/v1/pulls";
+
+/// `PUT` [`HoldId`](crate::HoldId). Confirms that the client is the runtime, and holds its pull for another
+/// [`RENEWAL`](crate::RENEWAL).
+///
+/// Like the next two, it fails with `not_found` once the hold has ended, and with `invalid` at another daemon.
+pub const RENEW: &str = "/v1/pulls/renew";
+
+/// `PUT` [`HoldId`](crate::HoldId). Lets the pull go on.
+pub const RELEASE: &str = "/v1/pulls/release";
+
+/// `POST` [`LayerRequest`](crate::LayerRequest) → the layer's bytes, read with the held client's own authorization.
+pub const LAYER: &str = "/v1/pulls/layer";
+
+/// `PUT` [`UnpackReadiness`](crate::UnpackReadiness). Kept in memory, for `status` and `doctor`.
+pub const UNPACK_READINESS: &str = "/v1/unpacking/readiness";
+
+/// `PUT` [`UnpackRecord`](crate::UnpackRecord). Counted in memory, for `status` and the metrics.
+pub const UNPACKED: &str = "/v1/unpacking/record";

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use nearpull_oci::{Digest, ImageRef, Name, Registry};
 use serde::{Deserialize, Serialize};
 
-use crate::{AgentReport, Owner};
+use crate::{AgentReport, Owner, Unpacking};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,6 +29,8 @@ pub struct Status {
     pub fills: Vec<Fill>,
     pub peers: Option<Peers>,
     pub agent: Option<AgentReport>,
+    /// Absent until an agent that unpacks has reported.
+    pub unpacking: Option<Unpacking>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 //! call means.
 
 mod status;
+mod unpacking;
 mod warm;
 
 use std::{
@@ -85,6 +86,18 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::PUT, route::AGENT) => {
             let report = read(body).await?;
             *state.agent.lock() = Some(report);
+            Ok(done())
+        }
+        (Method::GET, route::PULLS) => unpacking::watch(state),
+        (Method::PUT, route::RENEW) => unpacking::renew(state, &read(body).await?),
+        (Method::PUT, route::RELEASE) => unpacking::release(state, &read(body).await?),
+        (Method::POST, route::LAYER) => unpacking::layer(state, read(body).await?).await,
+        (Method::PUT, route::UNPACK_READINESS) => {
+            state.unpack_history.set_readiness(read(body).await?);
+            Ok(done())
+        }
+        (Method::PUT, route::UNPACKED) => {
+            state.unpack_history.add(read(body).await?);
             Ok(done())
         }
         (method, path) => Err(invalid(format_args!("this daemon has no call {method} {path}"))),

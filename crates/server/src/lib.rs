@@ -11,6 +11,7 @@ mod connection;
 mod content;
 mod failure;
 mod handover;
+mod hold;
 mod listeners;
 mod metrics;
 mod peer;
@@ -21,6 +22,7 @@ mod run_dir;
 mod server;
 mod socket;
 mod state;
+mod unpack_history;
 mod watchdog;
 
 pub use listeners::{BindError, Listeners, Role};

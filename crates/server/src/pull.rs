@@ -18,7 +18,7 @@ use tracing::{debug, info, warn};
 use crate::{
     body::{self, JSON, Response, respond, set, whole},
     content::{blob_headers, blob_response, manifest_response, range_of},
-    failure,
+    failure, hold,
     metrics::Refusal,
     socket::Files,
     state::State,
@@ -89,6 +89,11 @@ impl Pull<'_> {
         }
         if let Some(response) = self.turn_away().await {
             return response;
+        }
+        if let Resource::Blob(digest) = &self.resource
+            && let Some(rest) = hold::resume(self.state, &self.caller, &self.name, digest, self.request).await
+        {
+            return rest;
         }
         let (outcome, mut response) = match self.look_up().await {
             Ok((outcome, response)) => {
@@ -206,11 +211,19 @@ impl Pull<'_> {
                     0,
                     if is_get { answer.size } else { 0 },
                 );
+                self.state.holds.note_manifest(caller, name, answer.manifest.as_ref());
                 Ok((answer.outcome, manifest_response(&answer)))
             }
             Resource::Blob(digest) if is_get => {
                 let answer = cache.blob(caller, name, digest, range_of(self.request)).await?;
-                Ok((answer.outcome, self.blob(digest, answer)))
+                let outcome = answer.outcome;
+                Ok((
+                    outcome,
+                    match self.state.holds.manifest_of(caller, name, digest, answer.size) {
+                        Some(manifest) => hold::begin(self.state, caller, name, digest, manifest, answer),
+                        None => self.blob(digest, answer),
+                    },
+                ))
             }
             Resource::Blob(digest) => {
                 let (outcome, size) = cache.blob_size(caller, name, digest).await?;

@@ -89,6 +89,8 @@ fn new_state(listeners: &Listeners, settings: Settings, cache: Arc<Cache>) -> St
         bypass: Default::default(),
         last_request: Default::default(),
         agent: Default::default(),
+        holds: Default::default(),
+        unpack_history: Default::default(),
         uploads: Default::default(),
         uploaded: Default::default(),
         metrics: Metrics::new(),

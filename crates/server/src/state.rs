@@ -15,7 +15,10 @@ use nearpull_oci::{Naming, Registry, RegistryPattern};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{Role, metrics::Metrics, peer::Uploads, quiet::Quiet, watchdog::Pulse};
+use crate::{
+    Role, hold::Holds, metrics::Metrics, peer::Uploads, quiet::Quiet, unpack_history::UnpackHistory,
+    watchdog::Pulse,
+};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -64,6 +67,8 @@ pub struct State {
     /// In seconds since the Unix epoch, or 0.
     pub last_request: AtomicU64,
     pub agent: Mutex<Option<AgentReport>>,
+    pub holds: Holds,
+    pub unpack_history: UnpackHistory,
     pub uploads: Uploads,
     /// Bytes of blobs sent to peers.
     pub uploaded: AtomicU64,

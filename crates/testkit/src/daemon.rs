@@ -130,6 +130,13 @@ impl Setup {
         self.start_as(&mut self.command())
     }
 
+    /// Runs `nearpull agent` with the same configuration and cache.
+    pub fn start_agent(&self) -> Process {
+        let mut command = self.program();
+        command.arg("agent").arg("--config").arg(self.config_file()).arg("--cache-dir").arg(&self.cache_dir);
+        Process::spawn(&mut command)
+    }
+
     /// Runs `command` in place of the usual one, and waits until it listens.
     #[track_caller]
     pub fn start_as(&self, command: &mut Command) -> Daemon {

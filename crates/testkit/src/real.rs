@@ -1,11 +1,15 @@
 //! Other people's programs, run as root inside a [`Sandbox`]. A missing program is a failure.
 
 mod containerd;
+mod cri;
+mod cri_node;
 mod distribution;
 mod sandbox;
 mod skopeo;
 
 pub use containerd::Containerd;
+pub use cri::CriCall;
+pub use cri_node::{CriNode, Release};
 pub use distribution::Distribution;
 pub use sandbox::{Disk, Sandbox, run};
 pub use skopeo::Skopeo;

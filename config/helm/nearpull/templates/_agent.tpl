@@ -20,6 +20,7 @@ peers:
   tls_dir: /etc/nearpull/peer
   private: {{ .Values.peers.private }}
 {{- end }}
+{{- include "nearpull.unpackSettings" . }}
 {{- end }}
 
 {{- define "nearpull.runtimeSocket" -}}
@@ -38,9 +39,9 @@ peers:
     exec: {command: [/nearpull, agent, --check, --heartbeat=/run/agent/heartbeat]}
     periodSeconds: 30
     timeoutSeconds: 10
-  resources: {{ toJson .Values.agentResources }}
+  resources: {{ (include "nearpull.unpack" . | fromYaml).resources | default .Values.agentResources | toJson }}
   {{- /* To enter the daemon's folder, and to keep the owner of a file that it edits. */}}
-  {{- include "nearpull.root" (list "CHOWN" "DAC_OVERRIDE") | nindent 2 }}
+  {{- include "nearpull.root" (concat (list "CHOWN" "DAC_OVERRIDE") (include "nearpull.unpackCapabilities" . | fromYamlArray)) | nindent 2 }}
   volumeMounts:
     {{- include "nearpull.configMount" . | nindent 4 }}
     {{- include "nearpull.hostMounts" . | nindent 4 }}
@@ -49,6 +50,9 @@ peers:
     - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
     {{- if .Values.warm.runtime }}
     - {name: runtime, mountPath: /run/runtime, readOnly: true}
+    {{- end }}
+    {{- with include "nearpull.unpackMounts" . }}
+    {{- nindent 4 . }}
     {{- end }}
 {{- end }}
 
@@ -66,4 +70,5 @@ peers:
 - name: runtime
   hostPath: {path: {{ include "nearpull.runtimeSocket" . | dir | quote }}}
 {{- end }}
+{{- include "nearpull.unpackVolumes" . }}
 {{- end }}

@@ -32,7 +32,8 @@ nearpull/config: |
 
 {{- define "nearpull.settings" -}}
 {{- $hasHostsDir := or (eq .Values.runtime.kind "containerd") (and (eq .Values.runtime.kind "external") .Values.runtime.readHostsDir) -}}
-{{- $mounted := append (include "nearpull.readOnlyPaths" . | fromJsonArray) (include "nearpull.writablePath" .) | compact -}}
+{{- $mounted := append (include "nearpull.readOnlyPaths" . | fromJsonArray) (include "nearpull.writablePath" .) -}}
+{{- $mounted = append $mounted (include "nearpull.unpack" . | fromYaml).snapshotDir | compact -}}
 listen: ["127.0.0.1:{{ .Values.port }}", "[::1]:{{ .Values.port }}"]
 cache:
   dir: /var/lib/nearpull

@@ -38,6 +38,7 @@ pub async fn status(state: &State) -> Status {
         fills: state.cache.running_fills().into_iter().map(fill).collect(),
         peers: peers(state),
         agent: hello.agent,
+        unpacking: state.unpack_history.status(&state.holds),
     }
 }
 

@@ -1,5 +1,7 @@
 //! `/metrics`, read afresh from each figure's owner.
 
+mod unpacking;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::StatusCode;
@@ -53,6 +55,7 @@ pub fn page(state: &State) -> Response {
     add_disk(&mut page, state);
     add_node(&mut page, state);
     add_peers(&mut page, state);
+    unpacking::add(&mut page, state);
     let mut text = String::new();
     let _ = prometheus_text::encode(&mut text, &page.0);
     respond(StatusCode::OK, prometheus_text::CONTENT_TYPE, whole(text))

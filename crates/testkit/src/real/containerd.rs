@@ -53,12 +53,7 @@ impl Containerd {
 
     /// Writes the `hosts.toml` of `name`: the mirror, if any, and then the server.
     pub fn route(&self, name: &str, mirror: Option<SocketAddr>, server: &str) {
-        let host = |url: &str| format!("[host.'{url}']\ncapabilities = ['pull', 'resolve']\n");
-        // Before 2.0, a file with only `server` is ignored.
-        let first = mirror.map_or(host(server), |mirror| host(&format!("http://{mirror}")));
-        let folder = self.dir.path().join("certs.d").join(name);
-        fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join("hosts.toml"), format!("server = '{server}'\n{first}")).unwrap();
+        write_hosts(self.dir.path(), name, mirror, server);
     }
 
     /// Downloads, verifies and unpacks. The error is what `ctr` said.
@@ -109,4 +104,13 @@ impl Containerd {
 fn programs_of(suite: &str) -> PathBuf {
     let prefix = std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into());
     Path::new(&prefix).join("containerd").join(suite).join("usr/bin")
+}
+
+pub(super) fn write_hosts(dir: &Path, name: &str, mirror: Option<SocketAddr>, server: &str) {
+    let host = |url: &str| format!("[host.'{url}']\ncapabilities = ['pull', 'resolve']\n");
+    // Before 2.0, a file with only `server` is ignored.
+    let first = mirror.map_or(host(server), |mirror| host(&format!("http://{mirror}")));
+    let folder = dir.join("certs.d").join(name);
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("hosts.toml"), format!("server = '{server}'\n{first}")).unwrap();
 }

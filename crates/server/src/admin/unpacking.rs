@@ -1,0 +1,69 @@
+//! The agent's calls about held pulls.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use futures_util::stream;
+use http::StatusCode;
+use nearpull_admin::{Failure, FailureKind, HoldId, LayerRequest, PROGRESS_INTERVAL, PullEvent};
+use nearpull_cache::Error;
+
+use super::{done, invalid, unavailable};
+use crate::{
+    body::{Response, respond, streamed},
+    content::blob_response,
+    hold::Hold,
+    state::State,
+};
+
+/// The watch lives in its response, so it ends when the agent hangs up.
+pub fn watch(state: &State) -> Result<Response, Failure> {
+    let watch = state.holds.watch(&state.draining).ok_or_else(|| unavailable("another agent is watching"))?;
+    let lines = stream::unfold(watch, |mut watch| async {
+        let event = tokio::select! {
+            biased;
+            () = watch.gone.cancelled() => return None,
+            pull = watch.pulls.recv() => PullEvent::Held(pull?),
+            () = tokio::time::sleep(3 * PROGRESS_INTERVAL) => PullEvent::Idle,
+        };
+        Some((serde_json::to_string(&event).map(|line| (line + "\n").into()).map_err(Error::broken), watch))
+    });
+    Ok(respond(StatusCode::OK, "application/x-ndjson", streamed(lines)))
+}
+
+pub fn renew(state: &State, id: &HoldId) -> Result<Response, Failure> {
+    let hold = find(state, id)?;
+    let cause = if state.bypass.load(Relaxed) {
+        "the off switch is on"
+    } else if hold.is_abandoned() {
+        "the runtime has not asked for the rest of the config"
+    } else {
+        hold.renew();
+        return Ok(done());
+    };
+    hold.release();
+    Err(Failure { kind: FailureKind::NotFound, message: cause.into() })
+}
+
+pub fn release(state: &State, id: &HoldId) -> Result<Response, Failure> {
+    find(state, id)?.release();
+    Ok(done())
+}
+
+pub async fn layer(state: &State, LayerRequest { id, digest }: LayerRequest) -> Result<Response, Failure> {
+    let hold = find(state, &id)?;
+    if !hold.manifest.contents().layers.iter().any(|layer| layer.digest == digest) {
+        return Err(invalid(format_args!("{digest} is not a layer of the image that is being pulled")));
+    }
+    let answer = state.cache.blob(&hold.caller(), &hold.name, &digest, None).await.map_err(unavailable)?;
+    let (outcome, counters) = (answer.outcome, state.cache.stats().of(&hold.name.registry));
+    counters.add_served(outcome, 1, 0);
+    Ok(blob_response(&digest, answer, None, move |length| counters.add_served(outcome, 0, length as u64)))
+}
+
+fn find(state: &State, id: &HoldId) -> Result<Arc<Hold>, Failure> {
+    if id.instance != state.instance {
+        return Err(invalid("another daemon has taken over"));
+    }
+    let ended = || Failure { kind: FailureKind::NotFound, message: "the pull is no longer waiting".into() };
+    state.holds.get(id.number).ok_or_else(ended)
+}

@@ -1,0 +1,267 @@
+//! Holding a pull at its config, so that the agent can unpack the layers before the client asks for them.
+//!
+//! - Nothing is held unless an agent is watching, and then only for clients on loopback.
+//! - A hold lasts only while the agent keeps renewing it. However it ends, the client gets the rest of the config
+//!   and goes on with its pull.
+//! - The agent reads only the held manifest's layers, and only as the client that is pulling them.
+
+mod response;
+
+use std::{
+    collections::BTreeMap,
+    num::NonZeroUsize,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use lru::LruCache;
+use nearpull_admin::{DeclineReason, FIRST_RENEWAL, HeldPull, HoldId, RENEWAL, UnpackRecord};
+use nearpull_cache::{Caller, Origin};
+use nearpull_oci::{Digest, Manifest, Name};
+use parking_lot::Mutex;
+pub use response::{begin, resume};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::warn;
+
+use crate::state::State;
+
+const MOST_HOLDS: usize = 32;
+const MANIFESTS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+/// Both are far above any real image's, and bound what is kept in memory.
+const LARGEST_MANIFEST: usize = 128 << 10;
+const LARGEST_CONFIG: u64 = 1 << 20;
+/// For this long after a request for a manifest, its pull may be waiting for one of the runtime's download slots.
+const PULL_STARTING: Duration = Duration::from_secs(10);
+/// After a cut, the runtime may have to wait behind other pulls for a download slot.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
+
+pub struct Holds(Mutex<Table>);
+
+struct Table {
+    watcher: Option<Watcher>,
+    /// The manifests that were read lately, by the digest of their config.
+    manifests: LruCache<(Name, Digest), Arc<Manifest>>,
+    last_manifest_request: Option<Instant>,
+    held: BTreeMap<u64, Arc<Hold>>,
+    next_number: u64,
+}
+
+#[derive(Clone)]
+struct Watcher {
+    pulls: mpsc::Sender<HeldPull>,
+    gone: CancellationToken,
+}
+
+/// The agent's end of a watch. Dropping it ends every hold.
+pub struct Watch {
+    pub pulls: mpsc::Receiver<HeldPull>,
+    pub gone: CancellationToken,
+    _on_drop: DropGuard,
+}
+
+pub struct Hold {
+    pub name: Name,
+    pub manifest: Arc<Manifest>,
+    config_digest: Digest,
+    config: Bytes,
+    started: Instant,
+    client: Mutex<Client>,
+    /// When the agent last renewed it. The first renewal says that the client is the runtime.
+    renewed: watch::Sender<Option<Instant>>,
+    ended: CancellationToken,
+}
+
+struct Client {
+    caller: Caller,
+    /// How much of the config it has been sent.
+    offset: usize,
+    /// When its last response was cut, or the first began.
+    last_cut: Instant,
+}
+
+impl Default for Holds {
+    fn default() -> Self {
+        Self(Mutex::new(Table {
+            watcher: None,
+            manifests: LruCache::new(MANIFESTS),
+            last_manifest_request: None,
+            held: BTreeMap::new(),
+            next_number: 0,
+        }))
+    }
+}
+
+impl Table {
+    fn watcher(&self) -> Option<&Watcher> {
+        self.watcher.as_ref().filter(|watcher| !watcher.gone.is_cancelled())
+    }
+
+    fn find(&self, name: &Name, config: &Digest) -> Option<&Arc<Hold>> {
+        let mut running = self.held.values().filter(|hold| !hold.ended.is_cancelled());
+        running.find(|hold| hold.config_digest == *config && hold.name == *name)
+    }
+}
+
+impl Holds {
+    /// Returns nothing while another agent is watching.
+    pub fn watch(&self, draining: &CancellationToken) -> Option<Watch> {
+        let mut table = self.0.lock();
+        if table.watcher().is_some() {
+            return None;
+        }
+        let ((sender, pulls), gone) = (mpsc::channel(MOST_HOLDS), draining.child_token());
+        table.watcher = Some(Watcher { pulls: sender, gone: gone.clone() });
+        Some(Watch { pulls, _on_drop: gone.clone().drop_guard(), gone })
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.0.lock().watcher().is_some()
+    }
+
+    pub fn get(&self, number: u64) -> Option<Arc<Hold>> {
+        self.0.lock().held.get(&number).filter(|hold| !hold.ended.is_cancelled()).cloned()
+    }
+
+    pub fn images(&self) -> Vec<Name> {
+        self.0.lock().held.values().map(|hold| hold.name.clone()).collect()
+    }
+
+    /// Hears of every request for a manifest that was answered. A HEAD may come without the manifest.
+    pub fn note_manifest(&self, caller: &Caller, name: &Name, manifest: Option<&Arc<Manifest>>) {
+        let mut table = self.0.lock();
+        if caller.origin != Origin::Node || table.watcher().is_none() {
+            return;
+        }
+        table.last_manifest_request = Some(Instant::now());
+        if let Some(manifest) = manifest.filter(|it| it.bytes().len() <= LARGEST_MANIFEST)
+            && let Some(config) = manifest.contents().config.as_ref()
+            && !manifest.contents().layers.is_empty()
+        {
+            table.manifests.put((name.clone(), config.digest.clone()), manifest.clone());
+        }
+    }
+
+    /// The manifest whose config this blob is, if a request for it may be held.
+    pub fn manifest_of(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        blob: &Digest,
+        size: Option<u64>,
+    ) -> Option<Arc<Manifest>> {
+        let mut table = self.0.lock();
+        let may_hold = caller.origin == Origin::Node && size? <= LARGEST_CONFIG && table.watcher().is_some();
+        may_hold.then(|| table.manifests.get(&(name.clone(), blob.clone())).cloned())?
+    }
+
+    /// Whether another pull may be in need of the download slot that `hold` takes up.
+    fn is_in_the_way(&self, hold: &Hold) -> bool {
+        let table = self.0.lock();
+        let is_starting = |time: Instant| time > hold.started && time.elapsed() < PULL_STARTING;
+        table.held.len() > 1 || table.last_manifest_request.is_some_and(is_starting)
+    }
+}
+
+impl Hold {
+    pub fn caller(&self) -> Caller {
+        self.client.lock().caller.clone()
+    }
+
+    /// Whether the client has failed to come back for the rest of the config.
+    pub fn is_abandoned(&self) -> bool {
+        self.client.lock().last_cut.elapsed() > LONGEST_ABSENCE
+    }
+
+    pub fn renew(&self) {
+        self.renewed.send_replace(Some(Instant::now()));
+    }
+
+    pub fn release(&self) {
+        self.ended.cancel();
+    }
+
+    /// Returns once the agent has let the hold run out.
+    async fn expired(&self) {
+        let mut renewed = self.renewed.subscribe();
+        loop {
+            let end = renewed.borrow_and_update().map_or(self.started + FIRST_RENEWAL, |time| time + RENEWAL);
+            tokio::select! {
+                () = sleep_until(end) => return,
+                _ = renewed.changed() => {}
+            }
+        }
+    }
+}
+
+/// Tells the agent of a pull. Returns nothing if the pull is not to be held after all.
+fn offer(
+    state: &Arc<State>,
+    caller: Caller,
+    name: Name,
+    manifest: Arc<Manifest>,
+    config: Bytes,
+) -> Option<Arc<Hold>> {
+    let config_digest = manifest.contents().config.as_ref()?.digest.clone();
+    let text = |bytes: &[u8]| str::from_utf8(bytes).ok().map(String::from);
+    let (manifest_text, config_text) = (text(manifest.bytes())?, text(&config)?);
+
+    let mut table = state.holds.0.lock();
+    let is_full = table.held.len() >= MOST_HOLDS;
+    if is_full || state.bypass.load(Relaxed) || table.find(&name, &config_digest).is_some() {
+        return None;
+    }
+    let (watcher, number) = (table.watcher()?.clone(), table.next_number);
+    let pull = HeldPull {
+        id: HoldId { instance: state.instance.clone(), number },
+        name: name.clone(),
+        manifest_digest: manifest.digest().clone(),
+        manifest: manifest_text,
+        config: config_text,
+    };
+    watcher.pulls.try_send(pull).ok()?;
+    let hold = Arc::new(Hold {
+        name,
+        manifest,
+        config_digest,
+        config,
+        started: Instant::now(),
+        client: Mutex::new(Client { caller, offset: 0, last_cut: Instant::now() }),
+        renewed: watch::Sender::new(None),
+        ended: CancellationToken::new(),
+    });
+    table.next_number += 1;
+    table.held.insert(number, hold.clone());
+    tokio::spawn(supervise(state.clone(), number, hold.clone(), watcher.gone));
+    Some(hold)
+}
+
+/// Ends the hold if the agent does not.
+async fn supervise(state: Arc<State>, number: u64, hold: Arc<Hold>, watcher_gone: CancellationToken) {
+    let fault = tokio::select! {
+        biased;
+        () = hold.ended.cancelled() => None,
+        () = watcher_gone.cancelled() => Some("the agent or the daemon stopped"),
+        () = hold.expired() => {
+            // No further pull waits for this agent until it has shown that it is alive by watching again.
+            watcher_gone.cancel();
+            Some("the agent stopped answering")
+        }
+    };
+    hold.release();
+    state.holds.0.lock().held.remove(&number);
+    if let Some(cause) = fault {
+        warn!(image = %hold.name, cause, "left the unpacking to the runtime");
+        state.unpack_history.add(UnpackRecord {
+            image: hold.name.clone(),
+            manifest: hold.manifest.digest().clone(),
+            seconds: hold.started.elapsed().as_secs_f64(),
+            work: Default::default(),
+            declined: Some(DeclineReason::Agent.because(cause)),
+        });
+    }
+}

@@ -1,0 +1,37 @@
+//! What the agent has unpacked, for `status` and the metrics.
+
+use nearpull_admin::{UnpackReadiness, UnpackRecord, Unpacking};
+use parking_lot::Mutex;
+
+use crate::hold::Holds;
+
+const RECENT: usize = 10;
+
+/// Empty until an agent that unpacks has reported.
+#[derive(Default)]
+pub struct UnpackHistory(Mutex<Option<Unpacking>>);
+
+impl UnpackHistory {
+    pub fn set_readiness(&self, readiness: UnpackReadiness) {
+        self.0.lock().get_or_insert_default().readiness = Some(readiness);
+    }
+
+    pub fn add(&self, record: UnpackRecord) {
+        let mut history = self.0.lock();
+        let history = history.get_or_insert_default();
+        match &record.declined {
+            Some(declined) => *history.declined.entry(declined.reason).or_default() += 1,
+            None => history.images += 1,
+        }
+        history.work.add(&record.work);
+        if history.recent.len() == RECENT {
+            history.recent.remove(0);
+        }
+        history.recent.push(record);
+    }
+
+    pub fn status(&self, holds: &Holds) -> Option<Unpacking> {
+        let history = self.0.lock().clone()?;
+        Some(Unpacking { active: holds.is_watched(), running: holds.images(), ..history })
+    }
+}

@@ -1,0 +1,189 @@
+//! One pull that the daemon holds: confirm it with containerd, unpack its image, release it, and clean up.
+
+use std::{os::fd::OwnedFd, time::Duration};
+
+use nearpull_admin::{Client, DeclineReason, Declined, FIRST_RENEWAL, FailureKind, HeldPull, UnpackRecord};
+use nearpull_oci::Digest;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, info, warn};
+
+use crate::{
+    containerd::{Containerd, SNAPSHOTTER},
+    image::Image,
+    lease::{self, Lease},
+    unpacker::{Tally, Unpacker},
+};
+
+const CONFIRMATION_DEADLINE: Duration = FIRST_RENEWAL.saturating_sub(Duration::from_secs(1));
+const RENEW_EVERY: Duration = Duration::from_secs(1);
+/// The lease must outlast the unpacking.
+const LONGEST_HOLD: Duration = lease::LIFETIME.saturating_sub(Duration::from_secs(60 * 60));
+/// The daemon gives up on a registry sooner.
+const OPEN_DEADLINE: Duration = Duration::from_secs(120);
+/// How long a lease waits for containerd to take the snapshots over, usually and once the session has ended.
+const TAKEOVER: Duration = Duration::from_secs(30);
+const LAST_TAKEOVER: Duration = Duration::from_secs(1);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+pub struct Pull<'a> {
+    pub unpacker: &'a Unpacker,
+    pub daemon: &'a Client,
+    pub held: HeldPull,
+    /// Cancelled when the agent stops, or has lost the daemon that holds this pull.
+    pub session: CancellationToken,
+}
+
+impl Pull<'_> {
+    pub async fn run(self) {
+        let (start, tally) = (Instant::now(), Tally::default());
+        let late = |_| Err(DeclineReason::Runtime.because("containerd did not confirm the pull in time"));
+        let (containerd, image) =
+            match timeout(CONFIRMATION_DEADLINE, self.confirm()).await.unwrap_or_else(late) {
+                Ok(confirmed) => confirmed,
+                Err(declined) => return self.release(start, tally, Some(declined)).await,
+            };
+        let lease = self.unpacker.leases.reserve(&containerd);
+        let open = async |digest: &Digest| self.open(digest).await;
+        let declined = tokio::select! {
+            biased;
+            () = self.session.cancelled() => Some(DeclineReason::Agent.because("the agent or the daemon stopped")),
+            declined = self.keep_holding(&containerd, &image) => Some(declined),
+            result = self.unpacker.unpack(&containerd, &lease, &image, open, &tally) => result.err(),
+        };
+        let reason = declined.as_ref().map(|declined| declined.reason);
+        self.release(start, tally, declined).await;
+        self.clean_up(&containerd, &image, lease, reason).await;
+    }
+
+    /// Any process on the node can make a request on loopback. This one is the kubelet's pull only if containerd
+    /// has stored its manifest and is downloading its config.
+    async fn confirm(&self) -> Result<(Containerd, Image), Declined> {
+        let containerd = self.unpacker.connect().await?;
+        let other_client =
+            || DeclineReason::OtherClient.because("containerd is not pulling it for Kubernetes");
+        containerd.content_labels(&self.held.manifest_digest).await?.ok_or_else(other_client)?;
+        let image = Image::parse(&self.held.manifest, &self.held.config)?;
+        if !containerd.is_downloading_config(&image.config).await? {
+            return Err(other_client());
+        }
+        Ok((containerd, image))
+    }
+
+    async fn open(&self, digest: &Digest) -> Result<OwnedFd, Declined> {
+        match timeout(OPEN_DEADLINE, self.daemon.open_layer(&self.held.id, digest)).await {
+            Ok(opened) => opened.map_err(|error| self.of_daemon(error, DeclineReason::Download)),
+            Err(_) => Err(DeclineReason::Download.because("the daemon did not answer")),
+        }
+    }
+
+    /// Renews the hold for as long as containerd waits on it, and then says why it has ended.
+    async fn keep_holding(&self, containerd: &Containerd, image: &Image) -> Declined {
+        let renew = async {
+            loop {
+                if let Err(error) = self.daemon.renew_hold(&self.held.id).await {
+                    return self.of_daemon(error, DeclineReason::Agent);
+                }
+                sleep(RENEW_EVERY).await;
+            }
+        };
+        // The daemon is slow to notice a pull that ends between two of its responses.
+        let watch_containerd = async {
+            loop {
+                sleep(RENEW_EVERY).await;
+                match containerd.config_download_age(&image.config).await {
+                    Ok(Some(_)) => {}
+                    Ok(None) => return DeclineReason::Cancelled.because("the pull is no longer waiting"),
+                    Err(error) => return error.into(),
+                }
+            }
+        };
+        tokio::select! {
+            declined = renew => declined,
+            declined = watch_containerd => declined,
+            () = sleep(LONGEST_HOLD) => DeclineReason::Download.because("the image took too long to arrive"),
+        }
+    }
+
+    fn of_daemon(&self, error: nearpull_admin::Error, otherwise: DeclineReason) -> Declined {
+        match &error {
+            nearpull_admin::Error::Failed(failure) if failure.kind == FailureKind::NotFound => {
+                DeclineReason::Cancelled.because(error)
+            }
+            nearpull_admin::Error::Failed(failure) if failure.kind != FailureKind::Invalid => {
+                otherwise.because(error)
+            }
+            // The daemon that holds the pull is out of reach. Hanging up on it is the one way left to release the pull.
+            _ => {
+                self.session.cancel();
+                DeclineReason::Agent.because(error)
+            }
+        }
+    }
+
+    async fn release(&self, start: Instant, tally: Tally, declined: Option<Declined>) {
+        let record = UnpackRecord {
+            image: self.held.name.clone(),
+            manifest: self.held.manifest_digest.clone(),
+            seconds: start.elapsed().as_millis() as f64 / 1000.0,
+            work: tally.into_work(),
+            declined,
+        };
+        // When the session ends, the daemon releases and records its pulls by itself.
+        if !self.session.is_cancelled() {
+            if let Err(error) = self.daemon.release_hold(&self.held.id).await {
+                debug!(cause = %self.of_daemon(error, DeclineReason::Agent), "the hold had ended already");
+            }
+            if let Err(error) = self.daemon.report_unpacked(&record).await {
+                debug!(%error, "cannot report to the daemon");
+            }
+        }
+        log(&record);
+    }
+
+    /// Deletes the lease once containerd no longer needs it, and with it whatever was staged and not committed.
+    async fn clean_up(
+        &self,
+        containerd: &Containerd,
+        image: &Image,
+        lease: Lease,
+        reason: Option<DeclineReason>,
+    ) {
+        let reference = format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}");
+        let taken_over = async {
+            loop {
+                sleep(LOOK_EVERY).await;
+                match containerd.content_labels(&image.config).await {
+                    Ok(Some(labels)) if labels.contains_key(&reference) => return,
+                    Ok(_) => {}
+                    Err(_) => return,
+                }
+            }
+        };
+        // Layers of a pull that was given up must not stay within reach of other images. In any other pull
+        // containerd soon has its own hold on them, as the parents of the first layer that it unpacks.
+        let patience = if reason == Some(DeclineReason::Cancelled) { LAST_TAKEOVER } else { TAKEOVER };
+        let stopping = async {
+            self.session.cancelled().await;
+            sleep(LAST_TAKEOVER).await;
+        };
+        tokio::select! {
+            _ = timeout(patience, taken_over) => {}
+            () = stopping => {}
+        }
+        lease.delete().await;
+    }
+}
+
+fn log(UnpackRecord { image, manifest, seconds, work, declined }: &UnpackRecord) {
+    let (layers, reused_layers, stages) = (work.layers, work.reused_layers, work.stages_text());
+    let Some(Declined { reason, message }) = declined else {
+        let (files, bytes) = (work.files, work.bytes);
+        return info!(%image, %manifest, layers, reused_layers, files, bytes, seconds, stages, "unpacked an image");
+    };
+    let (cause, text) = (message, "left the unpacking to the runtime");
+    match reason {
+        DeclineReason::OtherClient => debug!(%image, %manifest, reason = reason.as_str(), cause, "{text}"),
+        _ => warn!(%image, %manifest, layers, seconds, reason = reason.as_str(), cause, "{text}"),
+    }
+}

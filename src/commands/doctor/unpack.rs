@@ -1,0 +1,49 @@
+//! Whether pulls are unpacked while they download.
+
+use nearpull_admin::{DeclineReason, Status, UnpackReadiness, Unpacking};
+use nearpull_node::Runtime;
+
+use super::{Check, Finding};
+use crate::{commands::table::count, config::Config};
+
+const UNPACK: Check = Check("unpack");
+
+pub fn examine(config: &Config, status: Option<&Status>) -> Vec<Finding> {
+    let start_agent = "run `nearpull agent` as root with this configuration, or read its log";
+    let unpacking = status.and_then(|status| status.unpacking.as_ref());
+    let finding = match unpacking.map(|it| (it, it.readiness.as_ref())) {
+        Some((unpacking, Some(UnpackReadiness::Ready { syncs }))) if unpacking.active => {
+            return of_working(unpacking, *syncs);
+        }
+        Some((_, Some(UnpackReadiness::Unable { problem, fix }))) => {
+            UNPACK.warn(format_args!("containerd unpacks every pull itself: {problem}"), fix)
+        }
+        _ if config.unpack.is_some() => UNPACK.warn("it is turned on, but no agent is doing it", start_agent),
+        _ if config.runtime.runtime == Runtime::Crio => UNPACK.note("it works only with containerd"),
+        _ => UNPACK.note(
+            "it is off, so containerd unpacks layers one by one, which is most of a pull's time; \
+             the chart's unpack.enabled=true or an [unpack] table turns it on",
+        ),
+    };
+    vec![finding]
+}
+
+fn of_working(unpacking: &Unpacking, syncs: bool) -> Vec<Finding> {
+    let syncs = if syncs { ", each layer synced to disk" } else { "" };
+    let working =
+        format!("pulls are unpacked as they download{syncs}; {} so far", count(unpacking.images, "image"));
+    // Pulls by other clients, and those that the kubelet gave up, say nothing about this node.
+    let mut own = unpacking.recent.iter().filter(|record| {
+        let reason = record.declined.as_ref().map(|declined| declined.reason);
+        !matches!(reason, Some(DeclineReason::OtherClient | DeclineReason::Cancelled))
+    });
+    let declined = own.next_back().and_then(|record| {
+        let message = format!(
+            "the last image, {}, was left to containerd: {}",
+            record.image,
+            record.declined.as_ref()?
+        );
+        Some(UNPACK.note(message))
+    });
+    [UNPACK.ok(working)].into_iter().chain(declined).collect()
+}

@@ -1,0 +1,24 @@
+//! The `[unpack]` section. Its presence turns unpacking on.
+
+use std::num::NonZeroUsize;
+
+use nearpull_layer::MAX_THREADS;
+use nearpull_store::Amount;
+use nearpull_unpack::Settings;
+
+use super::Table;
+
+pub fn read(mut table: Table<'_>) -> Option<Settings> {
+    let is_enabled = table.get("enabled").unwrap_or(table.is_present());
+    let threads = table.get("threads").map(NonZeroUsize::get);
+    if threads.is_some_and(|threads| threads > MAX_THREADS) {
+        table.reject("threads", format_args!("this must be at most {MAX_THREADS}"));
+    }
+    let settings = Settings {
+        socket: table.path("socket").unwrap_or_else(|| "/run/containerd/containerd.sock".into()),
+        threads,
+        min_free: table.get("min_free").unwrap_or(Amount::Percent(5.0)),
+        sync: table.get("sync"),
+    };
+    is_enabled.then_some(settings)
+}
