@@ -22,11 +22,10 @@ pub fn read<T>(
     variables: Variables<'_>,
     read: impl FnOnce(&mut Table<'_>) -> T,
 ) -> Result<T, Mistakes> {
-    let source = Source::parse(file, text, variables);
-    let top = source.document.as_ref().map(|document| document.as_item());
-    let value = top.map(|top| read(&mut Table::new(&source, String::new(), Some(top))));
+    let source = Source::parse(file, text, variables)?;
+    let value = read(&mut Table::new(&source, String::new(), Some(source.document.as_item())));
     let mistakes = source.finish();
-    value.filter(|_| mistakes.each().next().is_none()).ok_or(mistakes)
+    if mistakes.each().next().is_none() { Ok(value) } else { Err(mistakes) }
 }
 
 /// One table, which may be absent. A getter gives `None` for a key that is absent or wrong. When the table is

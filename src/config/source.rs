@@ -1,18 +1,8 @@
 //! A configuration file as text: its encoding, its syntax, and the list of its mistakes.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet},
-    fmt, fs,
-    ops::Range,
-    path::Path,
-};
+use std::{cell::RefCell, collections::BTreeSet, fmt, fs, ops::Range, path::Path};
 
 use toml_edit::{Document, Key};
-
-/// Stands in for a value that is not TOML. No key takes it, so the key's own reader reports the line.
-const UNREADABLE: &str = "[[]]";
-const MOST_SYNTAX_ERRORS: usize = 50;
 
 /// Everything that is wrong with a configuration, a line each.
 #[derive(Debug, thiserror::Error)]
@@ -36,15 +26,10 @@ impl fmt::Display for Mistakes {
 /// Looks up a variable of the environment.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// UTF-8, or the UTF-16 that PowerShell writes. Other bytes become U+FFFD, which only a comment may hold.
+/// UTF-8, unless a byte-order mark says UTF-16. Invalid bytes become U+FFFD, which only a comment may hold.
 pub fn read_file(file: &Path) -> Result<String, Mistakes> {
     let bytes = fs::read(file).map_err(|error| Mistakes(vec![format!("{}: {error}", file.display())]))?;
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return Ok(String::from_utf8_lossy(&bytes).into()),
-    };
-    Ok(String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()))
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// A key that no reader asked for.
@@ -60,10 +45,7 @@ pub struct Stray {
 pub struct Source<'a> {
     pub file: &'a Path,
     pub variables: Variables<'a>,
-    /// Absent if the syntax is beyond mending.
-    pub document: Option<Document<String>>,
-    /// The lines that are not TOML, and why.
-    unreadable: BTreeMap<usize, String>,
+    pub document: Document<String>,
     /// Every key that was asked for, after the name of its table.
     pub known: RefCell<Vec<(String, String)>>,
     pub strays: RefCell<Vec<Stray>>,
@@ -72,42 +54,22 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// Goes on past a `key = value` line that is not TOML, so that the mistakes after it are found too.
-    pub fn parse(file: &'a Path, text: &str, variables: Variables<'a>) -> Self {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        let mut lines: Vec<String> = text.lines().map(trimmed).collect();
-        let mut unreadable = BTreeMap::new();
-        let document = loop {
-            let text = lines.join("\n");
-            let error = match Document::parse(text.clone()) {
-                Ok(document) => break Some(document),
-                Err(error) => error,
-            };
-            let number = line_at(&text, error.span());
-            // Without the line's text, which may hold a secret.
-            let is_new = !unreadable.contains_key(&number);
-            unreadable.entry(number).or_insert_with(|| error.message().replace('\n', "; "));
-            let Some(line) = lines.get_mut(number - 1) else { break None };
-            match key_and_value(line) {
-                _ if !is_new || unreadable.len() == MOST_SYNTAX_ERRORS => break None,
-                Some((key, _)) if error.message().starts_with("duplicate key") => {
-                    unreadable.insert(number, format!("{key}: duplicate key"));
-                    line.clear();
-                }
-                Some((key, _)) => *line = format!("{key} = {UNREADABLE}"),
-                None => break None,
-            }
-        };
+    pub fn parse(file: &'a Path, text: &str, variables: Variables<'a>) -> Result<Self, Mistakes> {
+        let text = with_plain_spacing(text);
+        let document = Document::parse(text.clone()).map_err(|error| {
+            // The error's own display quotes the line, which may hold a secret.
+            let (line, cause) = (line_at(&text, error.span()), error.message().replace('\n', "; "));
+            Mistakes(vec![format!("{}:{line}: {cause}", file.display())])
+        })?;
         let (known, strays, mistakes) = Default::default();
-        Self { file, variables, document, unreadable, known, strays, mistakes }
+        Ok(Self { file, variables, document, known, strays, mistakes })
     }
 
     pub fn line(&self, span: Option<Range<usize>>) -> usize {
-        line_at(self.document.as_ref().map_or("", Document::raw), span)
+        line_at(self.document.raw(), span)
     }
 
     pub fn report(&self, line: usize, name: &str, message: &dyn fmt::Display) {
-        let message = self.unreadable.get(&line).map_or(message, |syntax| syntax);
         self.mistakes.borrow_mut().push((line, format!("{}:{line}: {name}: {message}", self.file.display())));
     }
 
@@ -121,25 +83,24 @@ impl<'a> Source<'a> {
             self.report(stray.line, &stray.name, &advice(&stray, &self.known.borrow()));
         }
         let mut mistakes = self.mistakes.take();
-        for (line, syntax) in &self.unreadable {
-            if mistakes.iter().all(|(reported, _)| reported != line) {
-                mistakes.push((*line, format!("{}:{line}: {syntax}", self.file.display())));
-            }
-        }
         mistakes.sort_by_key(|(line, _)| *line);
         mistakes.dedup();
         Mistakes(mistakes.into_iter().map(|(_, mistake)| mistake).collect())
     }
 }
 
-fn key_and_value(line: &str) -> Option<(&str, &str)> {
-    let (key, value) = line.split_once('=')?;
-    Key::parse(key.trim()).is_ok().then(|| (key.trim(), value.trim()))
-}
-
-/// Without the no-break spaces of text that was copied from a web page, which TOML does not take for spaces.
-fn trimmed(line: &str) -> String {
-    key_and_value(line).map_or_else(|| line.trim().into(), |(key, value)| format!("{key} = {value}"))
+/// Files that release 0.1.0 loaded must still load, so three things that TOML forbids are let through: a lone
+/// carriage return as a line end; the no-break spaces of text copied from a web page, around a line or its `=`;
+/// and repeated byte-order marks or an undecodable byte at the ends of the file.
+fn with_plain_spacing(text: &str) -> String {
+    let plain = |line: &str| match line.split_once('=') {
+        Some((key, value)) if Key::parse(key.trim()).is_ok() => {
+            format!("{} = {}\n", key.trim(), value.trim())
+        }
+        _ => format!("{}\n", line.trim()),
+    };
+    let text = text.trim_matches(['\u{feff}', char::REPLACEMENT_CHARACTER]);
+    text.lines().flat_map(|line| line.split('\r')).map(plain).collect()
 }
 
 fn line_at(text: &str, span: Option<Range<usize>>) -> usize {

@@ -29,21 +29,31 @@ fn meaning(config: &Config) -> String {
 
 #[test]
 fn every_mistake_is_reported_at_once_with_file_line_and_key() {
-    let text = "watchdog = 10\n[cache]\nmax_size = 20GiB\nmin_fre = '1GiB'\n\n[pods]\nlisten = '198.51.100.1'\n\
-                allowed_sources = [\n'10.0.0.0/8',\n'ten']\n[log]\nlevel = 'info'\nlevel = 'warn'";
+    let text = "watchdog = 10\n[cache]\nmax_size = 'lots'\nmin_fre = '1GiB'\n\n[pods]\nlisten = '198.51.100.1'\n\
+                allowed_sources = [\n'10.0.0.0/8',\n'ten']\n[log]\nlevel = 'info'";
     let all = parse_with(text, &[("NEARPULL_LOG_FORMAT", "xml")]).unwrap_err().to_string();
     let expected = [
-        "the configuration has 7 mistakes:",
+        "the configuration has 6 mistakes:",
         "  /etc/n.toml:1: watchdog: \"10\" is not a duration",
-        "  /etc/n.toml:3: cache.max_size: string values must be quoted",
+        "  /etc/n.toml:3: cache.max_size: \"lots\" is not a size",
         "  /etc/n.toml:4: cache.min_fre: unknown key; did you mean min_free?",
         "  /etc/n.toml:6: pods.registries: list the registries",
         "  /etc/n.toml:10: pods.allowed_sources: \"ten\" is not a network",
-        "  /etc/n.toml:13: level: duplicate key",
         "  NEARPULL_LOG_FORMAT: \"xml\" is not a log format",
     ];
     assert_eq!(all.lines().count(), expected.len(), "{all}");
     assert!(all.lines().zip(expected).all(|(line, start)| line.starts_with(start)), "{all}");
+}
+
+#[test]
+fn a_file_that_is_not_toml_gets_its_first_syntax_error() {
+    for (text, start) in [
+        ("[cache]\r\nmax_size = 20GiB\r\nmin_free = 1GiB", "2: string values must be quoted"),
+        ("[log]\rlevel = 'info'\rlevel = 'warn'", "3: duplicate key"),
+    ] {
+        let found = mistakes(text);
+        assert!(matches!(&found[..], [only] if only.starts_with(start)), "{found:?}");
+    }
 }
 
 #[test]
@@ -89,6 +99,8 @@ fn a_file_reads_the_same_however_it_was_saved() {
         plain.chars().map(|latin1| latin1 as u8).collect(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
+        [utf16(u16::to_le_bytes), b"\n".to_vec()].concat(),
+        format!("\u{feff}\u{feff}\u{feff}{plain}").into(),
     ] {
         std::fs::write(&file, &bytes).unwrap();
         assert_eq!(meaning(&parse(&source::read_file(file.path()).unwrap())), meaning(&parse(plain)));
