@@ -23,6 +23,7 @@ mod names;
 mod networks;
 mod node_logins;
 mod off_switch;
+mod ordinary_client;
 mod outages;
 mod peers;
 mod pods;

@@ -1,5 +1,7 @@
 //! One image's manifest, fetched directly and through nearpull.
 
+mod ordinary_client;
+
 use std::{
     env,
     net::SocketAddr,
@@ -39,7 +41,10 @@ pub async fn compare(
     let identity = if has_login || registry.has_badge() { Identity::Node } else { Identity::Anonymous };
     let mut findings = Vec::new();
 
-    let mut direct = fetch(registry, &request, &identity, reference).await;
+    let mut direct = match fetch_ordinarily(config, registry, &request, &identity, image).await {
+        Some(fetched) => Ok(fetched),
+        None => fetch(registry, &request, &identity, reference).await,
+    };
     let presented = if direct.is_ok() { identity } else { Identity::Anonymous };
     if let (true, Err(error @ Error::Refused(_))) = (has_login, &direct) {
         let fix = "check the image's name; then renew the login, or let it read this repository";
@@ -98,6 +103,40 @@ async fn as_registry(
     Ok(catalog.get(registry).await?.registry.clone())
 }
 
+/// The direct pull by an ordinary client. `None` leaves it to the daemon's own client, which can present the
+/// node's credentials, and whose errors say what to mend.
+async fn fetch_ordinarily(
+    config: &Config,
+    registry: &Arc<Endpoint>,
+    request: &Request,
+    identity: &Identity,
+    image: &ImageRef,
+) -> Option<Fetched> {
+    if *identity != Identity::Anonymous {
+        return None;
+    }
+    // The ordinary client has no address guard, so ours goes the same way first. A HEAD costs no quota.
+    let head = registry.send(&Request { method: Method::HEAD, ..request.clone() }, identity).await;
+    if matches!(head, Err(Error::Forbidden(_) | Error::Unreachable(_) | Error::Timeout(_))) {
+        return None;
+    }
+    let started = Instant::now();
+    let bytes =
+        ordinary_client::manifest(image, registry.base(), config.upstream.of(&image.name.registry)).await?;
+    let content_type = head.as_ref().ok().and_then(|head| head.content_type());
+    let manifest = Manifest::new(bytes.into(), content_type, expected_digest(&image.reference)).ok()?;
+    Some(Fetched {
+        digest: manifest.digest().clone(),
+        media_type: manifest.media_type().into(),
+        cache_status: None,
+        took: started.elapsed(),
+    })
+}
+
+fn expected_digest(reference: &Reference) -> Option<&Digest> {
+    if let Reference::Digest(digest) = reference { Some(digest) } else { None }
+}
+
 async fn fetch(
     server: &Arc<Endpoint>,
     request: &Request,
@@ -109,8 +148,7 @@ async fn fetch(
     let limit = server.tuning().answer_timeout;
     let bytes = tokio::time::timeout(limit, response.bytes(MAX_MANIFEST_SIZE)).await;
     let bytes = bytes.map_err(|_| Error::timeout(server.origin(), limit))??;
-    let expected = if let Reference::Digest(digest) = reference { Some(digest) } else { None };
-    let manifest = Manifest::new(bytes, response.content_type(), expected)
+    let manifest = Manifest::new(bytes, response.content_type(), expected_digest(reference))
         .map_err(|error| Error::broken(format_args!("{}: {error}", server.origin())))?;
     Ok(Fetched {
         digest: manifest.digest().clone(),
