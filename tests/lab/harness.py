@@ -190,8 +190,9 @@ class Lab:
         nodes = [pod["spec"].get("nodeName") for pod in self.nearpull_pods()]
         return len(nodes) == len(set(nodes))
 
-    def uninstall(self) -> None:
-        self.on(1, "helm", "uninstall", "nearpull", "-n", NAMESPACE)
+    def uninstall(self) -> str:
+        """Returns all that Helm prints."""
+        return self.on(1, "sh", "-c", f"helm uninstall nearpull -n {NAMESPACE} 2>&1")
 
     def nearpull_pods(self, node: int | None = None) -> list[Json]:
         pods: list[Json] = self.get("pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/component=node")["items"]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from harness import NAMESPACE, REGISTRY, Json, Lab, Scenario, wait_for
+from warming import condition
 
 # renameat2(RENAME_EXCHANGE): with two moves, the agent could make a folder in between.
 SWAP_FOLDERS = "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'fresh', -100, b'certs.d', 2) == 0"
@@ -142,11 +143,11 @@ class Lifecycle(Scenario):
         self.assertTrue(uids(lab.nearpull_pods()).isdisjoint(old))
         self.assertNotIn("deletionTimestamp", lab.get("pod", "tenant")["metadata"])
 
-    def test_6_uninstall_restores_the_files_and_does_not_wait_for_a_dead_node(self) -> None:
+    def test_6_uninstall_restores_the_files_and_names_a_dead_node(self) -> None:
         lab = self.lab
         # Being empty, this is the node that the scheduler would like best for the clean-up's Job.
         lab.join(3)
-        lab.wait_mirrored(3)
+        wait_for("its agent to report", lambda: condition(lab, 3))
         lab.kill(3)
         # What the node controller would write after most of a minute.
         unknown = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
@@ -154,8 +155,9 @@ class Lifecycle(Scenario):
         wait_for("the dead node's taint", lambda: "unreachable" in str(lab.get("node", "node3")["spec"]))
 
         with self.pods_starting("uninstall"):
-            lab.uninstall()
+            self.assertIn("node3 was not cleaned", lab.uninstall())
             self.assertEqual(runtime_files(lab, 1), self.files)
             self.assertEqual(lab.on(1, "ls", "-A", "/var/lib/nearpull"), "")
         self.assertNotIn("_default", runtime_files(lab, 2))
+        self.assertEqual(condition(lab, 3)["reason"], "NotCleaned")
         self.assertNotIn("nearpull", lab.kubectl("get", "daemonsets,jobs,clusterroles", "-A", "-o", "name"))

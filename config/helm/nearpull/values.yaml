@@ -24,6 +24,7 @@ runtime:
   # With kind: external, mount hostsDir read-only, so that nearpull uses the platform's mirrors and certificates.
   readHostsDir: false
   # More of the node's folders to read: for imports of config.toml, or certificates that a hosts.toml names.
+  # A name that ends in .toml, .crt, .cert, .pem or .key is a single file, which must exist.
   readOnlyPaths: []
   # CRI-O has no catch-all: the registries to mirror. Empty means the well-known public ones.
   registries: []

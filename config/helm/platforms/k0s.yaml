@@ -1,6 +1,6 @@
 # k0s. It sets no config_path by itself: `nearpull doctor` prints the file to add.
 runtime:
-  readOnlyPaths: [/etc/k0s, /run/k0s]
+  readOnlyPaths: [/etc/k0s/containerd.toml, /run/k0s/containerd-cri.toml]
 warm:
   runtimeSocket: /run/k0s/containerd.sock
 unpack:

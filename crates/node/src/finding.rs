@@ -158,7 +158,9 @@ impl Finding {
                     .into()
             }
             Self::RuntimeHeaders { .. } => {
-                "if a registry depends on them, move them to a [header] table in its hosts.toml".into()
+                "the agent has the daemon leave all tags to the runtime. To limit that to the registries that need \
+                 the headers, move them to a [header] table in those registries' hosts.toml"
+                    .into()
             }
             // SOCI sends no ?ns=, so the path must name the registry. stargz accepts no path in a mirror.
             Self::LazySnapshotter { snapshotter, mirror, .. } if snapshotter == "soci" => format!(

@@ -61,7 +61,7 @@ impl Authority {
             WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap()
         });
         let key = KeyPair::generate().unwrap();
-        let cert = named(&["localhost", "127.0.0.1"]).signed_by(&key, &self.issuer).unwrap();
+        let cert = named(&["localhost", "127.0.0.1", "registry.test"]).signed_by(&key, &self.issuer).unwrap();
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap()

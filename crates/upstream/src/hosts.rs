@@ -101,7 +101,7 @@ fn route(file: HostsFile, registry: &Registry, own: &[SocketAddr]) -> Hosts {
         origin.is_loopback()
             && (origin.port() == USUAL_PORT || own.iter().any(|own| own.port() == origin.port()))
     };
-    let HostsFile { mut hosts, mut server, is_server_optional, unknown_key } = file;
+    let HostsFile { mut hosts, mut server, is_server_optional, unknown_key, has_runtime_headers } = file;
     hosts.retain(|entry| !is_nearpull(entry));
     if is_nearpull(&server) {
         server = Entry::default();
@@ -124,6 +124,8 @@ fn route(file: HostsFile, registry: &Registry, own: &[SocketAddr]) -> Hosts {
         Some(StepAside::all(format!("nearpull does not understand its key {key:?}")))
     } else if last.is_none() {
         Some(StepAside::all("it lets the runtime pull from no host"))
+    } else if has_runtime_headers {
+        Some(StepAside::tags("containerd's registry.headers go with every request, and nearpull does not send them"))
     } else if has_later_host {
         Some(StepAside::tags("it lists another host after the registry"))
     } else if last.is_some_and(|entry| !entry.can_resolve) {

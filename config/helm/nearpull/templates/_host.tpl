@@ -9,7 +9,7 @@ to write. Nothing else of the node's /etc is mounted.
 {{- if eq .Values.runtime.kind "crio" }}/etc/containers/registries.conf.d{{ end }}
 {{- end }}
 
-{{/* The folders that nearpull only reads, as a JSON list. */}}
+{{/* The folders and files that nearpull only reads, as a JSON list. */}}
 {{- define "nearpull.readOnlyPaths" -}}
 {{- $runtime := .Values.runtime }}
 {{- $paths := list }}
@@ -36,7 +36,7 @@ to write. Nothing else of the node's /etc is mounted.
   hostPath: {path: {{ quote .Values.cache.hostPath }}, type: DirectoryOrCreate}
 {{- range $index, $path := include "nearpull.readOnlyPaths" . | fromJsonArray }}
 - name: host-{{ $index }}
-  hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+  hostPath: {path: {{ quote $path }}, type: {{ ternary "File" "DirectoryOrCreate" (regexMatch "\\.(toml|crt|cert|pem|key)$" $path) }}}
 {{- end }}
 {{- with include "nearpull.writablePath" . }}
 - name: host-mirrors

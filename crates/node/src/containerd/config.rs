@@ -83,6 +83,11 @@ impl Config {
         format!("containerd{} ({})", bundled.unwrap_or_default(), self.main.display())
     }
 
+    /// Whether containerd adds headers to its requests for every registry. nearpull does not pass them on.
+    pub(super) fn sends_headers(&self) -> bool {
+        entries(&self.registry()["headers"]).any(|(name, _)| !name.eq_ignore_ascii_case("user-agent"))
+    }
+
     /// The folder to write, and the ones that containerd looks in after it.
     pub(super) fn hosts_dirs(&self, host: &Host, settings: &Settings) -> (PathBuf, Vec<PathBuf>) {
         // Whatever its version now, containerd may be upgraded to one that has the default.
@@ -115,8 +120,7 @@ impl Config {
             with_login.chain(entries(&registry["auths"])).filter_map(|(name, _)| name.rsplit('@').next());
         let hosts: Vec<String> = hosts.map(String::from).collect();
         let logins = (!hosts.is_empty()).then(|| Finding::RuntimeLogins { config: config.clone(), hosts });
-        let headers = entries(&registry["headers"]).any(|(name, _)| !name.eq_ignore_ascii_case("user-agent"));
-        let headers = headers.then_some(Finding::RuntimeHeaders { config });
+        let headers = self.sends_headers().then_some(Finding::RuntimeHeaders { config });
         [self.why_unread(host, hosts_dir), lazy, logins, headers].into_iter().flatten().collect()
     }
 

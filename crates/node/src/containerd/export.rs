@@ -44,13 +44,15 @@ pub fn export(settings: &Settings) -> Result<(), Error> {
                     file.to_string()
                 })
             }
+            Ok(None) if name == DEFAULT && config.sends_headers() => Ok(String::new()),
             Ok(_) => continue,
             Err(finding) => Err(finding),
         };
         // The daemon steps aside for a folder with this key. With no folder it would go to the registry.
         let text = text
             .unwrap_or_else(|finding| format!("nearpull_unreadable = {}\n", quoted(&finding.to_string())));
-        files.insert(target.join(&name).join(HOSTS_FILE), text.into_bytes());
+        let headers = if config.sends_headers() { "nearpull_runtime_headers = true\n" } else { "" };
+        files.insert(target.join(&name).join(HOSTS_FILE), [headers, &text].concat().into_bytes());
     }
     synchronize(target, &files).map_err(Error::io("write", target))
 }

@@ -32,3 +32,28 @@ fn the_daemons_copy_holds_its_certificates_and_follows_the_original() {
     assert_eq!(authority(&node, "a.example"), "rotated");
     assert_eq!(fs::read_dir(node.path("/export")).unwrap().count(), 1);
 }
+
+#[test]
+fn the_daemon_is_told_of_headers_that_containerd_sends_to_every_registry() {
+    let mut node = Node::containerd(&[("/certs.d/a.example/ca.crt", "pem")]);
+    let config = crate::config_with_path("/certs.d") + "headers.x-tenant = ['secret']\n";
+    node.write(crate::CONTAINERD_CONFIG, &config);
+    node.settings.export_dir = Some(node.path("/export"));
+    node.install();
+
+    for copy in ["/export/_default/hosts.toml", "/export/a.example/hosts.toml"] {
+        assert!(node.toml(copy).contains_key("nearpull_runtime_headers") && !node.read(copy).contains("secret"));
+    }
+}
+
+#[test]
+fn a_platforms_own_hosts_folder_is_copied_only_if_it_is_named() {
+    let mut node = Node::containerd(&[("/certs.d/a.example/hosts.toml", "[host.'https://m.example']\n")]);
+    node.settings.runtime = nearpull_node::Runtime::External;
+    node.settings.export_dir = Some(node.path("/export"));
+    node.settings.hosts_dir = Some("/certs.d".into());
+
+    assert_eq!(node.install().changes, []);
+
+    assert_eq!(node.hosts("/export/a.example"), ["https://m.example"]);
+}

@@ -26,12 +26,25 @@ impl Containerd {
 
     /// The 2.x that `tests/lab/install.sh` unpacks, with its state under `parent` and more tables in its config.
     pub fn start_newest(sandbox: &Sandbox, parent: &Path, tables: &str) -> Self {
-        Self::start_with(sandbox, &programs_of("forky"), parent, tables)
+        Self::start_with(sandbox, &Self::programs_of("forky"), parent, tables)
     }
 
     /// The one that `tests/lab/install.sh` unpacks from this Debian suite.
     pub fn start_from(sandbox: &Sandbox, suite: &str) -> Self {
-        Self::start_with(sandbox, &programs_of(suite), &std::env::temp_dir(), "")
+        Self::start_with(sandbox, &Self::programs_of(suite), &std::env::temp_dir(), "")
+    }
+
+    /// Where the containerd of a Debian suite is. That of bookworm is the machine's own.
+    pub fn programs_of(suite: &str) -> PathBuf {
+        let prefix = std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into());
+        let root =
+            if suite == "bookworm" { "/".into() } else { Path::new(&prefix).join("containerd").join(suite) };
+        root.join("usr/bin")
+    }
+
+    /// The hosts folder that pulls use.
+    pub fn hosts_dir(&self) -> PathBuf {
+        self.dir.path().join("certs.d")
     }
 
     fn start_with(_: &Sandbox, programs: &Path, parent: &Path, tables: &str) -> Self {
@@ -99,11 +112,6 @@ impl Containerd {
         ctr.arg("--address").arg(self.dir.path().join("socket"));
         ctr
     }
-}
-
-fn programs_of(suite: &str) -> PathBuf {
-    let prefix = std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into());
-    Path::new(&prefix).join("containerd").join(suite).join("usr/bin")
 }
 
 pub(super) fn write_hosts(dir: &Path, name: &str, mirror: Option<SocketAddr>, server: &str) {

@@ -2,6 +2,7 @@ use std::{
     ffi::OsStr,
     fs::{self, File},
     marker::PhantomData,
+    net::IpAddr,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -31,6 +32,16 @@ impl Sandbox {
     /// Where the machine's default is BBR, its pacing costs a sender on loopback as much as copying the bytes does.
     pub fn stop_pacing(&self) {
         fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno").unwrap();
+    }
+
+    /// Gives the sandbox an address that is not loopback, names it, and makes `authority` the system's only CA.
+    pub fn add_host(&self, name: &str, authority: &Path) -> IpAddr {
+        let address = IpAddr::from([198, 51, 100, 1]);
+        run(&format!("ip address add {address}/32 dev lo"));
+        fs::write("/run/hosts", format!("127.0.0.1 localhost\n{address} {name}\n")).unwrap();
+        run("mount --bind /run/hosts /etc/hosts");
+        run(&format!("mount --bind {} /etc/ssl/certs/ca-certificates.crt", authority.display()));
+        address
     }
 
     /// A new ext4 file system, on a loop device that goes away with it.

@@ -12,6 +12,8 @@ const HOST_KEYS: [&str; 7] =
     ["ca", "capabilities", "client", "dial_timeout", "header", "override_path", "skip_verify"];
 /// In the agent's copy of the hosts folder, this key stands for a file that the agent could not read.
 const UNREADABLE_KEY: &str = "nearpull_unreadable";
+/// In that copy, this key says that containerd's `config.toml` adds headers to every request.
+const RUNTIME_HEADERS_KEY: &str = "nearpull_runtime_headers";
 const CAPABILITIES: [&str; 4] = ["pull", "push", "referrers", "resolve"];
 
 pub struct HostsFile {
@@ -24,13 +26,14 @@ pub struct HostsFile {
     pub is_server_optional: bool,
     /// A key that only some fork or later version of containerd reads, such as the `rewrite` table of k3s.
     pub unknown_key: Option<String>,
+    pub has_runtime_headers: bool,
 }
 
 impl HostsFile {
     /// The equivalent of a folder that holds certificates only.
     pub fn of(host: Host) -> Self {
         let server = Entry { host, ..Entry::default() };
-        Self { hosts: Vec::new(), server, is_server_optional: false, unknown_key: None }
+        Self { hosts: Vec::new(), server, is_server_optional: false, unknown_key: None, has_runtime_headers: false }
     }
 }
 
@@ -63,12 +66,13 @@ pub fn parse(text: &str, folder: &Path) -> Result<HostsFile, String> {
             tables.push((url, with_header(table)?));
         }
     }
-    let top_keys = document.iter().map(|(key, _)| key).filter(|key| !matches!(*key, "server" | "host"));
+    let top_keys = document.iter().map(|(key, _)| key).filter(|key| !matches!(*key, "server" | "host" | RUNTIME_HEADERS_KEY));
     let host_keys = tables.iter().flat_map(|(_, table)| table.iter().map(|(key, _)| key));
     Ok(HostsFile {
         unknown_key: top_keys.chain(host_keys).find(|key| !HOST_KEYS.contains(key)).map(String::from),
         hosts: tables.iter().map(|(url, table)| entry(url, *table, folder)).collect::<Result<_, _>>()?,
         server: entry(server.unwrap_or_default(), document.as_table(), folder)?,
+        has_runtime_headers: document.contains_key(RUNTIME_HEADERS_KEY),
         is_server_optional: server.is_none() && is_for_k3s(text, folder),
     })
 }

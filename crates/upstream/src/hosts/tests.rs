@@ -82,6 +82,8 @@ fn what_nearpull_cannot_reproduce_is_a_reason_to_step_aside() {
         ("host = { m = {} }", Scope::All, "tables"),
         ("server = 'https://me:secret@m.example'", Scope::All, "URL"),
         ("server = 'secret", Scope::All, "cannot read"),
+        ("nearpull_unreadable = 'line 3: expected a key'", Scope::All, "line 3"),
+        ("nearpull_runtime_headers = true", Scope::Tags, "registry.headers"),
         ("capabilities = ['pull']", Scope::Tags, "may not resolve"),
         ("[host.'registry.example']\n[host.m]", Scope::Tags, "after the registry"),
         ("[host.m.header]\nx-tenant = 'secret'", Scope::Tags, "headers"),

@@ -1,0 +1,38 @@
+//! A reload that the kernel denies. A process of root's stands in for CRI-O, and another user installs.
+
+use std::{
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::Command,
+};
+
+use nearpull_testkit::{
+    Finish, Process, Setup,
+    real::{Sandbox, run},
+};
+
+const NOBODY: u32 = 65534;
+
+#[test]
+fn a_denied_reload_is_reported_until_a_later_run_succeeds() {
+    let _sandbox = Sandbox::enter();
+    // The test's own binary may lie in a folder that only root can enter.
+    run(&format!("install {} /run/nearpull", env!("CARGO_BIN_EXE_nearpull")));
+    let setup = Setup::new("/run/nearpull").set("runtime.kind", "crio").set("runtime.host_root", "node");
+    let mut crio = Process::spawn(Command::new("env").args(["--default-signal=HUP", "sleep", "600"]));
+    setup.write(&format!("node/proc/{}/comm", crio.id()), "crio\n");
+    let config = setup.config_file();
+    run(&format!("chown -R {NOBODY} {}", setup.dir().display()));
+    let output_of = |user: u32, command: &str| {
+        let output = setup.program().uid(user).args([command, "--config"]).arg(&config).finish();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+
+    for command in ["install", "install", "doctor"] {
+        let output = output_of(NOBODY, command);
+        assert!(output.contains("was denied") && output.contains("systemctl reload crio"), "{output}");
+    }
+    assert!(crio.is_running());
+
+    assert!(!output_of(0, "install").contains("denied"));
+    assert_eq!(crio.wait().signal(), Some(1));
+}
