@@ -6,7 +6,7 @@ use std::{
 use anyhow::bail;
 use nearpull_cluster::{
     ListPattern,
-    awaiter::{self, Behind, Standing},
+    awaiter::{self, Behind, Progress},
 };
 
 use super::{
@@ -54,44 +54,44 @@ impl Await {
             timeout: self.timeout.0,
         };
         let mut told = Vec::<Behind>::new();
-        let tell = |standing: &Standing| {
-            for behind in standing.behind.iter().filter(|behind| !told.contains(behind)) {
+        let tell = |progress: &Progress| {
+            for behind in progress.behind.iter().filter(|behind| !told.contains(behind)) {
                 let _ = writeln!(io::stderr(), "{behind}");
             }
-            told.clone_from(&standing.behind);
+            told.clone_from(&progress.behind);
         };
-        let standing = block_on(async {
+        let progress = block_on(async {
             let (stop, cluster) = (stop_signal()?, self.cluster.connect().await?);
             tokio::select! {
-                standing = awaiter::run(&cluster, &settings, tell) => Ok(standing?),
+                progress = awaiter::run(&cluster, &settings, tell) => Ok(progress?),
                 () = stop => bail!("stopped before the nodes were warm"),
             }
         })?;
 
-        let printed = print(&standing, self.json);
-        if !standing.behind.is_empty() {
-            let lines: Vec<_> = standing.behind.iter().map(ToString::to_string).collect();
+        let printed = print(&progress, self.json);
+        if !progress.behind.is_empty() {
+            let lines: Vec<_> = progress.behind.iter().map(ToString::to_string).collect();
             bail!("timed out:\n  {}", lines.join("\n  "));
         }
         Ok(printed?)
     }
 }
 
-fn print(standing: &Standing, json: bool) -> io::Result<()> {
+fn print(progress: &Progress, json: bool) -> io::Result<()> {
     let mut out = io::stdout().lock();
     if json {
-        return writeln!(out, "{}", serde_json::to_string_pretty(standing)?);
+        return writeln!(out, "{}", serde_json::to_string_pretty(progress)?);
     }
-    if !standing.skipped.is_empty() {
+    if !progress.skipped.is_empty() {
         writeln!(
             out,
             "Skipped, since nearpull is absent or bypassed there: {}",
-            standing.skipped.join(", ")
+            progress.skipped.join(", ")
         )?;
     }
-    match standing.warm.len() + standing.skipped.len() + standing.behind.len() {
+    match progress.warm.len() + progress.skipped.len() + progress.behind.len() {
         0 => writeln!(out, "No warm list selects any node."),
-        all => writeln!(out, "{} of {all} nodes warm.", standing.warm.len()),
+        all => writeln!(out, "{} of {all} nodes warm.", progress.warm.len()),
     }
 }
 

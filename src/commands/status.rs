@@ -57,7 +57,7 @@ impl Status {
             section(["NOT WARM", "STATE"], status.agent.iter().flat_map(image_rows)),
             section(["PEER NOT IN USE", "WHY"], status.peers.iter().flat_map(peer_rows)),
             section(
-                ["TO MEND"],
+                ["PROBLEMS"],
                 status.agent.iter().flat_map(|agent| &agent.problems).map(|it| [it.clone()]),
             ),
         ];

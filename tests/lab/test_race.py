@@ -114,7 +114,10 @@ class Lifecycle(Scenario):
         lab = self.lab
         old = uids(lab.nearpull_pods())
         lab.install({"config": {"watchdog": "soon"}}, wait=False)
-        statuses = lambda: str([pod["status"].get("initContainerStatuses") for pod in lab.nearpull_pods()])
+
+        def statuses() -> str:
+            return str([pod["status"].get("initContainerStatuses") for pod in lab.nearpull_pods()])
+
         wait_for("the new pod's termination message", lambda: '"soon" is not a duration' in statuses())
         self.assert_in_the_path("carried-on")
         lab.install({"podAnnotations": {"revision": "2"}})

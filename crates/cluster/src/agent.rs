@@ -7,13 +7,13 @@
 //! |---|---|---|
 //! | [`host`] | the off switch, the members | the daemon, the runtime's mirror config |
 //! | [`warmer`] | the warm lists | the daemon's pins, the runtime's images |
-//! | [`gate`] | all of it | the Node's taints and condition |
+//! | [`node_writer`] | all of it | the Node's taints and condition |
 
 mod facts;
-mod gate;
 mod heartbeat;
 mod host;
 mod image;
+mod node_writer;
 mod readiness;
 mod warmer;
 mod watches;
@@ -24,14 +24,14 @@ use nearpull_admin::Client;
 use tracing::warn;
 
 use self::{
-    facts::{Board, Facts},
+    facts::{Facts, SharedFacts},
     heartbeat::Heartbeat,
 };
 pub use self::{heartbeat::check, host::HostsFolderReplaced};
 use crate::{Cluster, Deadlines, ObjectName, TaintKey, taint};
 
 /// How long a stopping agent tries to lift its own taint. The guard covers a failure.
-const FAREWELL: Duration = Duration::from_secs(5);
+const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -87,28 +87,28 @@ pub async fn run(
     node: Option<OwnNode>,
     stop: impl Future<Output = ()>,
 ) -> Result<(), HostsFolderReplaced> {
-    let board = Board::new(Facts::default());
+    let shared = SharedFacts::new(Facts::default());
     let daemon = Client::new(&settings.cache_dir);
     let heartbeat = Heartbeat::new(settings.heartbeat.clone());
 
     let in_cluster = async {
         let Some(node) = &node else { return std::future::pending::<Infallible>().await };
         tokio::select! {
-            never = watches::run(node, &settings.policy, &board) => never,
-            never = warmer::run(&daemon, &settings.policy, &board, heartbeat.pulse()) => never,
-            never = gate::run(node, &settings.policy, &board, heartbeat.pulse()) => never,
+            never = watches::run(node, &settings.policy, &shared) => never,
+            never = warmer::run(&daemon, &settings.policy, &shared, heartbeat.pulse()) => never,
+            never = node_writer::run(node, &settings.policy, &shared, heartbeat.pulse()) => never,
         }
     };
     tokio::select! {
-        replaced = host::run(&daemon, &settings, node.is_some(), &board, heartbeat.pulse()) => return Err(replaced),
+        replaced = host::run(&daemon, &settings, node.is_some(), &shared, heartbeat.pulse()) => return Err(replaced),
         never = in_cluster => match never {},
         never = heartbeat.run() => match never {},
         () = stop => {}
     }
 
-    if let Some(node) = node.filter(|_| settings.policy.taint_while_warming && board.read().on_duty) {
+    if let Some(node) = node.filter(|_| settings.policy.taint_while_warming && shared.read().is_active) {
         let lift = taint::lift(&node.cluster, &node.name, taint::is_warming);
-        if let Ok(Err(error)) = tokio::time::timeout(FAREWELL, lift).await {
+        if let Ok(Err(error)) = tokio::time::timeout(SHUTDOWN_DEADLINE, lift).await {
             warn!("{error}");
         }
     }

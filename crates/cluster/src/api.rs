@@ -76,7 +76,7 @@ impl Cluster {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    pub(crate) fn at_home<K>(&self) -> Api<K>
+    pub(crate) fn in_own_namespace<K>(&self) -> Api<K>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {

@@ -29,7 +29,7 @@ pub struct Settings {
 
 /// Where the nodes that some list selects stand.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Standing {
+pub struct Progress {
     pub warm: Vec<String>,
     /// Not waited for: nearpull's pod is not there, or is bypassed.
     pub skipped: Vec<String>,
@@ -80,8 +80,8 @@ struct View {
 pub async fn run(
     cluster: &Cluster,
     settings: &Settings,
-    mut on_change: impl FnMut(&Standing),
-) -> Result<Standing, Error> {
+    mut on_change: impl FnMut(&Progress),
+) -> Result<Progress, Error> {
     let started = Instant::now();
     let view = &Mutex::new(View { lists: vec![None; settings.lists.len().max(1)], ..View::default() });
     let follow_lists = |index: usize| {
@@ -107,7 +107,7 @@ pub async fn run(
         },
     );
     let pods = follow(
-        cluster.at_home(),
+        cluster.in_own_namespace(),
         Filter::default().labels(NODE_PODS),
         |pod: Pod| pod.spec?.node_name,
         |nodes| {
@@ -119,13 +119,13 @@ pub async fn run(
         loop {
             tokio::time::sleep(PERIOD).await;
             let passed = |limit: Option<Duration>| limit.is_some_and(|limit| started.elapsed() >= limit);
-            let standing = view.lock().standing(&settings.lists, passed(settings.scheduling_wait))?;
-            if passed(settings.timeout) || standing.as_ref().is_some_and(|it| it.behind.is_empty()) {
-                return standing.ok_or(Error::NoAnswer);
+            let progress = view.lock().progress(&settings.lists, passed(settings.scheduling_wait))?;
+            if passed(settings.timeout) || progress.as_ref().is_some_and(|it| it.behind.is_empty()) {
+                return progress.ok_or(Error::NoAnswer);
             }
-            if standing != last {
-                standing.iter().for_each(&mut on_change);
-                last = standing;
+            if progress != last {
+                progress.iter().for_each(&mut on_change);
+                last = progress;
             }
         }
     };
@@ -139,7 +139,7 @@ pub async fn run(
 
 impl View {
     /// `None` until everything has been listed.
-    fn standing(&self, patterns: &[ListPattern], only_scheduled: bool) -> Result<Option<Standing>, Error> {
+    fn progress(&self, patterns: &[ListPattern], only_scheduled: bool) -> Result<Option<Progress>, Error> {
         let lists: Option<Vec<_>> = self.lists.iter().map(Option::as_deref).collect();
         let (Some(nodes), Some(scheduled), Some(lists)) = (&self.nodes, &self.scheduled, lists) else {
             return Ok(None);
@@ -155,7 +155,7 @@ impl View {
         // No pod anywhere means a wrong namespace or no nearpull, and neither makes the nodes warm.
         let only_scheduled = only_scheduled && !scheduled.is_empty();
 
-        let mut standing = Standing::default();
+        let mut progress = Progress::default();
         for node in nodes {
             let selected: Vec<_> = lists.iter().filter(|(list, _)| list.selects(&node.labels)).collect();
             if selected.is_empty() {
@@ -166,13 +166,13 @@ impl View {
             let missing: Vec<_> =
                 selected.iter().filter(|(_, revision)| !holds(revision)).map(|it| it.0).collect();
             if missing.is_empty() {
-                standing.warm.push(node.name.clone());
+                progress.warm.push(node.name.clone());
             } else if only_scheduled && !scheduled.contains(&node.name)
                 || condition.is_some_and(|it| it.reason == BYPASSED)
             {
-                standing.skipped.push(node.name.clone());
+                progress.skipped.push(node.name.clone());
             } else {
-                standing.behind.push(Behind {
+                progress.behind.push(Behind {
                     node: node.name.clone(),
                     lists: missing.iter().map(|list| list.name.clone()).collect(),
                     images: missing.iter().flat_map(|list| &list.images).map(ToString::to_string).collect(),
@@ -180,6 +180,6 @@ impl View {
                 });
             }
         }
-        Ok(Some(standing))
+        Ok(Some(progress))
     }
 }

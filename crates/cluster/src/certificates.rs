@@ -39,7 +39,7 @@ const TRUST_SPREADS_IN: Duration = Duration::from_secs(3600);
 const PERIOD: Duration = Duration::from_secs(10);
 
 pub async fn keep(cluster: &Cluster, name: &str) -> Infallible {
-    let secrets = cluster.at_home();
+    let secrets = cluster.in_own_namespace();
     let mut backoff = Backoff::up_to(PERIOD);
     loop {
         let pause = match tend(&secrets, name).await {
@@ -59,7 +59,7 @@ pub async fn keep(cluster: &Cluster, name: &str) -> Infallible {
 /// Deletes the Secret if the guard made it.
 pub async fn discard(cluster: &Cluster, name: &str) -> Result<(), Error> {
     const ACTION: &str = "delete the peers' Secret";
-    let secrets = cluster.at_home::<Secret>();
+    let secrets = cluster.in_own_namespace::<Secret>();
     if call(ACTION, secrets.get_opt(name)).await?.as_ref().is_some_and(is_ours) {
         call(ACTION, secrets.delete(name, &DeleteParams::default())).await?;
     }

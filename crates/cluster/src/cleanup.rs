@@ -17,7 +17,7 @@ use crate::{
     api::{Cluster, Error, call},
     certificates,
     condition::Condition,
-    node::{NodeView, Notice},
+    node::{NodeEvent, NodeView},
     taint,
 };
 
@@ -141,7 +141,7 @@ async fn mark(cluster: &Cluster, node: &NodeView) {
             tracing::warn!(node = node.name, "{error}");
         }
     }
-    Notice { warning: true, reason: "NearpullNotCleaned", message: NOT_CLEANED.into() }
+    NodeEvent { warning: true, reason: "NearpullNotCleaned", message: NOT_CLEANED.into() }
         .record(cluster, node)
         .await;
 }

@@ -59,13 +59,13 @@ pub fn age(then: Timestamp, now: Timestamp) -> Duration {
 }
 
 /// Something that `kubectl describe node` should show.
-pub struct Notice {
+pub struct NodeEvent {
     pub warning: bool,
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Notice {
+impl NodeEvent {
     /// For a change to the Node that the API server or an admission webhook has denied.
     pub fn denied(error: &Error) -> Self {
         let advice = "On AKS, nearpull can lift only a node initialization taint, not a node pool's taint.";
@@ -74,7 +74,7 @@ impl Notice {
         Self { warning: true, reason: "NearpullDenied", message }
     }
 
-    /// Logs it and records it as an Event. A failure is only logged: nothing may hang on an Event.
+    /// Logs it and records it as an Event. A failure is only logged, since nothing depends on an Event.
     pub async fn record(self, cluster: &Cluster, node: &NodeView) {
         info!(node = node.name, reason = self.reason, "{}", self.message);
         let now = Some(Time(Timestamp::now()));

@@ -15,7 +15,7 @@ use crate::{
     name::is_key,
 };
 
-/// The taint that the agent itself puts on a new node. The prefix tells cluster-autoscaler that it will pass.
+/// The taint that the agent itself puts on a new node. The prefix tells cluster-autoscaler that it is temporary.
 const WARMING: &str = "startup-taint.cluster-autoscaler.kubernetes.io/nearpull-warming";
 
 /// The action that an error from [`lift`] names.
@@ -118,7 +118,7 @@ async fn edit(
         let patch =
             Patch::Merge(json!({"metadata": {"resourceVersion": version}, "spec": {"taints": taints}}));
         match call(action, nodes.patch(name, &PatchParams::default(), &patch)).await {
-            // The answer is the node as stored, after any webhook has had its say.
+            // The answer is the node as stored, which a webhook may have changed.
             Ok(stored) if changed(&stored).is_none() => return Ok(true),
             Err(error) if !error.is_conflict() => return Err(error),
             _ => {}

@@ -28,7 +28,7 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
     let before = host.read(path).map_err(Error::io("read", path))?;
     let after = match goal {
         Goal::Removed => None,
-        // Without all of the operator's files there is no telling what is blocked or must be signed.
+        // Without all of the operator's files nearpull cannot know what is blocked or must be signed.
         Goal::Installed => drop_in(host, settings, &mut report.findings).unwrap_or_else(|unreadable| {
             report.findings.push(unreadable);
             before.clone()

@@ -125,7 +125,9 @@ fn route(file: HostsFile, registry: &Registry, own: &[SocketAddr]) -> Hosts {
     } else if last.is_none() {
         Some(StepAside::all("it lets the runtime pull from no host"))
     } else if has_runtime_headers {
-        Some(StepAside::tags("containerd's registry.headers go with every request, and nearpull does not send them"))
+        Some(StepAside::tags(
+            "containerd's registry.headers go with every request, and nearpull does not send them",
+        ))
     } else if has_later_host {
         Some(StepAside::tags("it lists another host after the registry"))
     } else if last.is_some_and(|entry| !entry.can_resolve) {

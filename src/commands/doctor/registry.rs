@@ -1,4 +1,4 @@
-//! The way to each registry: proxy, TLS, mirrors and the node's credentials, through the daemon's own client.
+//! Whether each registry can be reached: proxy, TLS, mirrors and the node's credentials, through the daemon's own client.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -16,8 +16,8 @@ use crate::config::Config;
 const REGISTRY: Check = Check("registry");
 const MIRROR: Check = Check("mirror");
 const FILES: Check = Check("files");
-/// Asked for where no image is named. That a server says it has no such thing is answer enough.
-const STAND_IN: &str = "nearpull/doctor";
+/// The repository to ask for where no image is named. A 404 shows well enough that the server answers.
+const PROBE_REPOSITORY: &str = "nearpull/doctor";
 
 pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&ImageRef>) -> Vec<Finding> {
     let problems = Problems::default();
@@ -30,7 +30,7 @@ pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&Im
         None => of_configured(config, &catalog, daemon).await,
     };
     findings.extend(step_aside::examine(&catalog, daemon).await);
-    let fix = "it is passed over until it is mended; that needs no restart";
+    let fix = "nearpull skips it until it is corrected; that needs no restart";
     findings.extend(problems.0.lock().iter().map(|problem| FILES.fail(problem, fix)));
     findings
 }
@@ -62,7 +62,7 @@ async fn of_configured(config: &Config, catalog: &Arc<Catalog>, daemon: Option<&
     let configured = &config.upstream.registries;
     let names: BTreeSet<&Registry> = configured.keys().chain([&config.default_registry]).collect();
     let examine = async |registry: &Registry| {
-        let name = Name::new(registry.clone(), STAND_IN.parse().ok()?);
+        let name = Name::new(registry.clone(), PROBE_REPOSITORY.parse().ok()?);
         let upstream = match catalog.get(registry).await {
             Ok(upstream) => upstream,
             Err(error) => return Some(vec![unreachable(REGISTRY, registry, &error)]),

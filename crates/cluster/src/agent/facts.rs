@@ -25,14 +25,14 @@ pub struct Facts {
     pub lists: BTreeMap<String, Option<Vec<WarmList>>>,
     pub endpoints: Option<Vec<Endpoint>>,
 
-    /// False while an older agent is still at work on this node.
-    pub on_duty: bool,
+    /// It is false while an older agent still runs on this node, as during an upgrade.
+    pub is_active: bool,
     pub host: Host,
     /// The API server's reason for denying the latest change to the Node.
     pub denial: Option<String>,
 
     pub images: BTreeMap<ImageRef, ImageState>,
-    /// When an image last came closer.
+    /// When warming last made progress.
     pub progressed: Option<Instant>,
 }
 
@@ -114,11 +114,11 @@ impl Facts {
     }
 }
 
-/// The facts, shared.
+/// The facts, shared between the loops, which are woken when one changes.
 #[derive(Clone)]
-pub struct Board(watch::Sender<Facts>);
+pub struct SharedFacts(watch::Sender<Facts>);
 
-impl Board {
+impl SharedFacts {
     pub fn new(facts: Facts) -> Self {
         Self(watch::Sender::new(facts))
     }
@@ -127,7 +127,7 @@ impl Board {
         self.0.borrow()
     }
 
-    /// Sets one fact, waking the loops if that is news.
+    /// Sets one fact, and wakes the loops if its value is new.
     pub fn set<T: PartialEq>(&self, fact: impl FnOnce(&mut Facts) -> &mut T, value: T) {
         self.0.send_if_modified(|facts| {
             let fact = fact(facts);
@@ -155,7 +155,7 @@ impl Board {
 pub struct Changes(watch::Receiver<Facts>);
 
 impl Changes {
-    /// Waits for news since the last call, but no longer than `period`.
+    /// Waits for a change since the last call, but no longer than `period`.
     pub async fn next_or(&mut self, period: Duration) {
         let _ = tokio::time::timeout(period, self.0.changed()).await;
         tokio::time::sleep(SETTLE).await;

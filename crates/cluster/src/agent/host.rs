@@ -13,14 +13,14 @@ use tracing::{info, warn};
 
 use super::{
     Settings,
-    facts::{Board, Facts, Host},
+    facts::{Facts, Host, SharedFacts},
     heartbeat::Pulse,
 };
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// The period while waiting for something that is about to start, and for how long that lasts.
-const EAGER_PERIOD: Duration = Duration::from_millis(100);
-const EAGER_FOR: Duration = Duration::from_secs(30);
+const STARTUP_PERIOD: Duration = Duration::from_millis(100);
+const STARTUP_FOR: Duration = Duration::from_secs(30);
 /// How long a starting agent waits to hear of the off switch before it touches the mirror config.
 const SWITCH_WAIT: Duration = Duration::from_secs(2);
 /// How long a new node waits to be among the members. Nodes that join together then mostly agree on who they are.
@@ -40,21 +40,21 @@ pub async fn run(
     daemon: &Client,
     settings: &Settings,
     in_cluster: bool,
-    board: &Board,
+    shared: &SharedFacts,
     pulse: Pulse,
 ) -> HostsFolderReplaced {
     let started = Instant::now();
     let is_mounted =
         || !settings.runtime.mounted.is_empty() && nearpull_node::can_write_hosts_dir(&settings.runtime);
     let was_mounted = is_mounted();
-    let mut changes = board.changes();
+    let mut changes = shared.changes();
     if in_cluster {
-        let _ = tokio::time::timeout(SWITCH_WAIT, board.until(|facts| facts.bypass().is_some())).await;
+        let _ = tokio::time::timeout(SWITCH_WAIT, shared.until(|facts| facts.bypass().is_some())).await;
     }
-    let mut keeper = Keeper {
+    let mut state = HostLoop {
         daemon,
         settings,
-        board,
+        shared,
         lock: None,
         first_answer: None,
         told: None,
@@ -67,21 +67,21 @@ pub async fn run(
         if was_mounted && !is_mounted() {
             return HostsFolderReplaced;
         }
-        let on_duty = keeper.claim();
-        board.set(|facts| &mut facts.on_duty, on_duty);
-        if on_duty {
-            let host = keeper.turn().await;
-            board.set(|facts| &mut facts.host, host);
+        let is_active = state.try_become_active();
+        shared.set(|facts| &mut facts.is_active, is_active);
+        if is_active {
+            let host = state.turn().await;
+            shared.set(|facts| &mut facts.host, host);
         }
-        let eager = started.elapsed() < EAGER_FOR && board.read().host.daemon.is_none();
-        changes.next_or(if eager { EAGER_PERIOD } else { PERIOD }).await;
+        let is_starting = started.elapsed() < STARTUP_FOR && shared.read().host.daemon.is_none();
+        changes.next_or(if is_starting { STARTUP_PERIOD } else { PERIOD }).await;
     }
 }
 
-struct Keeper<'a> {
+struct HostLoop<'a> {
     daemon: &'a Client,
     settings: &'a Settings,
-    board: &'a Board,
+    shared: &'a SharedFacts,
     lock: Option<File>,
     first_answer: Option<Instant>,
     /// The members that an instance of the daemon has been given.
@@ -92,10 +92,10 @@ struct Keeper<'a> {
     logged: Vec<String>,
 }
 
-impl Keeper<'_> {
+impl HostLoop<'_> {
     /// Whether this is the node's only working agent. During an upgrade the new one waits for the old to exit,
     /// or two that are set up differently would undo each other's work.
-    fn claim(&mut self) -> bool {
+    fn try_become_active(&mut self) -> bool {
         if self.lock.is_some() {
             return true;
         }
@@ -111,16 +111,16 @@ impl Keeper<'_> {
 
     async fn turn(&mut self) -> Host {
         let (before, switch) = {
-            let facts = self.board.read();
+            let facts = self.shared.read();
             (facts.host.clone(), facts.bypass())
         };
         let mut host =
             Host { bypass: switch.unwrap_or(before.bypass), daemon: None, problems: Vec::new(), ..before };
-        // The files do not wait for the daemon: it may be why the operator reached for the switch.
+        // The mirror entry is removed first, since a daemon that hangs may be the reason for the off switch.
         if switch == Some(true) {
             self.set_mirror(&mut host).await;
         }
-        match self.tend_daemon(switch, &mut host).await {
+        match self.update_daemon(switch, &mut host).await {
             Ok(()) if switch != Some(true) => self.set_mirror(&mut host).await,
             Ok(()) => {}
             Err(error) => host.problems.push(error.to_string()),
@@ -132,7 +132,7 @@ impl Keeper<'_> {
         if host.daemon.is_some() && before.daemon.is_none() {
             info!("the daemon answers at {}", self.settings.runtime.mirror);
         }
-        let listed = self.board.read().list_mistakes().cloned().collect::<Vec<_>>();
+        let listed = self.shared.read().list_mistakes().cloned().collect::<Vec<_>>();
         let problems = [host.problems.clone(), listed].concat();
         problems
             .iter()
@@ -142,14 +142,14 @@ impl Keeper<'_> {
         host
     }
 
-    async fn tend_daemon(&mut self, switch: Option<bool>, host: &mut Host) -> Result<(), Error> {
+    async fn update_daemon(&mut self, switch: Option<bool>, host: &mut Host) -> Result<(), Error> {
         let hello = self.daemon.hello().await?;
         // While the API server is silent, the switch stays as the daemon remembers it.
         host.bypass = switch.unwrap_or(hello.bypass);
         if host.bypass != hello.bypass {
             self.daemon.set_bypass(host.bypass).await?;
         }
-        // The admin socket vouches for the process, and this for the address that the runtime will be given.
+        // The admin socket shows that the process runs. The address that the runtime is given must answer too.
         let mirror = self.settings.runtime.mirror;
         if !hello.listen.iter().any(|address| address.port() == mirror.port()) {
             return Err(Error::Protocol(format!("it listens on {:?}, not on {mirror}", hello.listen)));
@@ -168,7 +168,7 @@ impl Keeper<'_> {
             self.note_evictions().await?;
             self.evicted_pinned_files = hello.evicted_pinned_files;
         }
-        let report = self.board.read().report();
+        let report = self.shared.read().report();
         if hello.agent.as_ref() != Some(&report)
             && let Err(error) = self.daemon.report(&report).await
         {
@@ -181,7 +181,7 @@ impl Keeper<'_> {
     /// disk has just been short of room.
     async fn note_evictions(&self) -> Result<(), Error> {
         let incomplete = self.daemon.status().await?.disk.incomplete_pins;
-        self.board.edit(|facts| {
+        self.shared.edit(|facts| {
             let warm = facts.images.iter_mut().filter(|(_, state)| **state == ImageState::Warm);
             for (_, state) in warm.filter(|(image, _)| incomplete.contains(image)) {
                 let message = "it was evicted, since the disk is short of room".into();
@@ -197,7 +197,7 @@ impl Keeper<'_> {
         let (Some(listen), Some(_)) = (hello.peer_listen, &self.settings.policy.peer_service) else {
             return Ok(true);
         };
-        let Some((membership, is_member)) = membership(&self.board.read(), listen.port()) else {
+        let Some((membership, is_member)) = membership(&self.shared.read(), listen.port()) else {
             return Ok(false);
         };
         let told = (hello.instance.clone(), membership);
@@ -209,7 +209,7 @@ impl Keeper<'_> {
     }
 
     async fn containerd_version(&mut self) -> Option<Version> {
-        let of_node = self.board.read().node.as_ref().and_then(|node| node.runtime.parse().ok());
+        let of_node = self.shared.read().node.as_ref().and_then(|node| node.runtime.parse().ok());
         if let Some(version) = self.settings.runtime.containerd_version.or(of_node) {
             return Some(version);
         }

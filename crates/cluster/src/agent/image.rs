@@ -12,7 +12,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::facts::Board;
+use super::facts::SharedFacts;
 use crate::backoff::{Backoff, spread};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ pub struct Warmer {
     pub daemon: Client,
     pub runtime: Option<Runtime>,
     pub refresh: Duration,
-    pub board: Board,
+    pub shared: SharedFacts,
     pub slots: Semaphore,
 }
 
@@ -50,8 +50,8 @@ impl Warmer {
         let mut transient = Backoff::up_to(LONGEST_TRANSIENT_PAUSE);
         let mut permanent = Backoff::up_to(self.refresh);
         loop {
-            self.board.until(|facts| facts.host.can_warm()).await;
-            let instance = self.board.read().host.daemon.clone();
+            self.shared.until(|facts| facts.host.can_warm()).await;
+            let instance = self.shared.read().host.daemon.clone();
             let outcome = self.attempt(&image, &mut memory).await;
             let rest = async {
                 match outcome {
@@ -72,7 +72,7 @@ impl Warmer {
             };
             // A new daemon may have a new cache, or new credentials.
             let replaced =
-                self.board.until(|facts| facts.host.daemon.is_some() && facts.host.daemon != instance);
+                self.shared.until(|facts| facts.host.daemon.is_some() && facts.host.daemon != instance);
             tokio::select! {
                 biased;
                 () = rest => {}
@@ -144,11 +144,11 @@ impl Warmer {
         if digests.is_some_and(|it| it.contains(&warmed.digest) || pulled.as_ref() == Some(&warmed.digest)) {
             return Ok(());
         }
-        if self.board.read().node.as_ref().is_some_and(|node| node.disk_pressure) {
+        if self.shared.read().node.as_ref().is_some_and(|node| node.disk_pressure) {
             let message = "the node is under disk pressure, so it is not pulled into the runtime";
             return Err(Failure { kind: FailureKind::NoRoom, message: message.into() });
         }
-        self.board.edit(|facts| {
+        self.shared.edit(|facts| {
             let state = facts.images.get_mut(image).filter(|state| **state == ImageState::Warm);
             state.map(|state| *state = ImageState::Warming).is_some()
         });
@@ -171,14 +171,14 @@ impl Warmer {
 
     fn fail(&self, image: &ImageRef, failure: Failure) {
         // An outage does not take away what is already here.
-        if !failure.kind.is_permanent() && *self.board.read().state(image) == ImageState::Warm {
+        if !failure.kind.is_permanent() && *self.shared.read().state(image) == ImageState::Warm {
             return info!(%image, "cannot check for a newer version: {failure}");
         }
         self.set(image, ImageState::Failing(failure));
     }
 
     fn set(&self, image: &ImageRef, state: ImageState) {
-        self.board.edit(|facts| {
+        self.shared.edit(|facts| {
             // An image that has just left its list has no entry, and must not get one back.
             let Some(known) = facts.images.get_mut(image).filter(|known| **known != state) else {
                 return false;
@@ -199,7 +199,7 @@ impl Warmer {
     }
 
     fn note_progress(&self) {
-        self.board.edit(|facts| {
+        self.shared.edit(|facts| {
             facts.progressed = Some(Instant::now());
             false
         });

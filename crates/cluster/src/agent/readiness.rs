@@ -10,7 +10,7 @@ use super::facts::Facts;
 use crate::{
     Deadlines,
     condition::{BYPASSED, Condition},
-    node::Notice,
+    node::NodeEvent,
 };
 
 /// How many things of a kind a message names, and how much of each. Every watcher of Nodes gets a copy.
@@ -30,7 +30,7 @@ pub enum Release {
 
 impl Release {
     /// The reason to lift the taint now, if waiting longer would gain nothing.
-    pub fn earned(facts: &Facts) -> Option<Self> {
+    pub fn without_waiting(facts: &Facts) -> Option<Self> {
         if facts.host.bypass {
             return Some(Self::Bypassed);
         }
@@ -53,7 +53,7 @@ impl Release {
         }
     }
 
-    pub fn notice(self, summary: &str) -> Notice {
+    pub fn event(self, summary: &str) -> NodeEvent {
         let (warning, reason, why) = match self {
             Self::Warm => (false, "NearpullWarm", "the node is warm".into()),
             Self::Bypassed => (false, "NearpullBypassed", "nearpull is bypassed".into()),
@@ -65,7 +65,7 @@ impl Release {
                 (true, "NearpullTimedOut", format!("not warm after {}", format_duration(limit)))
             }
         };
-        Notice { warning, reason, message: format!("Lifted the taint: {why}. {summary}") }
+        NodeEvent { warning, reason, message: format!("Lifted the taint: {why}. {summary}") }
     }
 }
 
@@ -102,7 +102,7 @@ pub fn condition(facts: &Facts, released: bool) -> Condition {
         (released || was_ready, "MirrorIgnored")
     } else if !failing.is_empty() {
         (released || was_ready, "ImagesFailing")
-    } else if Release::earned(facts).is_none() {
+    } else if Release::without_waiting(facts).is_none() {
         (released || was_ready, "Warming")
     } else {
         (true, "Warm")

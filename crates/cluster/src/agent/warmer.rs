@@ -14,7 +14,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use super::{Policy, facts::Board, heartbeat::Pulse, image::Warmer};
+use super::{Policy, facts::SharedFacts, heartbeat::Pulse, image::Warmer};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// Pins are compared again this often, since a warm may pin its image just as its task is dropped.
@@ -22,21 +22,21 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(60);
 /// Images at a time. The daemon spreads each over many connections.
 const PARALLEL: usize = 4;
 
-pub async fn run(daemon: &Client, policy: &Policy, board: &Board, pulse: Pulse) -> Infallible {
+pub async fn run(daemon: &Client, policy: &Policy, shared: &SharedFacts, pulse: Pulse) -> Infallible {
     let warmer = Arc::new(Warmer {
         daemon: daemon.clone(),
         runtime: policy.runtime_socket.clone().map(Runtime::new),
         refresh: policy.warm_refresh,
-        board: board.clone(),
+        shared: shared.clone(),
         slots: Semaphore::new(PARALLEL),
     });
     let mut tasks = BTreeMap::<ImageRef, AbortOnDropHandle<Infallible>>::new();
     let mut swept: Option<(BTreeSet<ImageRef>, Instant)> = None;
-    let mut changes = board.changes();
+    let mut changes = shared.changes();
     loop {
         pulse.beat();
         let (wanted, may_unpin) = {
-            let facts = board.read();
+            let facts = shared.read();
             // A list that cannot be read just now has not been emptied.
             let may_unpin = facts.knows_all_lists() && facts.host.daemon.is_some();
             (facts.wanted().into_iter().cloned().collect::<BTreeSet<_>>(), may_unpin)
@@ -53,7 +53,7 @@ pub async fn run(daemon: &Client, policy: &Policy, board: &Board, pulse: Pulse) 
             swept = Some((wanted.clone(), Instant::now()));
         }
 
-        board.edit(|facts| {
+        shared.edit(|facts| {
             facts.images.retain(|image, _| wanted.contains(image));
             for image in &wanted {
                 facts.images.entry(image.clone()).or_insert(ImageState::Warming);

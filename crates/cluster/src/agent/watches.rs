@@ -7,7 +7,7 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 
 use super::{
     OwnNode, Policy,
-    facts::{Board, Endpoint},
+    facts::{Endpoint, SharedFacts},
 };
 use crate::{
     bypass,
@@ -15,7 +15,7 @@ use crate::{
     list::{self, WarmList},
 };
 
-pub async fn run(node: &OwnNode, policy: &Policy, board: &Board) -> Infallible {
+pub async fn run(node: &OwnNode, policy: &Policy, shared: &SharedFacts) -> Infallible {
     let cluster = &node.cluster;
     // Lists come from the server's cache, so that a thousand new nodes do not reach etcd.
     let filter = || Filter::default().any_semantic();
@@ -26,15 +26,16 @@ pub async fn run(node: &OwnNode, policy: &Policy, board: &Board) -> Infallible {
         named(&node.name),
         |node| Some(node.into()),
         |mut nodes| {
-            board.set(|facts| &mut facts.node, nodes.pop());
+            shared.set(|facts| &mut facts.node, nodes.pop());
         },
     );
-    let switch = bypass::watch(cluster, |is_on| board.set(|facts| &mut facts.cluster_bypass, Some(is_on)));
+    let switch = bypass::watch(cluster, |is_on| shared.set(|facts| &mut facts.cluster_bypass, Some(is_on)));
     let mut watches = vec![own.boxed(), switch.boxed()];
 
     let others = policy.warm_namespaces.iter().map(|namespace| &**namespace);
     for namespace in others.chain([cluster.namespace()]).collect::<BTreeSet<_>>() {
-        let publish = move |lists| board.set(|facts| facts.lists.entry(namespace.into()).or_default(), lists);
+        let publish =
+            move |lists| shared.set(|facts| facts.lists.entry(namespace.into()).or_default(), lists);
         publish(None);
         let (api, read) = (cluster.within(namespace), |map| Some(WarmList::read(map)));
         watches
@@ -44,11 +45,11 @@ pub async fn run(node: &OwnNode, policy: &Policy, board: &Board) -> Infallible {
     if let Some(service) = &policy.peer_service {
         let filter = filter().labels(&format!("kubernetes.io/service-name={service}"));
         let slices = follow(
-            cluster.at_home(),
+            cluster.in_own_namespace(),
             filter,
             |slice| Some(endpoints(slice, &node.name)),
             |slices| {
-                board.set(|facts| &mut facts.endpoints, Some(slices.concat()));
+                shared.set(|facts| &mut facts.endpoints, Some(slices.concat()));
             },
         );
         watches.push(slices.boxed());

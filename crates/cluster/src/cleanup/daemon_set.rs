@@ -25,9 +25,11 @@ pub(super) struct Cleaners {
 
 impl Cleaners {
     pub(super) async fn read(cluster: &Cluster, name: &str) -> Result<Self, Error> {
-        let set = call("read the cleaning DaemonSet", cluster.at_home::<DaemonSet>().get(name)).await?;
+        let set =
+            call("read the cleaning DaemonSet", cluster.in_own_namespace::<DaemonSet>().get(name)).await?;
         let pods =
-            call("list the cleaning pods", cluster.at_home::<Pod>().list(&ListParams::default())).await?;
+            call("list the cleaning pods", cluster.in_own_namespace::<Pod>().list(&ListParams::default()))
+                .await?;
         let is_own =
             |pod: &&Pod| pod.owner_references().iter().any(|it| Some(&it.uid) == set.metadata.uid.as_ref());
         let is_other_release = |pod: &&Pod| {
@@ -59,7 +61,7 @@ pub(super) async fn point_at(cluster: &Cluster, name: &str, nodes: &BTreeSet<Str
             "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}},
         }},
     }}));
-    let sets = cluster.at_home::<DaemonSet>();
+    let sets = cluster.in_own_namespace::<DaemonSet>();
     call("add nodes to the cleaning DaemonSet", sets.patch(name, &PatchParams::default(), &patch))
         .await
         .map(drop)

@@ -13,7 +13,7 @@ use crate::{
     Cluster,
     condition::Condition,
     follow::{Filter, follow},
-    node::{NODE_PODS, NodeView, Notice},
+    node::{NODE_PODS, NodeEvent, NodeView},
 };
 
 const AGENT_CONTAINER: &str = "agent";
@@ -21,10 +21,14 @@ const SUMMARY: &str =
     "nearpull's agent no longer runs on this node. Its cache and its mirror entries may still be there.";
 
 pub(super) async fn run(cluster: &Cluster, grace: Duration, view: &Mutex<View>) -> Infallible {
-    let pods =
-        follow(cluster.at_home(), Filter::default().labels(NODE_PODS), node_of_running_agent, |nodes| {
+    let pods = follow(
+        cluster.in_own_namespace(),
+        Filter::default().labels(NODE_PODS),
+        node_of_running_agent,
+        |nodes| {
             view.lock().with_agent = Some(nodes.into_iter().collect());
-        });
+        },
+    );
     let mark = async {
         let mut missing_since = HashMap::<String, Instant>::new();
         loop {
@@ -59,8 +63,8 @@ async fn mark_unknown(cluster: &Cluster, node: NodeView) {
     match Condition::unknown("AgentGone", SUMMARY).publish(cluster, &node.name, node.condition.as_ref()).await
     {
         Ok(()) => {
-            let notice = Notice { warning: true, reason: "NearpullAgentGone", message: SUMMARY.into() };
-            notice.record(cluster, &node).await;
+            let event = NodeEvent { warning: true, reason: "NearpullAgentGone", message: SUMMARY.into() };
+            event.record(cluster, &node).await;
         }
         Err(error) => warn!(node = node.name, "{error}"),
     }

@@ -11,7 +11,7 @@ use tracing::warn;
 use super::{PARALLEL, PERIOD, Settings, View};
 use crate::{
     Cluster, Error, bypass,
-    node::{NodeView, Notice, age},
+    node::{NodeEvent, NodeView, age},
     taint,
 };
 
@@ -36,7 +36,7 @@ pub(super) async fn run(cluster: &Cluster, settings: &Settings, view: &Mutex<Vie
         for (outcome, node) in outcomes {
             let Err(error) = outcome else { continue };
             if error.is_denial() && denied.insert(node.name.clone(), Instant::now()).is_none() {
-                Notice::denied(&error).record(cluster, &node).await;
+                NodeEvent::denied(&error).record(cluster, &node).await;
             } else {
                 warn!(node = node.name, "{error}");
             }
@@ -62,15 +62,15 @@ async fn lift_due(
     if !node.taints.iter().any(is_due) || !taint::lift(cluster, &node.name, is_due).await? {
         return Ok(());
     }
-    let notice = if is_bypassed {
+    let event = if is_bypassed {
         let message = "The guard lifted the taint: nearpull is bypassed.".into();
-        Notice { warning: false, reason: "NearpullBypassed", message }
+        NodeEvent { warning: false, reason: "NearpullBypassed", message }
     } else {
         let failing = if has_reported { "did not lift it" } else { "did not report" };
         let allowance = humantime::format_duration(allowance);
         let message = format!("The guard lifted the taint: this node's agent {failing} within {allowance}.");
-        Notice { warning: true, reason: "NearpullOverdue", message }
+        NodeEvent { warning: true, reason: "NearpullOverdue", message }
     };
-    notice.record(cluster, node).await;
+    event.record(cluster, node).await;
     Ok(())
 }

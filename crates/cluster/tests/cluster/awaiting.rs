@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nearpull_cluster::awaiter::{self, Error, Settings, Standing};
+use nearpull_cluster::awaiter::{self, Error, Progress, Settings};
 use serde_json::json;
 
 use crate::world::*;
@@ -24,7 +24,7 @@ fn patient() -> Settings {
 }
 
 /// Waits until `await` gives up on a cluster that it has seen.
-async fn given_up(world: &World, settings: Settings) -> Standing {
+async fn given_up(world: &World, settings: Settings) -> Progress {
     let settings = Settings { timeout: Some(Duration::from_secs(1)), ..settings };
     loop {
         match awaiter::run(&world.api.cluster, &settings, |_| {}).await {
@@ -45,8 +45,8 @@ async fn being_warm_for_an_earlier_version_of_a_list_does_not_count() {
     );
 
     let _agent = world.agent();
-    let standing = awaiter::run(&world.api.cluster, &patient(), |_| {}).await.unwrap();
-    assert_eq!((standing.warm, world.daemon.pinned()), (vec!["node1".into()], vec!["app:2".into()]));
+    let progress = awaiter::run(&world.api.cluster, &patient(), |_| {}).await.unwrap();
+    assert_eq!((progress.warm, world.daemon.pinned()), (vec!["node1".into()], vec!["app:2".into()]));
 }
 
 #[tokio::test]
@@ -54,12 +54,12 @@ async fn a_node_without_the_pod_counts_only_during_the_scheduling_wait() {
     let (world, _agent) = warm().await;
     world.api.store().put("nodes", node("full", &[]));
     for scheduling_wait in [None, Some(NEVER)] {
-        let standing = given_up(&world, Settings { scheduling_wait, ..patient() }).await;
-        assert_eq!((standing.behind[0].node.as_str(), &standing.behind[0].report), ("full", &None));
+        let progress = given_up(&world, Settings { scheduling_wait, ..patient() }).await;
+        assert_eq!((progress.behind[0].node.as_str(), &progress.behind[0].report), ("full", &None));
     }
     let brief = Settings { scheduling_wait: Some(Duration::ZERO), ..patient() };
-    let standing = awaiter::run(&world.api.cluster, &brief, |_| {}).await.unwrap();
-    assert_eq!((standing.skipped, standing.behind), (vec!["full".into()], vec![]));
+    let progress = awaiter::run(&world.api.cluster, &brief, |_| {}).await.unwrap();
+    assert_eq!((progress.skipped, progress.behind), (vec!["full".into()], vec![]));
 
     world.api.store().delete("pods", "pod");
     assert_eq!(given_up(&world, brief).await.behind.len(), 1, "no pod anywhere is not success");
@@ -70,12 +70,12 @@ async fn nodes_that_vanish_or_that_no_list_selects_do_not_block() {
     let (world, _agent) = warm().await;
     world.api.store().put("nodes", node("leaving", &[]));
     world.api.store().put("nodes", json!({"metadata": {"name": "unselected"}}));
-    let vanish = |standing: &Standing| {
-        assert_eq!(standing.behind.len(), 1);
+    let vanish = |progress: &Progress| {
+        assert_eq!(progress.behind.len(), 1);
         world.api.store().delete("nodes", "leaving");
     };
-    let standing = awaiter::run(&world.api.cluster, &patient(), vanish).await.unwrap();
-    assert_eq!(standing, Standing { warm: vec!["node1".into()], ..Standing::default() });
+    let progress = awaiter::run(&world.api.cluster, &patient(), vanish).await.unwrap();
+    assert_eq!(progress, Progress { warm: vec!["node1".into()], ..Progress::default() });
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn the_kubeconfigs_proxy_url_is_used() {
         }
     });
 
-    let standing = awaiter::run(&crate::api::connect(settings).await, &patient(), |_| {}).await.unwrap();
+    let progress = awaiter::run(&crate::api::connect(settings).await, &patient(), |_| {}).await.unwrap();
 
-    assert_eq!(standing.warm, ["node1"]);
+    assert_eq!(progress.warm, ["node1"]);
 }

@@ -30,7 +30,7 @@ pub struct State {
     pub membership: Option<Membership>,
     pub warms: BTreeMap<String, usize>,
     /// Every image warms, whatever its name.
-    pub mended: bool,
+    pub is_fixed: bool,
 }
 
 #[derive(Clone)]
@@ -105,10 +105,10 @@ impl State {
         *self.warms.entry(name.clone()).or_default() += 1;
         let fail = |kind| reply(200, &WarmEvent::Failed(Failure { kind, message: format!("{kind:?}") }));
         match name.split_once(':').unwrap().0 {
-            "missing" if !self.mended => fail(FailureKind::NotFound),
-            "outage" if !self.mended => fail(FailureKind::Unavailable),
-            "hanging" if !self.mended => endless(0),
-            "endless" if !self.mended => endless(1),
+            "missing" if !self.is_fixed => fail(FailureKind::NotFound),
+            "outage" if !self.is_fixed => fail(FailureKind::Unavailable),
+            "hanging" if !self.is_fixed => endless(0),
+            "endless" if !self.is_fixed => endless(1),
             repository => {
                 self.pins.extend(request.pin.map(|owner| (request.image, owner)));
                 let public = repository != "private";

@@ -61,7 +61,7 @@ async fn bad_images_are_reported_and_retried_while_the_others_go_on() {
     until("the failure", || world.condition("message").contains("Failing: registry.test/missing:1")).await;
     assert!(world.condition("message").contains("nearpull/odd, images, line 2"));
 
-    world.daemon.state().mended = true;
+    world.daemon.state().is_fixed = true;
     until("the retry", || world.daemon.pinned() == ["missing:1", "zebra:1"]).await;
 }
 
@@ -69,14 +69,14 @@ async fn bad_images_are_reported_and_retried_while_the_others_go_on() {
 async fn tags_are_resolved_again_and_neither_that_nor_an_outage_writes_to_the_node() {
     let mut world = World::new(&[]).await;
     world.settings.policy.warm_refresh = Duration::from_millis(100);
-    world.daemon.state().mended = true;
+    world.daemon.state().is_fixed = true;
     world.list("nearpull/base", &["outage:1"], "");
     let _agent = world.agent();
     until("the condition", || world.condition("reason") == "Warm").await;
     let writes = world.api.store().condition_writes;
 
     until("some refreshes", || world.daemon.warms("outage:1") >= 5).await;
-    world.daemon.state().mended = false;
+    world.daemon.state().is_fixed = false;
     let before = world.daemon.warms("outage:1");
     until("some failed refreshes", || world.daemon.warms("outage:1") >= before + 3).await;
     assert_eq!(world.api.store().condition_writes, writes);

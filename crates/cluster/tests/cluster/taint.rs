@@ -80,7 +80,7 @@ async fn an_outage_holds_the_node_until_the_image_arrives() {
     let _agent = world.agent();
     until("some retries", || world.daemon.warms("outage:1") >= 3).await;
     assert_eq!(world.taints(), [STARTUP]);
-    world.daemon.state().mended = true;
+    world.daemon.state().is_fixed = true;
     assert_eq!(world.events(1).await, ["NearpullWarm"]);
 }
 
@@ -151,7 +151,7 @@ async fn the_agents_own_taint_outlives_no_crash() {
     assert_eq!(world.taints(), [WARMING]);
     drop(agent);
 
-    world.daemon.state().mended = true;
+    world.daemon.state().is_fixed = true;
     world.settings.policy.taint_while_warming = false;
     let _agent = world.agent();
     until("the taint to lift", || world.taints().is_empty()).await;

@@ -10,7 +10,7 @@ const BEGIN: &str = "# BEGIN nearpull";
 const END: &str = "# END nearpull";
 const OUR_TABLE: &str = "# nearpull";
 
-/// How much nearpull created, and so how much goes when the block does.
+/// How much nearpull created, and so how much an uninstall removes with the block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extent {
     Block,

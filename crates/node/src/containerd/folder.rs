@@ -6,7 +6,7 @@ use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
 use super::{
     block::{self, Extent},
-    validity::{Subject, Validity},
+    validity::{OperatorsFile, Validity},
 };
 use crate::{
     Change, Finding, Host, Version,
@@ -49,8 +49,9 @@ impl Folder {
         let parsed = parse_toml(rest.trim_start_matches(BOM)).map_err(with_line_in_file);
         let written = parsed.map_err(unreadable)?.into_mut();
 
-        let subject = Subject { host, folder: &path, files: &files, text: &rest, settings: &written };
-        let validity = subject.validity(version);
+        let operators_file =
+            OperatorsFile { host, folder: &path, files: &files, text: &rest, settings: &written };
+        let validity = operators_file.validity(version);
         let settings = if matches!(validity, Validity::Ignored(_)) { DocumentMut::new() } else { written };
         let may_be_ignored = version < Some(Version(2, 0)) && !settings.contains_key("host");
         let uses_certificate_files = settings.is_empty() || (may_be_ignored && validity == Validity::Obeyed);

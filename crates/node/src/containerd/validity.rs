@@ -23,8 +23,8 @@ pub(super) enum Validity {
     Uncertain(&'static str),
 }
 
-/// An operator's file, with what surrounds it.
-pub(super) struct Subject<'a> {
+/// A `hosts.toml` without nearpull's block, and its folder.
+pub(super) struct OperatorsFile<'a> {
     pub host: &'a Host,
     pub folder: &'a Path,
     /// The names of the folder's other files.
@@ -33,7 +33,7 @@ pub(super) struct Subject<'a> {
     pub settings: &'a Table,
 }
 
-impl Subject<'_> {
+impl OperatorsFile<'_> {
     pub(super) fn validity(&self, version: Option<Version>) -> Validity {
         let is_2x = version.map(|version| version >= Version(2, 0));
         let is_known = |capability: &str| match capability.to_ascii_lowercase().as_str() {

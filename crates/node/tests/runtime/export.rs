@@ -42,7 +42,9 @@ fn the_daemon_is_told_of_headers_that_containerd_sends_to_every_registry() {
     node.install();
 
     for copy in ["/export/_default/hosts.toml", "/export/a.example/hosts.toml"] {
-        assert!(node.toml(copy).contains_key("nearpull_runtime_headers") && !node.read(copy).contains("secret"));
+        assert!(
+            node.toml(copy).contains_key("nearpull_runtime_headers") && !node.read(copy).contains("secret")
+        );
     }
 }
 

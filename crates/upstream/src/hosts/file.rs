@@ -33,7 +33,13 @@ impl HostsFile {
     /// The equivalent of a folder that holds certificates only.
     pub fn of(host: Host) -> Self {
         let server = Entry { host, ..Entry::default() };
-        Self { hosts: Vec::new(), server, is_server_optional: false, unknown_key: None, has_runtime_headers: false }
+        Self {
+            hosts: Vec::new(),
+            server,
+            is_server_optional: false,
+            unknown_key: None,
+            has_runtime_headers: false,
+        }
     }
 }
 
@@ -66,7 +72,10 @@ pub fn parse(text: &str, folder: &Path) -> Result<HostsFile, String> {
             tables.push((url, with_header(table)?));
         }
     }
-    let top_keys = document.iter().map(|(key, _)| key).filter(|key| !matches!(*key, "server" | "host" | RUNTIME_HEADERS_KEY));
+    let top_keys = document
+        .iter()
+        .map(|(key, _)| key)
+        .filter(|key| !matches!(*key, "server" | "host" | RUNTIME_HEADERS_KEY));
     let host_keys = tables.iter().flat_map(|(_, table)| table.iter().map(|(key, _)| key));
     Ok(HostsFile {
         unknown_key: top_keys.chain(host_keys).find(|key| !HOST_KEYS.contains(key)).map(String::from),

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::{
     OwnNode, Policy,
-    facts::Board,
+    facts::SharedFacts,
     heartbeat::Pulse,
     readiness::{self, Release},
 };
@@ -17,7 +17,7 @@ use crate::{
     api::{Error, call},
     backoff::Backoff,
     condition::Condition,
-    node::{NodeView, Notice, age},
+    node::{NodeEvent, NodeView, age},
     taint,
 };
 
@@ -28,11 +28,11 @@ const DEBOUNCE: Duration = Duration::from_secs(5);
 /// Past this age a node is never tainted.
 const NEW_FOR: Duration = Duration::from_secs(5 * 60);
 
-pub async fn run(own: &OwnNode, policy: &Policy, board: &Board, pulse: Pulse) -> Infallible {
-    let mut gate = Gate {
+pub async fn run(own: &OwnNode, policy: &Policy, shared: &SharedFacts, pulse: Pulse) -> Infallible {
+    let mut writer = NodeWriter {
         own,
         policy,
-        board,
+        shared,
         may_taint: policy.taint_while_warming,
         waiting_since: None,
         announced: None,
@@ -41,18 +41,18 @@ pub async fn run(own: &OwnNode, policy: &Policy, board: &Board, pulse: Pulse) ->
         is_denial_reported: false,
     };
     let mut backoff = Backoff::up_to(LONGEST_PAUSE);
-    let mut changes = board.changes();
+    let mut changes = shared.changes();
     loop {
         pulse.beat();
-        match gate.turn().await {
+        match writer.turn().await {
             Ok(()) => {
                 backoff.reset();
-                gate.is_denial_reported = false;
-                board.set(|facts| &mut facts.denial, None);
+                writer.is_denial_reported = false;
+                shared.set(|facts| &mut facts.denial, None);
             }
             Err(error) => {
                 warn!("{error}");
-                gate.report_if_denied(&error).await;
+                writer.report_if_denied(&error).await;
                 tokio::time::sleep(backoff.pause()).await;
             }
         }
@@ -60,10 +60,10 @@ pub async fn run(own: &OwnNode, policy: &Policy, board: &Board, pulse: Pulse) ->
     }
 }
 
-struct Gate<'a> {
+struct NodeWriter<'a> {
     own: &'a OwnNode,
     policy: &'a Policy,
-    board: &'a Board,
+    shared: &'a SharedFacts,
     /// The agent's own taint is considered once.
     may_taint: bool,
     /// The deadlines count from here.
@@ -74,32 +74,32 @@ struct Gate<'a> {
     is_denial_reported: bool,
 }
 
-impl Gate<'_> {
+impl NodeWriter<'_> {
     async fn turn(&mut self) -> Result<(), Error> {
-        let (node, earned, release, condition) = {
-            let facts = self.board.read();
-            let Some(node) = facts.node.clone().filter(|_| facts.on_duty) else { return Ok(()) };
-            let (earned, now) = (Release::earned(&facts), Instant::now());
-            self.waiting_since = earned.is_none().then(|| self.waiting_since.unwrap_or(now));
+        let (node, without_waiting, release, condition) = {
+            let facts = self.shared.read();
+            let Some(node) = facts.node.clone().filter(|_| facts.is_active) else { return Ok(()) };
+            let (without_waiting, now) = (Release::without_waiting(&facts), Instant::now());
+            self.waiting_since = without_waiting.is_none().then(|| self.waiting_since.unwrap_or(now));
             let overdue = |since| Release::by_deadline(&facts, self.policy.deadlines, since, now);
-            let release = earned.or_else(|| self.waiting_since.and_then(overdue));
-            (node, earned, release, readiness::condition(&facts, release.is_some()))
+            let release = without_waiting.or_else(|| self.waiting_since.and_then(overdue));
+            (node, without_waiting, release, readiness::condition(&facts, release.is_some()))
         };
         let taints = match release {
             Some(release) => self.lift(&node, release, &condition.summary).await,
             None => self.taint_if_new(&node).await,
         };
-        taints.and(self.publish(&node, condition, earned.is_some()).await)
+        taints.and(self.publish(&node, condition, without_waiting.is_some()).await)
     }
 
     /// A node that stays tainted takes no pods, so the reason goes into an Event, the condition and `status`.
     async fn report_if_denied(&mut self, error: &Error) {
-        let node = self.board.read().node.clone();
+        let node = self.shared.read().node.clone();
         let Some(node) = node.filter(|_| error.is_denial()) else { return };
-        let notice = Notice::denied(error);
-        self.board.set(|facts| &mut facts.denial, Some(notice.message.clone()));
+        let event = NodeEvent::denied(error);
+        self.shared.set(|facts| &mut facts.denial, Some(event.message.clone()));
         if !std::mem::replace(&mut self.is_denial_reported, true) {
-            notice.record(&self.own.cluster, &node).await;
+            event.record(&self.own.cluster, &node).await;
         }
     }
 
@@ -114,7 +114,7 @@ impl Gate<'_> {
             warn!("lifted the taint again");
             tokio::time::sleep(Duration::from_secs(1)).await;
         } else {
-            release.notice(summary).record(&self.own.cluster, node).await;
+            release.event(summary).record(&self.own.cluster, node).await;
         }
         Ok(())
     }
@@ -131,7 +131,7 @@ impl Gate<'_> {
             && taint::add_warming(cluster, &node.name).await?
         {
             let message = "Tainted this new node until it is warm.".into();
-            Notice { warning: false, reason: "NearpullWarming", message }.record(cluster, node).await;
+            NodeEvent { warning: false, reason: "NearpullWarming", message }.record(cluster, node).await;
         }
         self.may_taint = false;
         Ok(())
