@@ -83,6 +83,7 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
     };
     // The parent's async runtime may have left the stream non-blocking.
     rustix::io::ioctl_fionbio(io::stdin(), false).or_cannot("prepare the stream")?;
+    schedule_as_batch();
     confine::enter(root.as_fd())?;
 
     let meter = Arc::new(Meter::default());
@@ -113,6 +114,14 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
             }
         }
     }
+}
+
+/// A thread that wakes then waits for its turn instead of interrupting another. That leaves the busiest stage on
+/// its core, and disturbs the node's pods less. The share of the processor stays the same.
+#[allow(unsafe_code, reason = "sched_setscheduler has no safe form")]
+fn schedule_as_batch() {
+    // SAFETY: the call only reads the parameters, which outlive it. If it fails, nothing has changed.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 }) };
 }
 
 /// Standard input without the standard library's buffer, which would read past the layer's end.

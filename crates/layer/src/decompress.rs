@@ -15,11 +15,11 @@ use crate::{
     pipeline::Meter,
 };
 
-/// The most memory that zstd's windows may take, for one layer and for all together.
-pub const MAX_WINDOW: u64 = 64 * MIB;
+/// The window of zstd's level 20. Only the two levels above it and `--long` use larger ones.
+const MAX_WINDOW: u64 = 32 * MIB;
 
 /// The largest window of zstd's levels up to 19. Later frames may need it even if the first does not.
-const USUAL_WINDOW: u64 = 8 * MIB;
+pub const USUAL_WINDOW: u64 = 8 * MIB;
 
 const INPUT_BUFFER: usize = 128 * KIB as usize;
 

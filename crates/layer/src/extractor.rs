@@ -13,15 +13,19 @@ use std::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    Extraction, Job, MIB, Reason, declined::Result, decompress::MAX_WINDOW, pipeline::STAGES,
+    Extraction, Job, MIB, Reason, declined::Result, decompress::USUAL_WINDOW, pipeline::STAGES,
     process::Process, protocol::Task, staging::Staging,
 };
 
-/// A child takes less than 8 MiB, so these take 64 MiB. zstd's windows share another [`MAX_WINDOW`].
-const MAX_LAYERS: usize = 8;
+/// A child takes up to 13 MiB, or 4 MiB if it has one thread, as the sixth always does. With the windows, that
+/// makes 117 MiB.
+const MAX_LAYERS: usize = 6;
+
+/// The memory that zstd's windows share. Layers wait for it only if some have unusually large ones.
+const WINDOWS: u64 = MAX_LAYERS as u64 * USUAL_WINDOW;
 
 /// More threads than this would have nothing to do.
-pub const MAX_THREADS: usize = MAX_LAYERS * STAGES;
+pub const MAX_THREADS: usize = (MAX_LAYERS - 1) * STAGES + 1;
 
 /// A layer under this size takes a fraction of a second on one thread.
 const SMALL_LAYER: u64 = 4 * MIB;
@@ -70,7 +74,7 @@ impl Extractor {
             layers: semaphore(MAX_LAYERS - for_small_layers),
             threads: semaphore(threads - for_small_layers),
             small_layers: semaphore(for_small_layers),
-            windows: semaphore((MAX_WINDOW / MIB) as usize),
+            windows: semaphore((WINDOWS / MIB) as usize),
         }))
     }
 
@@ -107,7 +111,7 @@ impl Extractor {
 
     /// Waits for memory for a zstd window. Whoever holds some waits for nothing else, so this cannot deadlock.
     pub(crate) async fn window(&self, bytes: u64) -> Result<OwnedSemaphorePermit> {
-        let permits = self.0.windows.clone().acquire_many_owned(bytes.min(MAX_WINDOW).div_ceil(MIB) as u32);
+        let permits = self.0.windows.clone().acquire_many_owned(bytes.min(WINDOWS).div_ceil(MIB) as u32);
         permits.await.map_err(|error| Reason::Failed.because(error))
     }
 

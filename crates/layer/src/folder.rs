@@ -234,10 +234,13 @@ fn set_folder_times(cursor: &mut Cursor<'_>, journal: &File) -> Result<()> {
     for record in journal::read(journal)? {
         let Record::Listed { path, listed_as, attributes } = record? else { continue };
         // containerd follows the listed name again at this point, through symlinks that may have changed.
-        if cursor.walk(listed_as.as_ref().unwrap_or(&path))? != Found::Folder || cursor.path() != path {
+        if let Some(listed_as) = listed_as
+            && (cursor.walk(&listed_as)? != Found::Folder || cursor.path() != path)
+        {
             return Err(Reason::Unsupported.because("a symlink to a listed folder was replaced").at(&path));
         }
-        Node::Open(cursor.folder()).set_times(&attributes)?;
+        let (parent, name) = path::split(&path);
+        Node::Named(cursor.revisit(parent)?, name).set_times(&attributes)?;
     }
     Ok(())
 }

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::{
-    KIB, Progress, Reason, Stages,
+    MIB, Progress, Reason, Stages,
     archive::Archive,
     declined::{Attempt, Result},
     decompress, folder, limits,
@@ -31,10 +31,13 @@ use crate::{
 
 pub const STAGES: usize = 4;
 
-const CHUNK: usize = 256 * KIB as usize;
+/// Large, since each hand-over may wake a thread. At most eleven chunks exist: one in each of the first three
+/// stages, four in the queues below, and four that are waiting to be written.
+const CHUNK: usize = MIB as usize;
 
-/// How many chunks may wait between two stages.
-const QUEUE: usize = 4;
+/// How many chunks may wait for the hash, and how many for their files. The time that files take varies most.
+const INFLATED_QUEUE: usize = 1;
+const HASHED_QUEUE: usize = 3;
 
 /// Consecutive parts of the archive, none of them empty. The first error ends it.
 pub type Chunks = Box<dyn Iterator<Item = Result<Bytes>> + Send>;
@@ -67,8 +70,8 @@ pub fn extract(
 ) -> Result<Summary> {
     let archive = decompress::open(stream, job.size, job.format, meter.clone(), reserve)?;
     let hash = Arc::new(Mutex::new(Context::new(&SHA256)));
-    let chunks = on_own_thread(job.threads >= 3, inflate(archive, meter.clone()))?;
-    let chunks = on_own_thread(job.threads >= 2, hashed(chunks, hash.clone(), meter.clone()))?;
+    let chunks = on_own_thread(job.threads >= 3, INFLATED_QUEUE, inflate(archive, meter.clone()))?;
+    let chunks = on_own_thread(job.threads >= 2, HASHED_QUEUE, hashed(chunks, hash.clone(), meter.clone()))?;
 
     let mut archive = Archive::new(chunks);
     let has_unlisted_parents = folder::fill(root, journal, &mut archive, job, job.threads >= 4, meter)?;
@@ -122,11 +125,11 @@ fn hashed(chunks: Chunks, hash: Arc<Mutex<Context>>, meter: Arc<Meter>) -> Chunk
 }
 
 /// If `wanted`, has a new thread produce the chunks ahead of their use.
-fn on_own_thread(wanted: bool, mut chunks: Chunks) -> Result<Chunks> {
+fn on_own_thread(wanted: bool, queue: usize, mut chunks: Chunks) -> Result<Chunks> {
     if !wanted {
         return Ok(chunks);
     }
-    let (sender, receiver) = sync_channel(QUEUE);
+    let (sender, receiver) = sync_channel(queue);
     let produce = move || {
         loop {
             let next = chunks.next();

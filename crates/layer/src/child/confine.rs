@@ -1,7 +1,8 @@
 //! Takes from the child everything that extracting does not need, before it reads the first byte of a layer.
 //!
-//! The extractor's own path handling stays within the layer. This holds even if an archive takes over the process:
-//! its root is the layer's folder, and it can open no socket, no device and no existing file.
+//! The extractor's own path handling stays within the layer. Should an archive take over the process, it still
+//! could not leave: its root is the layer's folder, and it can open no socket, no device and no existing file.
+//! The lower layers are open only in the later process that completes unlisted parents, which reads no archive.
 
 use std::os::fd::BorrowedFd;
 

@@ -26,7 +26,7 @@ use crate::{
 const BATCH_LENGTH: usize = 32;
 
 /// How many batches the thread may have, the one that it is writing included.
-const IN_FLIGHT: usize = 4;
+const IN_FLIGHT: usize = 3;
 
 pub const MAX_OPEN_FILES: usize = (IN_FLIGHT + 1) * BATCH_LENGTH;
 

@@ -95,6 +95,14 @@ impl<'a> Cursor<'a> {
         Err(Reason::Unsupported.because(format_args!("a path leads through over {MAX_SYMLINKS} symlinks")))
     }
 
+    /// Returns to a folder that the journal names.
+    pub fn revisit(&mut self, path: &[u8]) -> Result<BorrowedFd<'_>> {
+        match self.walk(path)? {
+            Found::Folder => Ok(self.folder()),
+            _ => Err(Reason::Failed.because("a folder of the layer has disappeared").at(path)),
+        }
+    }
+
     /// Goes as far along `names`, from the root, as they are real folders.
     fn follow_folders(&mut self, names: &[&[u8]]) -> rustix::io::Result<()> {
         let shared = path::names(&self.path).zip(names).take_while(|(ours, theirs)| ours == *theirs).count();

@@ -40,7 +40,7 @@ pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], meter: &
     for record in journal::read(journal)? {
         match record? {
             Record::Listed { path, attributes, .. } => {
-                let folder = Node::Open(open(&mut cursor, &path)?);
+                let folder = Node::Open(cursor.revisit(&path)?);
                 folder.set_all_but_times(&attributes)?;
                 folder.set_times(&attributes)?;
             }
@@ -53,28 +53,21 @@ pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], meter: &
     Ok(())
 }
 
-fn open<'c>(cursor: &'c mut Cursor<'_>, path: &[u8]) -> Result<BorrowedFd<'c>> {
-    match cursor.walk(path)? {
-        Found::Folder => Ok(cursor.folder()),
-        _ => Err(Reason::Failed.because("a folder of the layer has disappeared").at(path)),
-    }
-}
-
 fn complete(cursor: &mut Cursor<'_>, path: &[u8], lower: &[OwnedFd]) -> Result<()> {
     // Like containerd, this takes no notice of opaque folders, and stops at anything that is not a folder.
     for layer in lower {
         let mut below = Cursor::new(layer.as_fd());
         match below.walk(path)? {
-            Found::Folder => return copy(below.folder(), open(cursor, path)?),
+            Found::Folder => return copy(below.folder(), cursor.revisit(path)?),
             Found::Other => break,
             Found::Missing(_) => {}
         }
     }
-    let parent = stat(open(cursor, path::split(path).0)?)?;
+    let parent = stat(cursor.revisit(path::split(path).0)?)?;
     let passes_on_group = Mode::from_raw_mode(parent.st_mode).contains(Mode::SGID);
     let gid = if passes_on_group { parent.st_gid } else { getegid().as_raw() };
     let attributes = Attributes { uid: geteuid().as_raw(), gid, mode: DEFAULT_MODE, ..Attributes::default() };
-    Node::Open(open(cursor, path)?).set_all_but_times(&attributes)
+    Node::Open(cursor.revisit(path)?).set_all_but_times(&attributes)
 }
 
 fn copy(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<()> {

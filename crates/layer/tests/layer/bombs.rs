@@ -59,10 +59,10 @@ async fn a_zstd_window_is_limited() {
         |log: u8| [b"\x28\xb5\x2f\xfd\0", &[(log - 10) << 3][..], &block[..3], &archive].concat();
     // The second would wait for ever if the first kept its memory.
     for _ in 0..2 {
-        node.stream(&with_window(26), &archive).await.unwrap();
+        node.stream(&with_window(25), &archive).await.unwrap();
     }
-    assert_eq!(node.stream(&with_window(27), &archive).await.unwrap_err().reason, Reason::TooLarge);
-    let growing = [Compression::Zstd.apply(b""), with_window(26)].concat();
+    assert_eq!(node.stream(&with_window(26), &archive).await.unwrap_err().reason, Reason::TooLarge);
+    let growing = [Compression::Zstd.apply(b""), with_window(25)].concat();
     let declined = node.stream(&growing, &archive).await.unwrap_err();
     assert!(declined.detail.contains("too much memory"), "{declined}");
 }

@@ -2,7 +2,7 @@
 
 use nearpull_layer::{Format, Job, Reason, Settings};
 use nearpull_oci::Digest;
-use nearpull_testkit::{Blob, Compression, KIB, MIB, TarEntry, tar};
+use nearpull_testkit::{Blob, Compression, MIB, TarEntry, tar};
 
 use crate::{Node, names, read, settings};
 
@@ -12,7 +12,7 @@ fn archive() -> Vec<u8> {
 
 #[tokio::test]
 async fn every_compression_and_number_of_threads_gives_the_same_files() {
-    let sizes = (0..300).map(|index| index * 7).chain([256 * KIB, 3 * MIB + 1]);
+    let sizes = (0..300).map(|index| index * 7).chain([MIB, 3 * MIB + 1]);
     let files: Vec<_> =
         sizes.map(|size| TarEntry::file(size.to_string(), Blob::generate(size).bytes())).collect();
     let archive = tar(&files);
@@ -50,7 +50,7 @@ async fn members_and_frames_are_joined() {
 #[tokio::test]
 async fn the_diff_id_covers_what_follows_the_archive() {
     let node = Node::new();
-    let longer = [archive(), vec![7; MIB as usize]].concat();
+    let longer = [archive(), vec![7; 9 * MIB as usize]].concat();
     assert_eq!(names(node.stream(&longer, &longer).await.unwrap().path()), ["first", "second"]);
     assert_eq!(node.stream(&longer, &archive()).await.unwrap_err().reason, Reason::WrongDiffId);
     node.wait_until_clean();
