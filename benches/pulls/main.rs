@@ -16,6 +16,7 @@ mod page;
 mod runtime;
 mod soak;
 mod table;
+mod unpack;
 mod warm;
 
 use std::path::PathBuf;
@@ -23,7 +24,7 @@ use std::path::PathBuf;
 use clap::{Parser, builder::PossibleValuesParser};
 use nearpull_testkit::real::Sandbox;
 
-use crate::table::Table;
+use crate::{images::RealImage, table::Table};
 
 const HOST: &str = "registry.test";
 const APP: &str = "team/app";
@@ -31,6 +32,11 @@ const APP: &str = "team/app";
 type Case = fn(&Bench) -> Vec<Table>;
 
 const CASES: &[(&str, Case)] = &[
+    ("pull-four", |bench| unpack::run_on(bench, RealImage::FourLayers)),
+    ("pull-huge", |bench| unpack::run_on(bench, RealImage::HugeLayer)),
+    ("pull-thirty", |bench| unpack::run_on(bench, RealImage::ThirtyLayers)),
+    ("pull-zstd", |bench| unpack::run_on(bench, RealImage::Zstd)),
+    ("pull-tiny", |bench| unpack::run_on(bench, RealImage::Tiny)),
     ("cold-large", cold::large),
     ("cold-small", cold::small),
     ("cold-crowd", cold::crowd),
@@ -48,6 +54,7 @@ const CASES: &[(&str, Case)] = &[
     ("memory", footprint::memory),
     ("scale", footprint::scale),
     ("soak", soak::run),
+    ("soak-unpacking", soak::unpacking::run),
     ("peers", cluster::run),
 ];
 

@@ -1,9 +1,11 @@
 //! Real containerd pulls through trouble, once with nearpull and once without, from one seed.
 
+pub mod unpacking;
+
 use std::{thread, time::Duration};
 
 use nearpull_testkit::{
-    Blob, Daemon, Fault, Image, KIB, MIB, Port, Random, Registry, Reply, When,
+    Blob, Daemon, Fault, Image, KIB, MIB, Port, Random, Registry, Reply, Setup, When,
     real::{Containerd, Disk},
 };
 
@@ -29,11 +31,30 @@ struct Step {
     delay: Duration,
 }
 
+impl Step {
+    fn script(&self, registry: &Registry) {
+        registry.behave();
+        if let Some((when, fault)) = self.fault.clone() {
+            registry.at_most_once(when, fault);
+        }
+    }
+}
+
 enum Event {
     Kill,
     Upgrade,
     FillDisk,
     FreeDisk,
+}
+
+fn images() -> Vec<Image> {
+    (0..IMAGES).map(|_| Image::unpackable(&[6 * MIB, MIB, 64 * KIB])).collect()
+}
+
+fn registry_with(images: &[Image]) -> Registry {
+    let registry = Registry::with().latency(Duration::from_millis(5)).connection_rate(50 * MIB).start();
+    images.iter().enumerate().for_each(|(tag, image)| registry.push(APP, &format!("v{tag}"), image));
+    registry
 }
 
 fn plan(seed: u64, images: &[Image]) -> Vec<Step> {
@@ -72,6 +93,13 @@ struct Node {
 }
 
 impl Node {
+    fn start(bench: &Bench, setup: Setup, port: &Port) -> Self {
+        let disk = bench.sandbox.disk(256 * MIB);
+        let setup = setup.listen(&[port.address()]).cache_in(disk.path().join("cache"));
+        // A quarter of the images fit, so most pulls miss.
+        Self { daemon: setup.set("cache.max_size", "110MiB").set("cache.min_free", "20MiB").start(), disk }
+    }
+
     fn suffer(&mut self, event: &Event) {
         match event {
             Event::Kill => {
@@ -105,10 +133,7 @@ impl Soak {
     fn pull(&mut self, steps: &[Step]) -> Vec<(bool, f64)> {
         let Self { registry, containerd, node } = self;
         let pull = |step: &Step| {
-            registry.behave();
-            if let Some((when, fault)) = step.fault.clone() {
-                registry.at_most_once(when, fault);
-            }
+            step.script(registry);
             let name = format!("{HOST}/{APP}:v{}", step.image);
             let mut result = Ok(());
             let seconds = thread::scope(|scope| {
@@ -131,21 +156,11 @@ impl Soak {
 }
 
 pub fn run(bench: &Bench) -> Vec<Table> {
-    let images: Vec<_> = (0..IMAGES).map(|_| Image::unpackable(&[6 * MIB, MIB, 64 * KIB])).collect();
+    let images = images();
     let (steps, port) = (plan(bench.options.seed, &images), Port::reserve());
     let start = |with_nearpull: bool| {
-        let registry = Registry::with().latency(Duration::from_millis(5)).connection_rate(50 * MIB).start();
-        images.iter().enumerate().for_each(|(tag, image)| registry.push(APP, &format!("v{tag}"), image));
-        let node = with_nearpull.then(|| {
-            let disk = bench.sandbox.disk(256 * MIB);
-            let setup =
-                bench.nearpull(&registry).listen(&[port.address()]).cache_in(disk.path().join("cache"));
-            // A quarter of the images fit, so most pulls miss.
-            Node {
-                daemon: setup.set("cache.max_size", "110MiB").set("cache.min_free", "20MiB").start(),
-                disk,
-            }
-        });
+        let registry = registry_with(&images);
+        let node = with_nearpull.then(|| Node::start(bench, bench.nearpull(&registry), &port));
         let containerd = Containerd::start(&bench.sandbox);
         containerd.route(HOST, with_nearpull.then(|| port.address()), &registry.url());
         Soak { registry, containerd, node }
