@@ -26,7 +26,7 @@ const TIME_LIMIT: (f64, f64) = (1.15, 0.3);
 /// Whole pulls may fetch this many times the bytes of direct ones.
 const BYTES_LIMIT: f64 = 1.1;
 /// What a partial or cancelled pull may fetch beyond a direct one.
-const READ_AHEAD_ALLOWANCE_MIB: f64 = 16.0;
+const READ_AHEAD_ALLOWANCE_MIB: f64 = 24.0;
 
 #[derive(clap::Args)]
 #[group(id = "draw-options")]

@@ -54,8 +54,9 @@ fn route(target: &str) {
 }
 
 fn range(header: &str) {
-    let Some(range) = ByteRange::parse(header) else { return };
-    assert_eq!(ByteRange::parse(&range.to_string()), Some(range));
+    let ranges = ByteRange::parse(header);
+    assert_eq!(ByteRange::parse(&ByteRange::header(&ranges).unwrap_or_default()), ranges);
+    let Some(range) = ranges.last() else { return };
     for size in [0, 1, 1000, u64::MAX] {
         assert!(range.within(size).is_none_or(|span| span.start < span.end && span.end <= size));
     }

@@ -32,9 +32,12 @@ pub fn read(top: &mut Table<'_>, variables: Variables<'_>) -> Settings {
 }
 
 fn tuning(table: &mut Table<'_>, base: Tuning) -> Tuning {
+    // An operator who sets a limit means it for layers too.
+    let answer_timeout = table.get("answer_timeout").map(|Timeout(limit)| limit);
     Tuning {
         connect_timeout: table.timeout("connect_timeout", base.connect_timeout),
-        answer_timeout: table.timeout("answer_timeout", base.answer_timeout),
+        answer_timeout: answer_timeout.unwrap_or(base.answer_timeout),
+        layer_timeout: answer_timeout.unwrap_or(base.layer_timeout),
         stall_timeout: table.timeout("stall_timeout", base.stall_timeout),
         stale_after: table.timeout("stale_after", base.stale_after),
         connections: table.limit("connections", base.connections),

@@ -34,9 +34,10 @@ fn a_flipped_byte_never_completes_a_response_and_the_next_try_is_clean() {
 
 #[test]
 fn a_blob_that_has_since_arrived_right_is_fetched_in_ranges_again() {
-    let (registry, blob) = registry_with_blob(8 * MIB);
+    let registry = distant_registry();
+    let blob = push_blob(&registry, 8 * MIB);
     registry.always(When::blobs(), Fault::FlipAt(5));
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
     assert_never_completes(&app(&daemon).blob(&blob));
     registry.behave();
 

@@ -51,14 +51,16 @@ fn three_upgrades_under_load_refuse_no_connection_and_cut_no_transfer() {
 #[test]
 fn the_old_process_finishes_its_fill_and_the_new_one_serves_it() {
     let ((registry, blob), gate) = (registry_with_blob(8 * MIB), Gate::closed());
-    let other = push_blob(&registry, KIB);
+    let other = push_image(&registry, &[]).config;
     registry.always(When::blob(&blob), Fault::HoldAt(4 * MIB, gate.clone()));
     let mut old = start(&nearpull(&registry));
+    app(&old).manifest("v1").get().assert_status(200);
     let mut response = app(&old).blob(&blob).open();
     response.verify_to(&blob, 4 * MIB).unwrap();
 
     let new = start(&old.setup);
     old.signal(Signal::TERM);
+    app(&new).manifest("v1").get().assert_status(200);
     warm_blob(&new, &other);
     gate.open();
 

@@ -149,17 +149,8 @@ fn a_peer_that_passes_on_wrong_bytes_is_shunned() {
     let (registry, blob) = registry_with_blob(2 * MIB);
     let (gate, cluster, liar) = (Gate::closed(), Cluster::of(2), Registry::start());
     liar.push_blob(APP, &blob);
-    let hold = Fault::HoldAt(MIB + KIB, gate.clone());
-    liar.always(
-        When::blob(&blob),
-        Fault::choose(move |request, _| {
-            Some(if request.headers.get("range").is_some_and(|range| range.starts_with("bytes=0-")) {
-                Fault::FlipAt(7)
-            } else {
-                hold.clone()
-            })
-        }),
-    );
+    liar.always(When::blob(&blob), Fault::FlipAt(7));
+    liar.always(When::blob(&blob), Fault::HoldAt(MIB, gate.clone()));
     let nodes = [cluster.node(0, &liar).start(), cluster.node(1, &registry).start()];
     nodes.iter().for_each(|node| wait_for_peers(node, 2));
 

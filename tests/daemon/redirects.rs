@@ -22,7 +22,7 @@ fn a_relative_redirect_keeps_the_token_and_one_to_another_origin_drops_it() {
 
     assert!(registry.requests(When::blobs().naming("moved"))[0].authorization().is_some());
     for request in registry.requests(When::kind(Kind::Cdn)) {
-        assert_eq!((request.authorization(), request.status), (None, 206), "the signed query must be exact");
+        assert_eq!((request.authorization(), request.status), (None, 200), "the signed query must be exact");
     }
 }
 
@@ -64,9 +64,9 @@ fn a_redirect_that_leads_nowhere_is_a_502() {
 
 #[test]
 fn the_ranges_of_a_fill_reuse_the_signed_url() {
-    let registry = hub();
-    let blob = push_blob(&registry, 32 * MIB);
-    let daemon = nearpull(&registry).start();
+    let registry = distant_hub();
+    let blob = push_blob(&registry, 16 * MIB);
+    let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 

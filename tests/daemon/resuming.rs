@@ -29,11 +29,11 @@ fn a_stalled_transfer_resumes() {
 }
 
 #[test]
-fn a_later_range_that_is_never_answered_is_asked_for_again() {
-    let (registry, blob) = registry_with_blob(16 * MIB);
+fn a_later_range_that_is_never_answered_holds_nothing_up() {
+    let registry = distant_registry();
+    let blob = push_blob(&registry, 8 * MIB);
     registry.once(When::blobs(), Fault::choose(|_, reply| (reply.range.start > 0).then_some(Fault::Hang)));
-    let daemon =
-        nearpull(&registry).set("upstream.stall_timeout", SOON).set("upstream.answer_timeout", "20s").start();
+    let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 }
@@ -67,12 +67,13 @@ fn a_range_answered_from_the_wrong_offset_is_not_trusted() {
     for wrong in
         [Fault::IgnoreRange, Fault::edit(|_, reply| Reply::ranged(&reply.body, Some("bytes=0-99999")))]
     {
-        let (registry, blob) = registry_with_blob(16 * MIB);
+        let registry = distant_registry();
+        let blob = push_blob(&registry, 8 * MIB);
         registry.once(
             When::blobs(),
             Fault::choose(move |_, reply| (reply.range.start > 0).then(|| wrong.clone())),
         );
-        let daemon = nearpull(&registry).start();
+        let daemon = with_ranges(&registry).start();
 
         warm_blob(&daemon, &blob);
     }
@@ -81,10 +82,11 @@ fn a_range_answered_from_the_wrong_offset_is_not_trusted() {
 #[test]
 fn later_ranges_survive_throttling_and_server_errors() {
     for status in [429, 503] {
-        let (registry, blob) = registry_with_blob(32 * MIB);
+        let registry = distant_registry();
+        let blob = push_blob(&registry, 8 * MIB);
         let refuse = Fault::choose(move |_, reply| (reply.range.start > 0).then(|| Fault::status(status)));
-        registry.times(3, When::blobs(), refuse);
-        let daemon = nearpull(&registry).start();
+        registry.always(When::blobs(), refuse);
+        let daemon = with_ranges(&registry).start();
 
         warm_blob(&daemon, &blob);
     }

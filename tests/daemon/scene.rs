@@ -1,6 +1,6 @@
 //! The cast of most tests: the repository `team/app` at the registry `registry.test`.
 
-use nearpull_testkit::{Auth, Blob, Client, Daemon, Image, KIB, Registry, Setup};
+use nearpull_testkit::{Auth, Blob, Client, Daemon, Image, KIB, MIB, Registry, Setup};
 
 pub const HOST: &str = "registry.test";
 pub const APP: &str = "team/app";
@@ -18,7 +18,8 @@ pub const SOON: &str = "1s";
 /// A timeout past the test's own deadline: waiting for it fails the test, with no clock to read.
 pub const NEVER: &str = "10m";
 
-/// No timeout fires on a busy machine unless the test shortens it.
+/// No timeout fires on a busy machine unless the test shortens it. Nor is a blob split into ranges, which depends on
+/// measured rates, unless the test asks for that [`with_ranges`].
 pub fn unconfigured() -> Setup {
     Setup::new(env!("CARGO_BIN_EXE_nearpull"))
         .set("watchdog", NEVER)
@@ -29,6 +30,20 @@ pub fn unconfigured() -> Setup {
         .set("upstream.answer_timeout", NEVER)
         .set("upstream.stall_timeout", NEVER)
         .set("upstream.stale_after", NEVER)
+        .set("upstream.connections_per_blob", 1)
+}
+
+pub fn with_ranges(registry: &Registry) -> Setup {
+    nearpull(registry).unset("upstream.connections_per_blob")
+}
+
+/// Each connection is capped, which is when more of them pay.
+pub fn distant_registry() -> Registry {
+    Registry::with().connection_rate(2 * MIB).start()
+}
+
+pub fn distant_hub() -> Registry {
+    Registry::with().auth(Auth::Bearer).cdn().connection_rate(2 * MIB).start()
 }
 
 pub fn nearpull(registry: &Registry) -> Setup {

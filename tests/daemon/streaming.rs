@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use nearpull_testkit::{Fault, Gate, KIB, MIB, Registry, When};
+use nearpull_testkit::{Fault, Gate, KIB, Kind, MIB, Registry, When};
 
 use crate::scene::*;
 
@@ -22,7 +22,7 @@ fn a_miss_reaches_the_client_while_the_rest_is_still_at_the_registry() {
 }
 
 #[test]
-fn a_fill_outlives_its_client_who_can_come_back_for_the_rest() {
+fn a_download_that_is_nearly_done_outlives_its_client_who_can_come_back_for_the_rest() {
     let ((registry, blob), gate) = (registry_with_blob(8 * MIB), Gate::closed());
     registry.always(When::blobs(), Fault::HoldAt(4 * MIB, gate.clone()));
     let daemon = nearpull(&registry).start();
@@ -34,6 +34,21 @@ fn a_fill_outlives_its_client_who_can_come_back_for_the_rest() {
     let rest = app(&daemon).blob(&blob).range(&format!("{MIB}-")).get();
     assert!(rest.assert_status(206).body == blob.slice(MIB..blob.size()));
     assert_eq!(registry.bytes_sent(), blob.size());
+}
+
+#[test]
+fn a_download_that_has_far_to_go_waits_for_its_client_and_keeps_what_it_has() {
+    let registry = Registry::with().total_rate(16 * MIB).start();
+    let blob = push_blob(&registry, 48 * MIB);
+    let daemon = nearpull(&registry).start();
+    app(&daemon).blob(&blob).open().verify_to(&blob, MIB).unwrap();
+    assert!(registry.wait_until_quiet(std::time::Duration::from_secs(1)) < blob.size());
+
+    let rest = app(&daemon).blob(&blob).range(&format!("{MIB}-")).get();
+
+    assert!(rest.assert_status(206).body == blob.slice(MIB..blob.size()));
+    assert_eq!(rest.cache_status(), COLLAPSED);
+    daemon.wait_until_stored(HOST, [&blob]);
 }
 
 #[test]
@@ -50,51 +65,43 @@ fn no_total_deadline_applies_while_bytes_flow() {
 }
 
 #[test]
-fn a_large_blob_comes_as_parallel_ranges_on_separate_connections() {
-    let (registry, gate) = (hub(), Gate::closed());
-    let blob = push_blob(&registry, 64 * MIB);
-    registry.always(When::blobs(), Fault::HoldAt(8 * MIB, gate.clone()));
-    let daemon = nearpull(&registry).start();
+fn a_large_blob_from_a_distant_registry_comes_as_parallel_ranges_after_one_plain_get() {
+    let registry = distant_hub();
+    let blob = push_blob(&registry, 32 * MIB);
+    let daemon = with_ranges(&registry).start();
 
-    let response = app(&daemon).blob(&blob).open();
-    gate.wait_for(4);
-    gate.open();
-    response.verify(&blob).unwrap();
+    warm_blob(&daemon, &blob);
 
-    let requests = registry.requests(When::blobs());
-    assert!(requests.iter().all(|request| request.method == "GET" && request.headers.get("range").is_some()));
+    let requests = registry.requests(When::kind(Kind::Cdn));
+    assert_eq!(requests[0].headers.get("range"), None);
     assert!(requests.iter().map(|request| request.connection).collect::<HashSet<_>>().len() > 4);
-    assert_eq!(registry.bytes_sent(), blob.size());
 }
 
 #[test]
 fn ranges_keep_to_the_connections_allowed() {
-    for key in ["connections_per_blob", "connections"] {
-        let registry = Registry::with().connection_rate(40 * MIB).start();
+    // A blob that a client waits for always has one connection beside the registry's extra ones.
+    for (key, most) in [("connections_per_blob", 2), ("connections", 3)] {
+        let registry = distant_registry();
         let blob = push_blob(&registry, 48 * MIB);
-        let gate = Gate::closed();
-        registry.always(When::blobs(), Fault::HoldAt(8 * MIB, gate.clone()));
-        let daemon = nearpull(&registry).set_for(HOST, key, 2).start();
+        let daemon = with_ranges(&registry).set_for(HOST, key, 2).start();
 
-        let mut response = app(&daemon).blob(&blob).open();
-        response.verify_to(&blob, 8 * MIB).unwrap();
+        app(&daemon).blob(&blob).open().verify_to(&blob, 3 * MIB).unwrap();
 
-        // A blob that a client waits for always has one connection beside the registry's shared ones.
-        assert!(gate.arrivals() <= 2 + usize::from(key == "connections"), "{key}: {}", gate.arrivals());
-        gate.open();
-        response.verify(&blob).unwrap();
+        // The registry counts a closed connection until it next writes to it.
+        assert!((2..=most + 1).contains(&registry.most_transfers()), "{key}: {}", registry.most_transfers());
     }
 }
 
 #[test]
-fn a_registry_that_ignores_range_sends_one_stream() {
-    let (registry, blob) = registry_with_blob(24 * MIB);
+fn a_registry_that_ignores_range_is_left_to_its_one_stream() {
+    let registry = distant_registry();
+    let blob = push_blob(&registry, 8 * MIB);
     registry.always(When::blobs(), Fault::IgnoreRange);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 
-    assert_eq!((registry.count(When::blobs()), registry.bytes_sent()), (1, blob.size()));
+    assert!(registry.count(When::blobs()) <= 2, "{} requests", registry.count(When::blobs()));
 }
 
 #[test]

@@ -1,15 +1,27 @@
+//! The parts of the request path, wired together, and the entry points that the server calls.
+
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::HeaderMap;
-use nearpull_oci::{MAX_MANIFEST_SIZE, Name, Registry, RegistryPattern, Resource};
+use nearpull_oci::{
+    Accept, ByteRange, Digest, ImageRef, MAX_MANIFEST_SIZE, Name, Platform, Reference, RegistryPattern,
+    Resource,
+};
 use nearpull_peers::Peers;
 use nearpull_store::Store;
-use nearpull_upstream::{Catalog, Error, Request, Tuning};
+use nearpull_upstream::{Catalog, Error, Request};
 
 use crate::{
-    Caller, SourceKind, Stats, fill::Fills, gate::Gate, manifests::Lookups, read_ahead::ReadAhead,
-    suspects::Suspects,
+    BlobAnswer, Caller, DownloadStatus, Images, ManifestAnswer, Outcome, Sharing, Stats, WarmError,
+    WarmProgress, Warmed,
+    access::{self, Access, Authority, Sending},
+    budget::Budget,
+    download::{Downloads, Limits},
+    fetch::Fetcher,
+    lookup::{Blobs, Manifests, ReadAhead},
+    query::Query,
+    warm::Warmer,
 };
 
 #[derive(Debug, Clone)]
@@ -24,65 +36,20 @@ pub struct Settings {
     pub credential_ttl: Duration,
 }
 
-/// How an answer came about.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Outcome {
-    Hit,
-    /// A hit on a tag that the registry has just confirmed.
-    Revalidated,
-    /// The last known answer for a tag, since the registry gives none.
-    Stale,
-    /// This request started a download that is kept.
-    Stored(SourceKind),
-    /// It joined a running one.
-    Collapsed,
-    /// It was passed through and not kept.
-    Passed,
-    /// It is of a kind that is never cached.
-    Bypassed,
-}
-
-impl Outcome {
-    pub const ALL: [Self; 9] = [
-        Self::Hit,
-        Self::Revalidated,
-        Self::Stale,
-        Self::Stored(SourceKind::Registry),
-        Self::Stored(SourceKind::Mirror),
-        Self::Stored(SourceKind::Peer),
-        Self::Collapsed,
-        Self::Passed,
-        Self::Bypassed,
-    ];
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Hit => "hit",
-            Self::Revalidated => "revalidated",
-            Self::Stale => "stale",
-            Self::Stored(source) => source.as_str(),
-            Self::Collapsed => "collapsed",
-            Self::Passed => "passed",
-            Self::Bypassed => "bypassed",
-        }
-    }
-
-    pub fn is_hit(self) -> bool {
-        matches!(self, Self::Hit | Self::Revalidated | Self::Stale)
-    }
-}
-
 pub struct Cache {
-    pub(crate) settings: Settings,
-    pub(crate) store: Arc<Store>,
-    pub(crate) catalog: Arc<Catalog>,
-    pub(crate) peers: Option<Arc<Peers>>,
-    pub(crate) gate: Arc<Gate>,
-    pub(crate) lookups: Lookups,
-    pub(crate) fills: Fills,
-    pub(crate) suspects: Suspects,
-    pub(crate) read_ahead: ReadAhead,
-    pub(crate) stats: Stats,
+    allowed_registries: Option<Vec<RegistryPattern>>,
+    store: Arc<Store>,
+    catalog: Arc<Catalog>,
+    stats: Arc<Stats>,
+    access: Arc<Access>,
+    fetcher: Arc<Fetcher>,
+    downloads: Arc<Downloads>,
+    read_ahead: Arc<ReadAhead>,
+    manifests: Arc<Manifests>,
+    blobs: Arc<Blobs>,
+    warmer: Warmer,
+    images: Images,
+    sharing: Option<Sharing>,
 }
 
 impl Cache {
@@ -92,19 +59,146 @@ impl Cache {
         catalog: Arc<Catalog>,
         peers: Option<Arc<Peers>>,
     ) -> Arc<Self> {
-        let store = Arc::new(store);
+        let Settings { allowed_registries, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
+            settings;
+        let share_with_peers = peers.as_ref().is_some_and(|peers| peers.shares_private());
+        let (store, stats) = (Arc::new(store), Arc::new(Stats::default()));
+
+        let access = Access::new(
+            access::Settings { public_ttl, credential_ttl, share_with_peers },
+            store.clone(),
+            catalog.clone(),
+        );
+        let access = Arc::new(access);
+        let fetcher = Arc::new(Fetcher::new(access.clone(), peers.clone(), stats.clone()));
+        let limits = Limits { node: fills, pods: pod_fills };
+        let downloads = Arc::new(Downloads::new(limits, store.clone(), access.clone(), fetcher.clone()));
+        let read_ahead = Arc::new(ReadAhead::new(
+            read_ahead,
+            store.clone(),
+            catalog.clone(),
+            access.clone(),
+            downloads.clone(),
+        ));
+        let manifests = Arc::new(Manifests::new(
+            store.clone(),
+            catalog.clone(),
+            access.clone(),
+            fetcher.clone(),
+            downloads.clone(),
+            stats.clone(),
+        ));
+        let blobs = Arc::new(Blobs::new(
+            store.clone(),
+            catalog.clone(),
+            access.clone(),
+            fetcher.clone(),
+            downloads.clone(),
+            read_ahead.clone(),
+        ));
+        let stall_timeout = catalog.settings().defaults.tuning.stall_timeout;
         Arc::new(Self {
-            gate: Arc::new(Gate::new(&settings, store.clone(), catalog.clone())),
-            lookups: Lookups::default(),
-            fills: Fills::new(&settings),
-            suspects: Suspects::new(),
-            read_ahead: ReadAhead::new(),
-            stats: Stats::default(),
-            settings,
+            warmer: Warmer::new(
+                store.clone(),
+                access.clone(),
+                downloads.clone(),
+                manifests.clone(),
+                blobs.clone(),
+            ),
+            images: Images::new(store.clone()),
+            sharing: peers.map(|peers| {
+                Sharing::new(peers, store.clone(), access.clone(), downloads.clone(), stall_timeout)
+            }),
+            allowed_registries,
             store,
             catalog,
-            peers,
+            stats,
+            access,
+            fetcher,
+            downloads,
+            read_ahead,
+            manifests,
+            blobs,
         })
+    }
+
+    pub async fn manifest(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        reference: &Reference,
+        accept: Accept,
+        with_body: bool,
+    ) -> Result<ManifestAnswer, Error> {
+        self.check_allowed(name)?;
+        let answer = self.manifests.get(caller, name, reference, accept, with_body).await?;
+        answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
+        Ok(answer)
+    }
+
+    /// With no `ranges`, the whole blob.
+    pub async fn blob(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        digest: &Digest,
+        ranges: &[ByteRange],
+    ) -> Result<BlobAnswer, Error> {
+        self.check_allowed(name)?;
+        self.blobs.get(&Query::blob(caller, name, digest), ranges).await
+    }
+
+    /// For a HEAD, which starts no download.
+    pub async fn blob_size(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        digest: &Digest,
+    ) -> Result<(Outcome, Option<u64>), Error> {
+        self.check_allowed(name)?;
+        self.blobs.size(&Query::blob(caller, name, digest)).await
+    }
+
+    /// Forwards a request for a tag list or for referrers. The registry judges each one itself, and since a list may
+    /// be open where the images are not, its answer is evidence of nothing. A mirror would list only what it holds.
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        resource: Resource,
+        query: &str,
+    ) -> Result<(HeaderMap, Bytes), Error> {
+        self.check_allowed(name)?;
+        let request = &Request { query: query.into(), ..Request::get(&name.repository, resource) };
+        let budget = Budget::for_lookup(&self.catalog.settings().of(&name.registry).tuning);
+        let forward = |sending: Sending| async move {
+            let (upstream, request) = (self.catalog.get(&name.registry).await?, sending.of(request.clone()));
+            let registry = Authority::Registry(&upstream.registry);
+            let mut response =
+                self.access.authorities().send(registry, caller, name, &request).await?.response;
+            let body = response.bytes(MAX_MANIFEST_SIZE).await?;
+            Ok((response.headers, body))
+        };
+        budget.within(&name.registry, self.fetcher.retrying(name, &budget, forward)).await
+    }
+
+    /// Stores `image`, whose repository is really `name`. With an `owner` it is pinned, once it is whole.
+    pub async fn warm(
+        &self,
+        image: &ImageRef,
+        name: &Name,
+        platform: Platform,
+        owner: Option<&str>,
+        progress: &WarmProgress,
+    ) -> Result<Warmed, WarmError> {
+        self.check_allowed(name)?;
+        self.warmer.warm(image, name, platform, owner, progress).await
+    }
+
+    /// Waits for the blobs that have arrived whole to be committed, and for the disk to have them.
+    pub async fn settle(&self) {
+        self.downloads.committed().await;
+        let _ = self.store.flush().await;
     }
 
     pub fn store(&self) -> &Store {
@@ -119,45 +213,29 @@ impl Cache {
         &self.stats
     }
 
-    /// Forwards a request for a tag list or for referrers. The registry judges each one itself.
-    pub async fn list(
-        &self,
-        caller: &Caller,
-        name: &Name,
-        resource: Resource,
-        query: &str,
-    ) -> Result<(HeaderMap, Bytes), Error> {
-        let request = Request { query: query.into(), ..Request::get(&name.repository, resource) };
-        let forward = async {
-            let (_, mut response) = self.gate.ask(caller, name, &request).await?;
-            let body = response.bytes(MAX_MANIFEST_SIZE).await?;
-            Ok((response.headers, body))
-        };
-        self.answer(&name.registry, forward).await
+    pub fn images(&self) -> &Images {
+        &self.images
     }
 
-    pub(crate) fn tuning(&self, registry: &Registry) -> &Tuning {
-        &self.catalog.settings().of(registry).tuning
+    pub fn sharing(&self) -> Option<&Sharing> {
+        self.sharing.as_ref()
     }
 
-    /// What every entry point owes: a registry that is allowed, and an answer in time.
-    pub(crate) async fn answer<T>(
-        &self,
-        registry: &Registry,
-        work: impl Future<Output = Result<T, Error>>,
-    ) -> Result<T, Error> {
+    pub fn peers(&self) -> Option<&Arc<Peers>> {
+        self.sharing().map(Sharing::peers)
+    }
+
+    /// Oldest first.
+    pub fn downloads(&self) -> Vec<DownloadStatus> {
+        self.downloads.status()
+    }
+
+    fn check_allowed(&self, name: &Name) -> Result<(), Error> {
         let is_listed =
-            |allowed: &Vec<RegistryPattern>| allowed.iter().any(|pattern| pattern.matches(registry));
-        if !self.settings.allowed_registries.as_ref().is_none_or(is_listed) {
-            return Err(Error::Forbidden(format!("{registry} is not in allowed_registries").into()));
+            |allowed: &Vec<RegistryPattern>| allowed.iter().any(|pattern| pattern.matches(&name.registry));
+        match self.allowed_registries.as_ref().is_none_or(is_listed) {
+            true => Ok(()),
+            false => Err(Error::Forbidden(format!("{} is not in allowed_registries", name.registry).into())),
         }
-        let limit = self.tuning(registry).answer_timeout;
-        tokio::time::timeout(limit, work).await.unwrap_or_else(|_| Err(Error::timeout(registry, limit)))
-    }
-
-    /// Waits for the blobs that have arrived whole to be committed, and for the disk to have them.
-    pub async fn settle(&self) {
-        self.fills.committed().await;
-        let _ = self.store.flush().await;
     }
 }

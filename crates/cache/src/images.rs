@@ -8,9 +8,7 @@ use std::{
 };
 
 use nearpull_oci::{Digest, ImageRef, Manifest, Name, Reference};
-use nearpull_store::{BlobLink, Key, ManifestLink, Note, Tagged};
-
-use crate::Cache;
+use nearpull_store::{BlobLink, Key, ManifestLink, Note, Store, Tagged};
 
 /// Indexes may list indexes. Real ones go two deep, and have a few dozen entries.
 const MANIFESTS_OF_ONE_IMAGE: usize = 1024;
@@ -26,9 +24,17 @@ pub struct StoredImage {
     pub is_complete: bool,
 }
 
-impl Cache {
+pub struct Images {
+    store: Arc<Store>,
+}
+
+impl Images {
+    pub(crate) fn new(store: Arc<Store>) -> Self {
+        Self { store }
+    }
+
     /// By name. An image is listed by digest only if no tag or index leads to it.
-    pub async fn images(&self) -> io::Result<Vec<StoredImage>> {
+    pub async fn list(&self) -> io::Result<Vec<StoredImage>> {
         let mut tags = self.store.notes::<Tagged>().await?;
         // The last one for a tag wins: that of the clients that take the most.
         tags.sort_by_key(|tagged| tagged.accept);

@@ -1,41 +1,39 @@
-//! The policy: who may read, when a tag is fresh, what is downloaded and from where.
+//! The request path: who may read, when a tag is fresh, what is downloaded, from where and how fast.
 //!
-//! A request passes once through gate, lookup, fill and body.
+//! Each module owns its state and imports only from those after it:
 //!
-//! - Content is handed out only against a `Grant`, which only the gate makes, and only under a repository
-//!   where the registry has it.
-//! - Every request to a registry goes through the gate, which learns from the answer.
-//! - `sources` alone chooses between a peer, a mirror and the registry.
-//! - No response that includes a downloading blob's last byte completes before the digest matches.
+//! ```text
+//! cache ─▶ warm, sharing, images ─▶ lookup ─▶ download ─▶ fetch ─▶ sources ─▶ access
+//! ```
+//!
+//! - Content is handed out only against a grant for that caller, repository and object, which only
+//!   `Access::authorize` makes.
+//! - Only an answer that is provably the object asked for is recorded as the registry's word, and only for the
+//!   identity that got it.
+//! - A request has one deadline and one allowance of retries. A transfer gets a new one whenever it makes progress.
+//! - No response that holds a whole blob completes before the digest matches, unless the blob was stored already.
 
-mod blobs;
-mod body;
+mod access;
+mod budget;
 mod cache;
-mod caller;
-mod direct;
-mod fill;
-mod gate;
+mod download;
+mod fetch;
 mod images;
-mod manifests;
-mod mirrors;
-mod object;
-mod read_ahead;
+mod lookup;
+mod outcome;
+mod query;
 mod sharing;
 mod sources;
 mod stats;
-mod suspects;
-mod transfer;
 mod warm;
 
-pub use blobs::{BlobAnswer, BlobContent};
-pub use body::{BlobBody, Delivery};
-pub use cache::{Cache, Outcome, Settings};
-pub use caller::{Caller, Origin};
-pub use fill::FillStatus;
-pub use images::StoredImage;
-pub use manifests::ManifestAnswer;
+pub use cache::{Cache, Settings};
+pub use download::DownloadStatus;
+pub use images::{Images, StoredImage};
+pub use lookup::{BlobAnswer, BlobBody, BlobContent, ManifestAnswer, Piece};
 pub use nearpull_upstream::Error;
-pub use sharing::Shared;
-pub use sources::SourceKind;
+pub use outcome::{Outcome, SourceKind};
+pub use query::{Caller, Origin};
+pub use sharing::{Shared, Sharing};
 pub use stats::{Counters, Stats};
 pub use warm::{WarmError, WarmProgress, Warmed};

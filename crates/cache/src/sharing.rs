@@ -1,35 +1,67 @@
 //! What peers get from this node: only what it has or is already fetching, and only by digest. A peer's
-//! request starts no download. Each node runs the gate for its own callers.
+//! request starts no download. Each node authorizes its own callers.
 
 use std::{sync::Arc, time::Duration};
 
 use nearpull_oci::{ByteRange, Digest, Name};
 use nearpull_peers::{
     Peers,
-    wire::{Subject, Time},
+    wire::{self, Subject, Time},
 };
-use nearpull_store::{Blob, Key};
+use nearpull_store::{Blob, Key, SeenBy, Store};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    BlobAnswer, BlobBody, Cache, ManifestAnswer, Outcome,
-    fill::{Follower, Opened},
-    gate::Grant,
-    object::Object,
+    BlobAnswer, ManifestAnswer, Outcome,
+    access::{Access, Basis, Grant},
+    download::{Downloads, State},
+    fetch::{Demand, Priority},
+    query::{Caller, Origin, Query},
 };
 
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
+const PEER: Caller = Caller::anonymous(Origin::Peer);
 
 /// An answer for a peer.
 pub struct Shared<T> {
     pub answer: T,
-    /// The registry is known to have the object in the repository that the peer named.
-    pub is_linked: bool,
+    /// The value of [`wire::LINKED`], if the registry is known to have the object in the repository that the peer named.
+    pub linked: Option<&'static str>,
 }
 
-impl Cache {
-    pub fn peers(&self) -> Option<&Arc<Peers>> {
-        self.peers.as_ref()
+impl<T> Shared<T> {
+    fn new(answer: T, grant: &Grant) -> Self {
+        let linked = match grant.seen_by() {
+            SeenBy::Anyone => Some(wire::LINKED_FOR_ANYONE),
+            SeenBy::Credential => Some(wire::LINKED_FOR_CALLERS),
+            // The peer's callers may not be entitled to this node's identity.
+            SeenBy::Node => None,
+        };
+        Self { answer, linked }
+    }
+}
+
+pub struct Sharing {
+    peers: Arc<Peers>,
+    store: Arc<Store>,
+    access: Arc<Access>,
+    downloads: Arc<Downloads>,
+    stall_timeout: Duration,
+}
+
+impl Sharing {
+    pub(crate) fn new(
+        peers: Arc<Peers>,
+        store: Arc<Store>,
+        access: Arc<Access>,
+        downloads: Arc<Downloads>,
+        stall_timeout: Duration,
+    ) -> Self {
+        Self { peers, store, access, downloads, stall_timeout }
+    }
+
+    pub fn peers(&self) -> &Arc<Peers> {
+        &self.peers
     }
 
     pub async fn stores(&self, subject: &Subject) -> bool {
@@ -37,71 +69,58 @@ impl Cache {
         self.store.last_use(&key(&subject.registry, &subject.digest)).await.is_some()
     }
 
-    pub async fn share_manifest(
+    pub async fn manifest(
         &self,
         name: &Name,
         digest: &Digest,
         ticket: Time,
     ) -> Option<Shared<ManifestAnswer>> {
-        let (peers, object) = (self.peers()?, Object::Manifest(digest.clone()));
-        let (subject, key) = (object.subject(name), Key::manifest(&name.registry, digest));
-        if self.store.manifest(&key).await.is_none() && peers.may_follow(&subject, ticket).await {
-            peers.outcome(&subject).await;
+        let query = Query::manifest(&PEER, name, digest);
+        if self.store.peek_manifest(&query.key()).await.is_none()
+            && self.peers.may_follow(&query.subject(), ticket).await
+        {
+            self.peers.outcome(&query.subject()).await;
         }
-        let manifest = self.store.manifest(&key).await?;
-        let (grant, is_linked) = self.admit_peer(name, &object).await?;
-        Some(Shared { answer: ManifestAnswer::of(grant, Outcome::Hit, manifest), is_linked })
+        let grant = self.access.authorize(&query, Basis::Peer(&[])).await.ok()?;
+        Some(Shared::new(
+            ManifestAnswer::of(Outcome::Hit, self.access.stored_manifest(&grant).await?),
+            &grant,
+        ))
     }
 
-    pub async fn share_blob(
+    pub async fn blob(
         &self,
         name: &Name,
         digest: &Digest,
-        range: Option<ByteRange>,
+        ranges: &[ByteRange],
         ticket: Time,
     ) -> Option<Shared<BlobAnswer>> {
-        let (peers, object, key) =
-            (self.peers()?, Object::Blob(digest.clone()), Key::blob(&name.registry, digest));
-        if let Some(fill) = self.fills.get(&key)
-            && peers.may_follow(&object.subject(name), ticket).await
-            && let Ok(Opened::Running(running)) = fill.opened().await
+        let query = Query::blob(&PEER, name, digest);
+        if let Some(download) = self.downloads.get(&query.key())
+            && self.peers.may_follow(&query.subject(), ticket).await
+            // Read-ahead may have stopped part of the way.
+            && let _interest = download.want(Demand { priority: Priority::Runtime, until: u64::MAX })
+            && let State::Running { .. } | State::Verified = download.opened().await
         {
-            let (grant, is_linked) = self.admit_peer(name, &object).await?;
-            let body =
-                |span| BlobBody::following(running.blob.clone(), span, Follower::new(&running, digest, None));
-            return Some(Shared {
-                answer: BlobAnswer::new(grant, Outcome::Collapsed, running.blob.size(), range, body),
-                is_linked,
-            });
+            let grant = self.access.authorize(&query, Basis::Peer(&download.grants())).await.ok()?;
+            return Some(Shared::new(
+                BlobAnswer::following(Outcome::Collapsed, &download, &grant, ranges, None)?,
+                &grant,
+            ));
         }
-        let (grant, is_linked) = self.admit_peer(name, &object).await?;
-        let blob =
-            timeout(self.tuning(&name.registry).stall_timeout, self.hashed_blob(&key)).await.ok()??;
-        Some(Shared {
-            answer: BlobAnswer::new(grant, Outcome::Hit, blob.size(), range, |span| {
-                BlobBody::stored(blob, span)
-            }),
-            is_linked,
-        })
+        let grant = self.access.authorize(&query, Basis::Peer(&[])).await.ok()?;
+        let blob = timeout(self.stall_timeout, self.hashed_blob(&grant)).await.ok()??;
+        Some(Shared::new(BlobAnswer::stored(blob, ranges), &grant))
     }
 
     /// A damaged file must not spread, so a peer waits until this process has hashed it.
-    async fn hashed_blob(&self, key: &Key) -> Option<Arc<Blob>> {
+    async fn hashed_blob(&self, grant: &Grant) -> Option<Arc<Blob>> {
         loop {
-            let blob = self.store.blob(key, None).await?;
-            if self.store.has_hashed(key, &blob) {
+            let blob = self.access.stored_blob(grant).await?;
+            if self.store.has_hashed(&grant.query().key(), &blob) {
                 return Some(blob);
             }
             sleep(LOOK_AGAIN).await;
         }
-    }
-
-    async fn admit_peer(&self, name: &Name, object: &Object) -> Option<(Grant, bool)> {
-        let is_linked = self.gate.is_linked(name, object).await;
-        let grant = match self.peers()?.shares_private() {
-            true => self.gate.trust_peer(),
-            false => self.gate.as_public(name).await.filter(|_| is_linked)?,
-        };
-        Some((grant, is_linked))
     }
 }

@@ -3,24 +3,27 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use nearpull_oci::{Accept, Digest, ImageRef, Manifest, Name, Platform, Reference};
-use nearpull_store::{Key, Pin, PinError, Public, Tagged};
+use nearpull_oci::{Accept, Descriptor, Digest, ImageRef, Manifest, Name, Platform, Reference};
+use nearpull_store::{Key, Pin, PinError, Public, Store, Tagged};
 use nearpull_upstream::Error;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::{
-    Cache, Caller, Origin,
-    caller::Claim,
-    fill::{Opened, Phase, Purpose, Start},
+    access::Access,
+    download::{Download, Downloads, Start, State},
+    fetch::{Demand, Priority},
     images::files_of,
+    lookup::{Blobs, Manifests},
+    query::{Caller, Origin, Query},
 };
 
 const BLOBS_AT_ONCE: usize = 8;
 const DEEPEST_INDEX: usize = 4;
 /// A warm waits behind pulls, but not for ever.
 const LONGEST_QUEUE: Duration = Duration::from_secs(600);
-const OPERATOR: Caller = Caller { origin: Origin::Operator, credential: None };
+const OPERATOR: Caller = Caller::anonymous(Origin::Operator);
+const DEMAND: Demand = Demand { priority: Priority::Warm, until: u64::MAX };
 
 #[derive(Debug, thiserror::Error)]
 pub enum WarmError {
@@ -42,28 +45,56 @@ pub struct Warmed {
     pub is_public: bool,
 }
 
-/// A warm's blobs, each with its size and whether it is stored.
+/// A warm's blobs, each with its size.
 #[derive(Default)]
-pub struct WarmProgress(Mutex<BTreeMap<Key, (u64, bool)>>);
+pub struct WarmProgress(Mutex<BTreeMap<Digest, (u64, Stage)>>);
+
+enum Stage {
+    Waiting,
+    Downloading(Arc<Download>),
+    Stored,
+}
 
 impl WarmProgress {
     /// The bytes on the node, and the total.
-    pub fn read(&self, cache: &Cache) -> (u64, u64) {
-        let arrived =
-            |key| cache.fills.get(key).and_then(|fill| fill.running()).map_or(0, |running| running.arrived());
-        let blobs = self.0.lock();
-        let each =
-            blobs.iter().map(|(key, &(size, is_stored))| (if is_stored { size } else { arrived(key) }, size));
-        each.fold((0, 0), |sum: (u64, u64), blob| {
-            (sum.0.saturating_add(blob.0), sum.1.saturating_add(blob.1))
-        })
+    pub fn read(&self) -> (u64, u64) {
+        let add = |(bytes, total): (u64, u64), (size, stage): &(u64, Stage)| {
+            let here = match stage {
+                Stage::Waiting => 0,
+                Stage::Downloading(download) => download.written(),
+                Stage::Stored => *size,
+            };
+            (bytes.saturating_add(here), total.saturating_add(*size))
+        };
+        self.0.lock().values().fold((0, 0), add)
+    }
+
+    fn set(&self, blob: &Descriptor, stage: Stage) {
+        self.0.lock().insert(blob.digest.clone(), (blob.size, stage));
     }
 }
 
-impl Cache {
-    /// Stores `image`, whose repository is really `name`. With an `owner` it is pinned, once it is whole.
+pub struct Warmer {
+    store: Arc<Store>,
+    access: Arc<Access>,
+    downloads: Arc<Downloads>,
+    manifests: Arc<Manifests>,
+    blobs: Arc<Blobs>,
+}
+
+impl Warmer {
+    pub fn new(
+        store: Arc<Store>,
+        access: Arc<Access>,
+        downloads: Arc<Downloads>,
+        manifests: Arc<Manifests>,
+        blobs: Arc<Blobs>,
+    ) -> Self {
+        Self { store, access, downloads, manifests, blobs }
+    }
+
     pub async fn warm(
-        self: &Arc<Self>,
+        &self,
         image: &ImageRef,
         name: &Name,
         platform: Platform,
@@ -88,13 +119,12 @@ impl Cache {
 
         let blobs: Vec<_> =
             manifests.iter().flat_map(|manifest| manifest.contents().blobs()).cloned().collect();
-        *progress.0.lock() =
-            blobs.iter().map(|blob| (Key::blob(&name.registry, &blob.digest), (blob.size, false))).collect();
+        blobs.iter().for_each(|blob| progress.set(blob, Stage::Waiting));
         // The second time is for what other pulls have evicted meanwhile.
         for _ in 0..2 {
-            let fetch = |blob: nearpull_oci::Descriptor| async move {
-                self.keep_blob(name, &blob.digest, blob.size).await?;
-                progress.0.lock().insert(Key::blob(&name.registry, &blob.digest), (blob.size, true));
+            let fetch = |blob: Descriptor| async move {
+                self.keep_blob(&Query::blob(&OPERATOR, name, &blob.digest), &blob, progress).await?;
+                progress.set(&blob, Stage::Stored);
                 Ok::<_, WarmError>(())
             };
             stream::iter(blobs.clone())
@@ -106,23 +136,19 @@ impl Cache {
         if owner.is_some() {
             self.store.pin(pin).await?;
         }
-        Ok(Warmed {
-            digest,
-            size: progress.read(self).1,
-            is_public: self.gate.as_public(name).await.is_some(),
-        })
+        Ok(Warmed { digest, size: progress.read().1, is_public: self.access.was_public(name).await })
     }
 
     /// What `reference` means, and the manifests from there to the one for `platform`.
     async fn resolve(
-        self: &Arc<Self>,
+        &self,
         name: &Name,
         reference: &Reference,
         platform: &Platform,
     ) -> Result<(Digest, Vec<Arc<Manifest>>), WarmError> {
         let (mut reference, mut root, mut chain) = (reference.clone(), None, Vec::new());
         while chain.len() <= DEEPEST_INDEX {
-            let answer = self.manifest(&OPERATOR, name, &reference, Accept::anything(), true).await?;
+            let answer = self.manifests.get(&OPERATOR, name, &reference, Accept::anything(), true).await?;
             let manifest = answer.manifest.ok_or_else(|| Error::broken("no manifest came"))?;
             let root = root.get_or_insert(answer.digest).clone();
             chain.push(manifest.clone());
@@ -141,52 +167,56 @@ impl Cache {
         Err(WarmError::TooDeep)
     }
 
-    async fn keep_blob(self: &Arc<Self>, name: &Name, digest: &Digest, size: u64) -> Result<(), WarmError> {
-        let (claim, key) =
-            (Claim { caller: OPERATOR, name: name.clone() }, Key::blob(&name.registry, digest));
+    async fn keep_blob(
+        &self,
+        query: &Query,
+        blob: &Descriptor,
+        progress: &WarmProgress,
+    ) -> Result<(), WarmError> {
         let mut has_tried = false;
         loop {
-            let looked = Instant::now();
-            let (fill, is_own) = if let Some(fill) = self.fills.get(&key) {
-                (fill, false)
-            } else if self.answer(&name.registry, self.stored_blob(&claim, digest)).await?.is_some() {
+            let (looked, budget) = (Instant::now(), self.blobs.budget(query));
+            let (interest, is_own) = if let Some(download) = self.downloads.get(&query.key()) {
+                (download.want(DEMAND), false)
+            } else if budget.within(&query.name.registry, self.blobs.stored(query, &budget)).await?.is_some()
+            {
                 return Ok(());
             } else if has_tried {
-                return Err(WarmError::NoRoom(digest.clone()));
+                return Err(WarmError::NoRoom(blob.digest.clone()));
             } else {
-                let registry = &self.catalog.get(&name.registry).await?.registry;
-                let turn = async {
-                    (registry.extra_connection(true).await, self.fills.slot(Origin::Operator).await)
-                };
-                let (connection, slot) = timeout(LONGEST_QUEUE, turn).await.map_err(|_| Error::Busy)?;
-                let purpose = Purpose::Ahead { _connection: connection };
                 let start = Start {
-                    claim: claim.clone(),
-                    digest: digest.clone(),
-                    size: Some(size),
+                    query: query.clone(),
+                    demand: DEMAND,
+                    claimed_size: Some(blob.size),
+                    tuning: self.blobs.tuning(query),
+                    budget: None,
                     looked,
-                    slot: slot?,
-                    purpose,
+                    slot: self.downloads.slot(Origin::Operator, LONGEST_QUEUE).await?,
                 };
-                let Some(fill) = self.start_fill(start) else { continue };
-                (fill, true)
+                let Some(interest) = self.downloads.start(start) else { continue };
+                (interest, true)
             };
-            let opened = fill.opened().await;
-            if let Ok(Opened::Running(running)) = &opened {
-                let mut progress = running.progress.subscribe();
-                let stopped = progress
-                    .wait_for(|progress| !matches!(progress.phase, Phase::Running))
-                    .await
-                    .map(|it| it.phase.clone());
-                if let (true, Ok(Phase::Failed(error) | Phase::Paused(error))) = (is_own, stopped) {
+            let download = interest.download();
+            progress.set(blob, Stage::Downloading(download.clone()));
+            match (wait_while_it_advances(download).await?, is_own) {
+                (State::Failed { error, .. } | State::Paused { refusal: error, .. }, true) => {
                     return Err(error.into());
                 }
-                self.fills.ended(&fill).await;
+                _ => self.downloads.ended(download).await,
             }
-            if is_own {
-                opened?;
-                has_tried = true;
-            }
+            has_tried |= is_own;
+        }
+    }
+}
+
+async fn wait_while_it_advances(download: &Download) -> Result<State, Error> {
+    loop {
+        let before = download.written();
+        let stopped = download.wait_for(|state| !matches!(state, State::Opening | State::Running { .. }));
+        match timeout(LONGEST_QUEUE, stopped).await {
+            Ok(state) => return Ok(state),
+            Err(_) if download.written() == before => return Err(Error::Busy),
+            Err(_) => {}
         }
     }
 }

@@ -18,15 +18,21 @@ fn number(text: &str) -> Option<u64> {
 }
 
 impl ByteRange {
-    /// Reads a `Range` header. `None` means the whole blob with a plain 200: a header that is malformed or
-    /// has several ranges, and `bytes=0-`, since a 206 to that makes containerd fetch in chunks, after which
-    /// it can no longer fall back to the registry.
-    pub fn parse(header: &str) -> Option<Self> {
-        let (unit, spec) = header.split_once('=')?;
-        let (first, last) = spec.split_once('-').filter(|_| unit.trim().eq_ignore_ascii_case("bytes"))?;
+    /// Reads a `Range` header. No ranges means the whole blob with a plain 200. That is the answer to a header that
+    /// is malformed, and to `bytes=0-`, since a 206 to that makes containerd fetch in chunks, after which it can no
+    /// longer fall back to the registry.
+    pub fn parse(header: &str) -> Vec<Self> {
+        let list = header.split_once('=').filter(|(unit, _)| unit.trim().eq_ignore_ascii_case("bytes"));
+        let ranges =
+            list.and_then(|(_, list)| list.split(',').map(Self::parse_one).collect::<Option<Vec<_>>>());
+        ranges.filter(|ranges| !ranges.contains(&Self::From(0))).unwrap_or_default()
+    }
+
+    fn parse_one(spec: &str) -> Option<Self> {
+        let (first, last) = spec.split_once('-')?;
         match (first.trim(), last.trim()) {
             ("", length) => number(length).map(Self::Suffix),
-            (first, "") => number(first).filter(|first| *first > 0).map(Self::From),
+            (first, "") => number(first).map(Self::From),
             (first, last) => {
                 let (first, last) = (number(first)?, number(last)?);
                 (first <= last).then_some(Self::Closed { first, last })
@@ -34,7 +40,13 @@ impl ByteRange {
         }
     }
 
-    /// The header that asks for `span`, which is not empty. An end of `u64::MAX` is left open.
+    /// The `Range` header for `ranges`, if there are any.
+    pub fn header(ranges: &[Self]) -> Option<String> {
+        let specs: Vec<String> = ranges.iter().map(Self::to_string).collect();
+        (!specs.is_empty()).then(|| format!("bytes={}", specs.join(",")))
+    }
+
+    /// The range that asks for `span`, which is not empty. An end of `u64::MAX` is left open.
     pub fn of(span: Range<u64>) -> Self {
         match span.end {
             u64::MAX => Self::From(span.start),
@@ -56,9 +68,9 @@ impl ByteRange {
 impl fmt::Display for ByteRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Closed { first, last } => write!(f, "bytes={first}-{last}"),
-            Self::From(first) => write!(f, "bytes={first}-"),
-            Self::Suffix(length) => write!(f, "bytes=-{length}"),
+            Self::Closed { first, last } => write!(f, "{first}-{last}"),
+            Self::From(first) => write!(f, "{first}-"),
+            Self::Suffix(length) => write!(f, "-{length}"),
         }
     }
 }
@@ -102,7 +114,7 @@ mod tests {
 
     #[test]
     fn ranges_select_what_the_rfc_says() {
-        let select = |header| ByteRange::parse(header).unwrap().within(10);
+        let select = |header| ByteRange::parse(header)[0].within(10);
         assert_eq!(select("bytes=2-4"), Some(2..5));
         assert_eq!(select("bytes=2-99999999999999999999999"), Some(2..10));
         assert_eq!(select("Bytes=9-"), Some(9..10));
@@ -114,8 +126,10 @@ mod tests {
 
     #[test]
     fn anything_else_asks_for_the_whole_blob() {
-        for header in ["bytes=0-", "bytes=0-1,3-4", "bytes=4-2", "bytes=-", "bytes=+1-2", "lines=1-2", ""] {
-            assert_eq!(ByteRange::parse(header), None, "{header}");
+        for header in
+            ["bytes=0-", "bytes=0-1,x", "bytes=5-6,0-", "bytes=4-2", "bytes=-", "bytes=+1-2", "lines=1-2", ""]
+        {
+            assert_eq!(ByteRange::parse(header), [], "{header}");
         }
     }
 
@@ -130,9 +144,13 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_selection_lies_in_the_blob_and_reads_back(header in "bytes=[0-9]{0,3}-[0-9]{0,3}", size in 0..500u64) {
-            if let Some(range) = ByteRange::parse(&header) {
-                prop_assert_eq!(ByteRange::parse(&range.to_string()), Some(range));
+        fn a_selection_lies_in_the_blob_and_reads_back(
+            header in "bytes=[0-9]{0,3}-[0-9]{0,3}(, ?[0-9]{1,3}-[0-9]{0,3}){0,2}",
+            size in 0..500u64,
+        ) {
+            let ranges = ByteRange::parse(&header);
+            prop_assert_eq!(&ByteRange::parse(&ByteRange::header(&ranges).unwrap_or_default()), &ranges);
+            for range in ranges {
                 let answer = ContentRange { span: range.within(size), size };
                 prop_assert_eq!(ContentRange::parse(&answer.to_string()), Some(answer));
             }

@@ -88,7 +88,7 @@ impl Peers {
         let standing = if is_stored {
             Some(Standing::Complete)
         } else {
-            self.errands.lock().get(subject).and_then(|it| *it.borrow())
+            self.downloads.lock().get(subject).and_then(|it| *it.borrow())
         };
         let own = standing.map(|standing| Holder {
             address: self.settings.address,

@@ -10,14 +10,14 @@
 //! - Every doubt ends at the registry.
 
 mod coordinator;
-mod errand;
+mod download;
 mod peers;
 pub mod placement;
 mod roster;
 mod tree;
 pub mod wire;
 
-pub use errand::Errand;
+pub use download::PeerDownload;
 pub use peers::{Peers, Settings, Status};
 pub use roster::{Member, MemberState};
 pub use tree::{FANOUT, Tree};

@@ -66,7 +66,7 @@ pub struct Peers {
     probes: Memo<SocketAddr, ()>,
     pub(crate) coordinator: Coordinator,
     /// This node's own downloads. The standing is absent until a coordinator has answered.
-    pub(crate) errands: Mutex<HashMap<Subject, watch::Receiver<Option<Standing>>>>,
+    pub(crate) downloads: Mutex<HashMap<Subject, watch::Receiver<Option<Standing>>>>,
 }
 
 pub(crate) fn now() -> Time {
@@ -84,7 +84,7 @@ impl Peers {
             roster: watch::Sender::new(roster),
             probes: Memo::default(),
             coordinator: Coordinator::default(),
-            errands: Mutex::default(),
+            downloads: Mutex::default(),
             settings,
         })
     }
@@ -121,7 +121,7 @@ impl Peers {
     }
 
     /// Whether any peer can be reached.
-    pub async fn is_in_company(&self) -> bool {
+    pub async fn any_reachable(&self) -> bool {
         let _ =
             timeout_at(self.started.0 + FIRST_PROBES, self.roster.subscribe().wait_for(Roster::is_settled))
                 .await;

@@ -18,7 +18,10 @@ pub const HOLDERS: &str = "/peer/v1/holders";
 /// On a pull: the asker's ticket.
 pub const TICKET: &str = "nearpull-ticket";
 /// On a pull's answer: present if the registry is known to have the object in that very repository.
+/// Its value is [`LINKED_FOR_ANYONE`] if the registry showed that to an anonymous request, else [`LINKED_FOR_CALLERS`].
 pub const LINKED: &str = "nearpull-linked";
+pub const LINKED_FOR_ANYONE: &str = "1";
+pub const LINKED_FOR_CALLERS: &str = "credential";
 
 /// Microseconds since the Unix epoch, by somebody's clock. Only their order matters.
 pub type Time = u64;

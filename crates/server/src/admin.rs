@@ -70,7 +70,8 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::POST, route::REMOVE) => {
             let RemoveRequest { image } = read(body).await?;
             let was_pinned = unpin(state, &image, None).await.map_err(unavailable)?;
-            let freed = state.cache.remove(&upstream_name(state, &image)?).await.map_err(unavailable)?;
+            let freed =
+                state.cache.images().remove(&upstream_name(state, &image)?).await.map_err(unavailable)?;
             json(&Removed { found: was_pinned || freed.is_some(), freed: freed.unwrap_or(0) })
         }
         (Method::PUT, route::MEMBERS) => {

@@ -1,13 +1,13 @@
 //! Bodies, of responses and of the few requests that have one.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
 use http::{HeaderValue, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Frame, Incoming};
-use nearpull_cache::{BlobBody, Delivery, Error};
+use nearpull_cache::{BlobBody, Error, Piece};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::socket::Files;
@@ -18,9 +18,17 @@ pub type Response = http::Response<Body>;
 pub const JSON: &str = "application/json";
 pub const TEXT: &str = "text/plain; charset=utf-8";
 
+/// How much of a file goes into one frame for `sendfile`. It costs no memory.
+const MAPPED_PIECE: u64 = 4 << 20;
 const LARGE_PIECE: usize = 1 << 20;
 const LONGEST_REQUEST: usize = 4 << 20;
 const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A stretch of a blob response.
+pub enum Part {
+    Text(String),
+    Blob(BlobBody),
+}
 
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
@@ -57,23 +65,51 @@ pub fn set(response: &mut Response, name: impl header::IntoHeaderName, value: im
     }
 }
 
-/// A blob's bytes, by `sendfile` where the connection has `files`. `on_piece` hears of each piece's length.
-pub fn blob(body: BlobBody, files: Option<Files>, on_piece: impl FnMut(usize) + Send + 'static) -> Body {
-    let delivery = if files.is_some() { Delivery::Mapped } else { Delivery::Copied };
-    streamed(stream::try_unfold(
-        (body, files, on_piece, 0),
-        move |(mut body, files, mut on_piece, last)| async move {
-            // hyper would send many large pieces to a fast reader in one turn, and small requests would wait.
-            if last >= LARGE_PIECE {
-                tokio::task::yield_now().await;
+/// The bytes of `parts`, one after another, by `sendfile` where the connection has `files`. `on_piece` hears of the
+/// length of each piece of a blob.
+pub fn blob(parts: Vec<Part>, files: Option<Files>, on_piece: impl FnMut(usize) + Send + 'static) -> Body {
+    let state = (VecDeque::from(parts), files, on_piece, 0);
+    streamed(stream::try_unfold(state, |(mut parts, files, mut on_piece, last)| async move {
+        // hyper would send many large pieces to a fast reader in one turn, and small requests would wait.
+        if last >= LARGE_PIECE {
+            tokio::task::yield_now().await;
+        }
+        let piece = loop {
+            match parts.pop_front() {
+                None => return Ok(None),
+                Some(Part::Text(text)) => break text.into(),
+                Some(Part::Blob(mut body)) => {
+                    if let Some(piece) = next_frame(&mut body, files.as_ref()).await? {
+                        on_piece(piece.len());
+                        parts.push_front(Part::Blob(body));
+                        break piece;
+                    }
+                }
             }
-            let Some(piece) = body.next(delivery).await? else { return Ok(None) };
-            if let Some((files, file)) = files.as_ref().zip(body.file()) {
-                files.announce(file);
-            }
-            let length = piece.len();
-            on_piece(length);
-            Ok(Some((piece, (body, files, on_piece, length))))
-        },
-    ))
+        };
+        let length = piece.len();
+        Ok(Some((piece, (parts, files, on_piece, length))))
+    }))
+}
+
+#[expect(
+    unsafe_code,
+    reason = "hyper has no sendfile, so a file passes through it as a slice of its mapping"
+)]
+async fn next_frame(body: &mut BlobBody, files: Option<&Files>) -> Result<Option<Bytes>, Error> {
+    let Some(files) = files else { return body.next().await };
+    let (blob, span) = match body.next_piece(MAPPED_PIECE).await? {
+        Some(Piece::File(blob, span)) => (blob, span),
+        Some(Piece::Bytes(bytes)) => return Ok(Some(bytes)),
+        None => return Ok(None),
+    };
+    let unreadable = |error| Error::broken(format_args!("cannot read the cached blob: {error}"));
+    blob.load(span.clone()).await.map_err(unreadable)?;
+    files.announce(&blob);
+    // SAFETY: the frame goes straight to hyper, which is set to queue frames without looking at them, and from there
+    // to the socket that owns `files`, which sends an announced file's slices by `sendfile`.
+    match unsafe { blob.map(span.clone()) } {
+        Some(slice) => Ok(Some(slice)),
+        None => blob.read(span).await.map(Some).map_err(unreadable),
+    }
 }

@@ -17,7 +17,7 @@ use crate::{
     Role,
     body::{Response, TEXT, respond, whole},
     metrics, pull,
-    socket::{Files, Impatient, ZeroCopy},
+    socket::{Files, WriteTimeout, ZeroCopy},
     state::State,
 };
 
@@ -70,7 +70,7 @@ pub async fn speak_http<F>(
         .max_buf_size(HEADER_LIMIT)
         // Queues body frames where it would otherwise copy them.
         .writev(true)
-        .serve_connection(TokioIo::new(Impatient::new(stream, state.settings.idle_timeout)), service);
+        .serve_connection(TokioIo::new(WriteTimeout::new(stream, state.settings.idle_timeout)), service);
     tokio::pin!(connection);
 
     // Clients try again when a used connection closes, but not when a new one does.

@@ -47,9 +47,14 @@ pub fn of_cache(failure: &Error, resource: &Resource, has_credential: bool) -> R
         }
         Error::Forbidden(_) => StatusCode::FORBIDDEN,
         Error::Busy => StatusCode::SERVICE_UNAVAILABLE,
-        Error::Status { .. } | Error::Unreachable(_) | Error::Broken(_) | Error::Misconfigured(_) => {
-            StatusCode::BAD_GATEWAY
-        }
+        // Every client goes on to its next host at once.
+        Error::SteppedAside(_) => StatusCode::NOT_FOUND,
+        Error::Status { .. }
+        | Error::Unreachable(_)
+        | Error::Broken(_)
+        | Error::WrongRange(_)
+        | Error::WrongContent(_)
+        | Error::Misconfigured(_) => StatusCode::BAD_GATEWAY,
     };
     let given = if let Error::Status { body, .. } = failure { body.code } else { None };
     let code = match status {

@@ -8,9 +8,9 @@ use std::{
 
 use http::{HeaderValue, Request, StatusCode, request::Parts};
 use hyper::body::Incoming;
-use nearpull_cache::Shared;
+use nearpull_cache::{Shared, Sharing};
 use nearpull_oci::{Digest, ErrorCode, Reference, Resource, Route};
-use nearpull_peers::{FANOUT, Peers, wire};
+use nearpull_peers::{FANOUT, wire};
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
@@ -18,7 +18,7 @@ use tokio_rustls::TlsAcceptor;
 use crate::{
     body::{Response, json, read_json},
     connection::{close, speak_http},
-    content::{blob_response, manifest_response, range_of},
+    content::{blob_response, manifest_response, ranges_of},
     failure,
     state::State,
 };
@@ -58,19 +58,20 @@ impl Drop for Upload {
 }
 
 pub async fn serve(state: Arc<State>, mut stream: TcpStream) {
-    let Some((peers, link)) = state.cache.peers().and_then(|peers| Some((peers, peers.link().ok()?))) else {
+    let Some((sharing, link)) = state.cache.sharing().and_then(|it| Some((it, it.peers().link().ok()?)))
+    else {
         return;
     };
     let _ = stream.set_nodelay(true);
     if let Ok(Ok(tls)) = timeout(HANDSHAKE, TlsAcceptor::from(link.server.clone()).accept(&mut stream)).await
     {
-        speak_http(&state, tls, |request| route(&state, peers, request)).await;
+        speak_http(&state, tls, |request| route(&state, sharing, request)).await;
     }
     close(stream).await;
 }
 
-async fn route(state: &Arc<State>, peers: &Arc<Peers>, request: Request<Incoming>) -> Response {
-    let (request, body) = request.into_parts();
+async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>) -> Response {
+    let (peers, (request, body)) = (sharing.peers(), request.into_parts());
     let answer = async {
         Ok::<_, String>(match request.uri.path() {
             wire::PING => json(&peers.answer_ping(&read_json(body).await?)),
@@ -81,9 +82,9 @@ async fn route(state: &Arc<State>, peers: &Arc<Peers>, request: Request<Incoming
             }
             wire::HOLDERS => {
                 let subject = read_json(body).await?;
-                json(&peers.answer_holders(&subject, state.cache.stores(&subject).await))
+                json(&peers.answer_holders(&subject, sharing.stores(&subject).await))
             }
-            _ => pull(state, &request).await,
+            _ => pull(state, sharing, &request).await,
         })
     };
     answer
@@ -91,7 +92,7 @@ async fn route(state: &Arc<State>, peers: &Arc<Peers>, request: Request<Incoming
         .unwrap_or_else(|problem| failure::error(StatusCode::BAD_REQUEST, ErrorCode::Unsupported, &problem))
 }
 
-async fn pull(state: &Arc<State>, request: &Parts) -> Response {
+async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Response {
     let (name, resource) = match state.naming.route(request.uri.path(), request.uri.query()) {
         Ok(Route::Pull(name, resource)) => (name, resource),
         Ok(Route::Ping) => return json(&serde_json::Map::new()),
@@ -102,8 +103,8 @@ async fn pull(state: &Arc<State>, request: &Parts) -> Response {
         request.headers.get(wire::TICKET).and_then(|ticket| ticket.to_str().ok()?.parse().ok()).unwrap_or(0);
     let shared = match &resource {
         Resource::Manifest(Reference::Digest(digest)) => {
-            let shared = state.cache.share_manifest(&name, digest, ticket).await;
-            shared.map(|Shared { answer, is_linked }| (manifest_response(&answer), is_linked))
+            let shared = sharing.manifest(&name, digest, ticket).await;
+            shared.map(|Shared { answer, linked }| (manifest_response(&answer), linked))
         }
         Resource::Blob(digest) => {
             let Some(upload) = Upload::start(state, digest) else {
@@ -113,18 +114,18 @@ async fn pull(state: &Arc<State>, request: &Parts) -> Response {
                     "this node is at its limit of uploads",
                 );
             };
-            let shared = state.cache.share_blob(&name, digest, range_of(request), ticket).await;
+            let shared = sharing.blob(&name, digest, &ranges_of(request), ticket).await;
             let count = move |length| upload.count(length);
-            shared.map(|Shared { answer, is_linked }| (blob_response(digest, answer, None, count), is_linked))
+            shared.map(|Shared { answer, linked }| (blob_response(digest, answer, None, count), linked))
         }
         // No peer decides a tag.
         _ => None,
     };
-    let Some((mut response, is_linked)) = shared else {
+    let Some((mut response, linked)) = shared else {
         return failure::not_found(&resource, "this node does not offer it");
     };
     response.headers_mut().extend(
-        is_linked.then(|| (http::HeaderName::from_static(wire::LINKED), HeaderValue::from_static("1"))),
+        linked.map(|value| (http::HeaderName::from_static(wire::LINKED), HeaderValue::from_static(value))),
     );
     response
 }

@@ -11,13 +11,13 @@ use std::{
 use http::{HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
 use nearpull_cache::{BlobAnswer, Caller, Error, Origin, Outcome, SourceKind};
 use nearpull_oci::{Accept, Digest, ErrorCode, Name, Resource, Route};
-use nearpull_upstream::Credential;
+use nearpull_upstream::{Credential, Side};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::{
     body::{self, JSON, Response, respond, set, whole},
-    content::{blob_headers, blob_response, manifest_response, range_of},
+    content::{blob_headers, blob_response, manifest_response, ranges_of},
     failure, hold,
     metrics::Refusal,
     socket::Files,
@@ -54,9 +54,13 @@ pub async fn handle(state: &Arc<State>, origin: Origin, files: Files, request: &
         }
         Ok(Route::Ping) => respond(StatusCode::OK, JSON, whole("{}")),
         Ok(Route::Pull(name, resource)) => {
+            let query = request.uri.query();
             let caller = Caller {
                 origin,
                 credential: request.headers.get(header::AUTHORIZATION).and_then(Credential::new),
+                has_fallback: origin != Origin::Pod
+                    && query.is_some_and(|query| query.split('&').any(|pair| pair.starts_with("ns=")))
+                    && !state.naming.names_nearpull(query),
             };
             Pull { state, request, caller, name, resource, files, started: Instant::now() }.answer().await
         }
@@ -184,11 +188,13 @@ impl Pull<'_> {
         };
         let (image, status) = (&self.name, response.status().as_u16());
         self.state.metrics.note_error(response.status());
-        if matches!(error, Error::Busy) {
-            self.state.metrics.note_refusal(Refusal::Overload);
+        match error {
+            Error::Busy => self.state.metrics.note_refusal(Refusal::Overload),
+            Error::SteppedAside(_) => self.state.metrics.note_refusal(Refusal::SteppedAside),
+            _ => {}
         }
         // A missing tag or a challenge is part of many a good pull.
-        if !error.is_outage() {
+        if error.side() == Side::Caller {
             debug!(%image, status, %error, "refused");
         } else if let Some(left_out) = self.state.failure_log.admit() {
             warn!(%image, status, %error, left_out, "cannot answer");
@@ -215,7 +221,7 @@ impl Pull<'_> {
                 Ok((answer.outcome, manifest_response(&answer)))
             }
             Resource::Blob(digest) if is_get => {
-                let answer = cache.blob(caller, name, digest, range_of(self.request)).await?;
+                let answer = cache.blob(caller, name, digest, &ranges_of(self.request)).await?;
                 let outcome = answer.outcome;
                 Ok((
                     outcome,
@@ -235,7 +241,7 @@ impl Pull<'_> {
 
     fn blob(&self, digest: &Digest, answer: BlobAnswer) -> Response {
         let (outcome, counters) = (answer.outcome, self.state.cache.stats().of(&self.name.registry));
-        // A fill writes its own line.
+        // A download writes its own line.
         let is_logged = matches!(outcome, Outcome::Hit | Outcome::Passed);
         let mut receipt = is_logged.then(|| self.state.hit_log.admit()).flatten().map(|left_out| Receipt {
             name: self.name.clone(),

@@ -126,13 +126,13 @@ impl AsyncWrite for ZeroCopy<'_> {
 }
 
 /// Fails a write that the client has taken nothing of for too long.
-pub struct Impatient<S> {
+pub struct WriteTimeout<S> {
     inner: S,
     limit: Duration,
     blocked: Option<Pin<Box<Sleep>>>,
 }
 
-impl<S: Unpin> Impatient<S> {
+impl<S: Unpin> WriteTimeout<S> {
     pub fn new(inner: S, limit: Duration) -> Self {
         Self { inner, limit, blocked: None }
     }
@@ -152,11 +152,11 @@ impl<S: Unpin> Impatient<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Impatient<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for WriteTimeout<S> {
     read_from!(inner);
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Impatient<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for WriteTimeout<S> {
     write_vectored!();
 
     fn poll_write_vectored(

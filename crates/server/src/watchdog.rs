@@ -64,13 +64,22 @@ pub fn start(pulse: Arc<Pulse>) -> io::Result<()> {
     thread::Builder::new().name("watchdog".into()).spawn(watch).map(drop)
 }
 
+/// The kernel's default for `fs.nr_open`. It hands out the lowest free number, so a descriptor above this is never in use.
+const MOST_DESCRIPTORS: u64 = 1 << 20;
+
 /// Exiting alone would not do: the kernel closes a process's sockets only when its last thread has gone, and one
 /// that is stuck on a disk never goes. Nor would `shutdown`, which also stops a successor's copy of a listener.
 #[expect(unsafe_code, reason = "it closes descriptors that other threads own")]
 fn get_out_of_the_way() -> ! {
     // SAFETY: the process ends with the next call. Until then other threads may get EBADF, which is harmless.
     unsafe {
-        libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0);
+        // Linux before 5.9 lacks the call, and older seccomp profiles deny it.
+        if libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) != 0 {
+            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+            (3..limit.unwrap_or(u64::MAX).min(MOST_DESCRIPTORS)).for_each(|descriptor| {
+                libc::close(descriptor as libc::c_int);
+            });
+        }
         libc::_exit(libc::EXIT_FAILURE)
     }
 }

@@ -14,19 +14,20 @@ use bytes::Bytes;
 use memmap2::MmapOptions;
 use rustix::{fs::Advice, io::ReadWriteFlags};
 
-use crate::lane::Lane;
+use crate::{off_thread::DropOffThread, pool::DiskPool};
 
 /// An open blob, stored or still being staged. It stays readable after it is evicted.
 pub struct Blob {
-    pub(crate) file: File,
     size: u64,
+    /// Declared before the file, and so dropped before it: the last reference to a deleted file frees its blocks.
     mapping: OnceLock<Option<Bytes>>,
-    reads: Lane,
+    pub(crate) file: DropOffThread<File>,
+    reads: DiskPool,
 }
 
 impl Blob {
-    pub(crate) fn new(file: File, size: u64, reads: Lane) -> Arc<Self> {
-        Arc::new(Self { file, size, mapping: OnceLock::new(), reads })
+    pub(crate) fn new(file: File, size: u64, reads: DiskPool) -> Arc<Self> {
+        Arc::new(Self { file: DropOffThread::new(file), size, mapping: OnceLock::new(), reads })
     }
 
     pub fn size(&self) -> u64 {
@@ -47,17 +48,29 @@ impl Blob {
         self.reads.run(read).await
     }
 
-    /// `span`, which is not empty, as a slice of the file's mapping, for a socket that will [`Self::locate`]
-    /// it and call `sendfile`. Its pages are in memory by then, so that the call does not wait for the disk.
-    ///
-    /// The slice must not be read: that kills the process if someone has truncated the file.
-    pub async fn map(self: &Arc<Self>, span: Range<u64>) -> io::Result<Bytes> {
-        let Some(mapping) = self.mapping() else { return self.read(span).await };
-        if ![span.start, span.end - 1].into_iter().all(|offset| self.read_from_memory(&mut [0], offset)) {
-            let (blob, span) = (self.clone(), span.clone());
-            self.reads.run(move || blob.page_in(span)).await?;
+    /// Brings `span`, which is not empty, into the page cache, so that a `sendfile` of it does not wait for the disk.
+    pub async fn load(self: &Arc<Self>, span: Range<u64>) -> io::Result<()> {
+        if [span.start, span.end - 1].into_iter().all(|offset| self.read_from_memory(&mut [0], offset)) {
+            return Ok(());
         }
-        Ok(mapping.slice(span.start as usize..span.end as usize))
+        let blob = self.clone();
+        self.reads.run(move || blob.page_in(span)).await
+    }
+
+    /// `span` as a slice of the file's mapping, for a socket that will [`Self::locate`] it and call `sendfile`.
+    ///
+    /// # Safety
+    ///
+    /// The slice must never be read. The file may still be written to, and if someone truncates it, reading the
+    /// slice kills the process.
+    #[expect(unsafe_code, reason = "a file cannot be mapped without it")]
+    pub unsafe fn map(&self, span: Range<u64>) -> Option<Bytes> {
+        let map = || {
+            // SAFETY: the caller uses only the addresses of the mapping, never its content.
+            let mapping = unsafe { MmapOptions::new().len(self.size.try_into().ok()?).map(&*self.file) };
+            mapping.ok().map(Bytes::from_owner)
+        };
+        Some(self.mapping.get_or_init(map).as_ref()?.slice(span.start as usize..span.end as usize))
     }
 
     /// The file offset of a slice that [`Self::map`] gave.
@@ -67,29 +80,17 @@ impl Blob {
         (offset < mapping.len()).then_some(offset as u64)
     }
 
-    #[expect(unsafe_code, reason = "a file cannot be mapped without it")]
-    fn mapping(&self) -> Option<&Bytes> {
-        let map = || {
-            // SAFETY: a mapping is unsound to read while its file changes. This one only lends its addresses
-            // to the socket. Should a slice be read after all, it covers bytes that nearpull has finished
-            // writing, in a folder that only nearpull's user can enter.
-            let mapping = unsafe { MmapOptions::new().len(self.size.try_into().ok()?).map(&self.file) };
-            mapping.ok().map(Bytes::from_owner)
-        };
-        self.mapping.get_or_init(map).as_ref()
-    }
-
     /// Fills `buffer` if that takes no wait for the disk.
     fn read_from_memory(&self, buffer: &mut [u8], offset: u64) -> bool {
         let length = buffer.len();
-        rustix::io::preadv2(&self.file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT)
+        rustix::io::preadv2(&*self.file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT)
             == Ok(length)
     }
 
     fn page_in(&self, span: Range<u64>) -> io::Result<()> {
         // Twice the span, so that the disk reads the next one while this one is sent.
         let _ = rustix::fs::fadvise(
-            &self.file,
+            &*self.file,
             span.start,
             NonZeroU64::new((span.end - span.start) * 2),
             Advice::WillNeed,

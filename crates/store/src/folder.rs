@@ -147,7 +147,7 @@ impl Folder {
             if file.try_lock().is_ok() {
                 swept.removed += usize::from(fs::remove_file(entry.path()).is_ok());
             } else {
-                swept.locked.push(file.metadata().map_or(0, |file| file.len()));
+                swept.locked.push(file.metadata().map_or(0, |file| file.len().min(file.blocks() * 512)));
             }
         }
         swept
@@ -157,6 +157,6 @@ impl Folder {
 #[derive(Default)]
 pub struct Swept {
     pub removed: usize,
-    /// The sizes of the files that live processes hold, this one included.
+    /// The room taken by the files that live processes hold, this one included.
     pub locked: Vec<u64>,
 }

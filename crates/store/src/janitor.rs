@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::NamedTempFile;
 use tokio::sync::oneshot;
 use tracing::debug;
 
@@ -18,7 +18,6 @@ use crate::{
     Key, checker,
     folder::{PROCESSES, STAGING},
     scan::on_disk,
-    space::Reservation,
     store::Shared,
 };
 
@@ -36,7 +35,6 @@ const CLOSE_BLOBS: u64 = 4;
 pub enum Chore {
     Write(Key, Vec<u8>),
     Remove(Key),
-    Discard(TempPath, Reservation),
     /// Answers when all before it is done.
     Flush(oneshot::Sender<()>),
 }
@@ -79,7 +77,6 @@ pub fn write(shared: Weak<Shared>, chores: Receiver<Chore>) {
                 }
             }
             Chore::Remove(key) => drop(shared.space.remove(&key)),
-            Chore::Discard(file, room) => drop((file, room)),
             Chore::Flush(done) => drop(done.send(())),
         }
     }

@@ -26,6 +26,17 @@ pub trait Note: Serialize + DeserializeOwned + Send + Sync + 'static {
 pub struct Public {
     pub name: Name,
     pub checked: SystemTime,
+    /// Absent in the notes of 0.1.0, which took any successful answer for proof.
+    pub proof: Option<PublicProof>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PublicProof {
+    /// A manifest, which shows that the whole repository is public.
+    Manifest,
+    /// Only blobs, each of which shows no more than that it is public itself. The note's time is that of the first.
+    Blobs,
 }
 
 /// The registry has this blob in this repository.
@@ -34,6 +45,8 @@ pub struct BlobLink {
     pub name: Name,
     pub digest: Digest,
     pub size: u64,
+    /// Absent in the notes of 0.1.0.
+    pub seen: Option<Seen>,
 }
 
 /// The registry has this manifest in this repository.
@@ -41,6 +54,27 @@ pub struct BlobLink {
 pub struct ManifestLink {
     pub name: Name,
     pub digest: Digest,
+    /// Absent in the notes of 0.1.0.
+    pub seen: Option<Seen>,
+}
+
+/// To whom the registry last showed an object, and when.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seen {
+    pub by: SeenBy,
+    pub at: SystemTime,
+}
+
+/// In order of how many callers it speaks for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SeenBy {
+    /// A request with the node's login, certificate or headers.
+    Node,
+    /// A request with a caller's credential.
+    Credential,
+    /// A request with no identity.
+    Anyone,
 }
 
 /// What a tag last meant to clients of one [`nearpull_oci::Accept::class`].

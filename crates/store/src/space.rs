@@ -1,10 +1,12 @@
 //! The ledger: what is stored and staged, against the cap and the free-space floor.
 
 mod eviction;
+mod reservation;
 
 use std::{collections::HashMap, fs, io, mem, sync::Arc, time::SystemTime};
 
 use parking_lot::Mutex;
+pub use reservation::Reservation;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
 
 use crate::{Key, folder::Folder, pins::Pins, scan::on_disk};
@@ -33,7 +35,7 @@ pub struct Usage {
     pub scanned: bool,
     pub stored: u64,
     pub files: u64,
-    /// Downloads in progress in this process.
+    /// The room that downloads in progress in this process have taken so far.
     pub staged: u64,
     /// The room that the pins claim, whether or not their files are stored.
     pub pinned: u64,
@@ -51,6 +53,8 @@ pub struct Usage {
 #[derive(Default)]
 struct Ledger {
     usage: Usage,
+    /// The full sizes of this process's downloads in progress.
+    admitted: u64,
     /// Downloads in progress in another process.
     foreign: u64,
     /// All bytes ever added, so that a scan can count what arrived behind its back.
@@ -74,33 +78,6 @@ pub struct Space {
     /// Uses that are not yet in the files' access times.
     uses: Mutex<HashMap<Key, SystemTime>>,
     on_removal: Box<dyn Fn(&Key) + Send + Sync>,
-}
-
-/// Room for one staging file. Dropping it gives the room back.
-pub struct Reservation {
-    space: Arc<Space>,
-    size: u64,
-}
-
-impl Reservation {
-    /// Moves `staged` to its place, and its room with it.
-    pub fn place(self, staged: tempfile::TempPath, key: &Key) -> io::Result<()> {
-        let replaced = self.space.stat(key).ok();
-        self.space.folder.place(staged, &key.path())?;
-        self.space.touch(key);
-        let mut ledger = self.space.ledger.lock();
-        ledger.added += self.size;
-        ledger.usage.files += u64::from(replaced.is_none());
-        ledger.usage.stored =
-            (ledger.usage.stored + self.size).saturating_sub(replaced.map_or(0, |f| on_disk(f.len())));
-        Ok(())
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.space.ledger.lock().usage.staged -= self.size;
-    }
 }
 
 impl Space {

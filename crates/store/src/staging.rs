@@ -1,33 +1,32 @@
 use std::{io, io::IoSlice, sync::Arc};
 
 use bytes::Bytes;
-use rustix::{fs::FallocateFlags, io::Errno};
 use tempfile::TempPath;
 
 use crate::{
-    Blob, Key, Verified, Verifier, folder::STAGING, janitor::Chore, space::Reservation, store::Shared,
+    Blob, Key, Verified, Verifier, folder::STAGING, off_thread::DropOffThread, space::Reservation,
+    store::Shared,
 };
 
-/// A blob on its way in: a locked file of its full size. Dropping it deletes the file; readers finish.
+/// A blob on its way in: a locked, sparse file of its full size. Dropping it deletes the file; readers finish.
+///
+/// It takes room, and so evicts, only as its bytes are written. A size is no more than a claim until then.
 pub struct Staging {
     shared: Arc<Shared>,
     key: Key,
     blob: Arc<Blob>,
-    claim: Option<(TempPath, Reservation)>,
+    path: DropOffThread<TempPath>,
+    room: Arc<Reservation>,
 }
 
 impl Staging {
     /// Blocks.
     pub(crate) fn create(shared: Arc<Shared>, key: Key, size: u64) -> io::Result<Self> {
-        let room = shared.space.reserve(size)?;
+        let room = Arc::new(shared.space.admit(size)?);
         let (file, path) = shared.folder.create_locked(STAGING)?.into_parts();
-        // A full disk shows now, before a client relies on the file, and ranges land in one extent.
-        match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, size) {
-            Err(Errno::OPNOTSUPP | Errno::INVAL) => file.set_len(size)?,
-            result => result?,
-        }
+        file.set_len(size)?;
         let blob = Blob::new(file, size, shared.reads.clone());
-        Ok(Self { shared, key, blob, claim: Some((path, room)) })
+        Ok(Self { shared, key, blob, path: DropOffThread::new(path), room })
     }
 
     pub fn blob(&self) -> &Arc<Blob> {
@@ -36,18 +35,19 @@ impl Staging {
 
     /// Writes `chunks` one after another from `offset`.
     pub fn write(&self, mut offset: u64, chunks: Vec<Bytes>) -> impl Future<Output = io::Result<()>> + use<> {
-        let (blob, lane) = (self.blob.clone(), self.shared.writes.clone());
+        let (blob, room, pool) = (self.blob.clone(), self.room.clone(), self.shared.writes.clone());
         let write = move || {
+            room.fill(chunks.iter().map(|chunk| chunk.len() as u64).sum())?;
             let mut slices: Vec<IoSlice<'_>> = chunks.iter().map(|chunk| IoSlice::new(chunk)).collect();
             let mut slices = &mut slices[..];
             while !slices.is_empty() {
-                let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(&blob.file, slices, offset))?;
+                let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(&*blob.file, slices, offset))?;
                 offset += written as u64;
                 IoSlice::advance_slices(&mut slices, written);
             }
             Ok(())
         };
-        async move { lane.run(write).await }
+        async move { pool.run(write).await }
     }
 
     /// Carries `verifier` on through the file, up to `end`. What is hashed is thus what readers will get.
@@ -56,28 +56,20 @@ impl Staging {
         mut verifier: Verifier,
         end: u64,
     ) -> impl Future<Output = io::Result<Verifier>> + use<> {
-        let (blob, lane) = (self.blob.clone(), self.shared.hashes.clone());
-        async move { lane.run(move || verifier.read_to(&blob.file, end).map(|()| verifier)).await }
+        let (blob, pool) = (self.blob.clone(), self.shared.hashes.clone());
+        async move { pool.run(move || verifier.read_to(&blob.file, end).map(|()| verifier)).await }
     }
 
     /// Makes this a stored blob. It is synced later: see [`crate::checker`].
-    pub async fn commit(mut self, proof: Verified) -> io::Result<()> {
-        let Some((path, room)) = self.claim.take().filter(|_| proof.0 == self.key.digest) else {
+    pub async fn commit(self, proof: Verified) -> io::Result<()> {
+        if proof.0 != self.key.digest {
             return Err(io::Error::other("the proof is for another blob"));
-        };
-        let lane = self.shared.writes.clone();
+        }
+        let pool = self.shared.writes.clone();
         let place = move || {
             self.shared.checker.note_committed(&self.key, &self.blob.file.metadata()?);
-            room.place(path, &self.key)
+            self.room.place(self.path.into_inner(), &self.key)
         };
-        lane.run(place).await
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        if let Some((path, room)) = self.claim.take() {
-            self.shared.chores.send(Chore::Discard(path, room));
-        }
+        pool.run(place).await
     }
 }

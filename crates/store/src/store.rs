@@ -24,8 +24,8 @@ use crate::{
     checker::{self, Checker, Stamp, Verdict},
     folder::Folder,
     janitor::{self, Chore, Chores},
-    lane::Lane,
     notes::{self, Recent},
+    pool::DiskPool,
     scan,
     space::Space,
 };
@@ -53,9 +53,9 @@ pub(crate) struct Shared {
     pub space: Arc<Space>,
     pub checker: Checker,
     pub chores: Chores,
-    pub reads: Lane,
-    pub writes: Lane,
-    pub hashes: Lane,
+    pub reads: DiskPool,
+    pub writes: DiskPool,
+    pub hashes: DiskPool,
     memory: Arc<Memory>,
     damaged: AtomicU64,
 }
@@ -133,9 +133,9 @@ impl Store {
             folder,
             checker: Checker::new(),
             chores,
-            reads: Lane::new(16),
-            writes: Lane::new(8),
-            hashes: Lane::new(thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)),
+            reads: DiskPool::new(16),
+            writes: DiskPool::new(8),
+            hashes: DiskPool::new(thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)),
             memory,
             damaged: AtomicU64::new(0),
         });
@@ -179,6 +179,12 @@ impl Store {
         let verdict =
             blob.file.metadata().ok().and_then(|file| self.0.checker.verdict(key, Stamp::of(&file)));
         matches!(verdict, Some(Verdict::Written | Verdict::Queued { written: true } | Verdict::Right))
+    }
+
+    /// Whether a blob's file is there. For a blob in use this takes no other thread.
+    pub async fn has_blob(&self, key: &Key) -> bool {
+        let is_open = self.0.memory.open.lock().contains(key);
+        is_open || self.last_use(key).await.is_some()
     }
 
     /// When a file was last used, if it is stored. Asking is not a use.

@@ -25,7 +25,7 @@ const MIRROR_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Upstream {
     pub registry: Arc<Endpoint>,
-    pub mirrors: Vec<Mirror>,
+    pub mirrors: Vec<Arc<Mirror>>,
 }
 
 pub struct Mirror {
@@ -221,7 +221,11 @@ impl Catalog {
         };
         Ok(Upstream {
             registry: Endpoint::new(parts),
-            mirrors: plan.mirrors.iter().map(mirror).collect::<Result<_, _>>()?,
+            mirrors: plan
+                .mirrors
+                .iter()
+                .map(|planned| mirror(planned).map(Arc::new))
+                .collect::<Result<_, _>>()?,
         })
     }
 
@@ -250,8 +254,8 @@ impl Catalog {
             tuning,
             is_last_resort: true,
             connector: connector(material.without_client_cert()),
-            badge_connector: material.has_client_cert().then(|| connector(material.clone())),
-            badge_headers: host.headers.clone(),
+            cert_connector: material.has_client_cert().then(|| connector(material.clone())),
+            auth_headers: host.headers.clone(),
             keyring: None,
             base,
         })

@@ -19,6 +19,11 @@ impl Challenge {
         (!all.is_empty()).then_some(Self(all))
     }
 
+    /// For a server that takes a login and never asks for it.
+    pub(crate) fn basic() -> Self {
+        Self(vec![HeaderValue::from_static("Basic realm=\"registry\"")])
+    }
+
     pub fn headers(&self) -> &[HeaderValue] {
         &self.0
     }
@@ -61,7 +66,10 @@ impl Challenge {
                 basic = Some(Scheme::Basic);
             }
         }
-        basic
+        // Some servers leave a value unquoted that must be quoted, as in `Basic realm=/`. Basic needs none of them.
+        let is_basic =
+            |text: &String| text.split(' ').next().is_some_and(|it| it.eq_ignore_ascii_case("basic"));
+        basic.or_else(|| headers.iter().any(is_basic).then_some(Scheme::Basic))
     }
 }
 
@@ -86,6 +94,7 @@ mod tests {
         ]);
         assert_eq!(both.scheme(), Some(bearer));
         assert_eq!(challenge(&["Negotiate, Basic realm=x"]).scheme(), Some(Scheme::Basic));
+        assert_eq!(challenge(&["Basic realm=/"]).scheme(), Some(Scheme::Basic));
         assert_eq!(challenge(&["Bearer"]).scheme(), None);
     }
 

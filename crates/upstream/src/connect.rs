@@ -26,7 +26,8 @@ use tokio_rustls::TlsConnector;
 use tower_service::Service;
 
 use crate::{
-    Error, Proxies, Url,
+    Backlog, Error, Proxies, Url,
+    backlog::Watched,
     error::with_causes,
     guard::{self, Denied, Trust},
     tls::Material,
@@ -132,7 +133,8 @@ impl Connector {
         {
             self.check(url, (Ipv4Addr::LOCALHOST, remote.port()).into(), trust)?;
         }
-        Ok(Stream::new(socket))
+        let (socket, backlog) = Watched::new(socket);
+        Ok(Stream::new(socket, backlog))
     }
 
     async fn secure(&self, url: &Url, stream: Stream) -> Result<Stream, Error> {
@@ -150,8 +152,8 @@ impl Connector {
         let config = self.tls.get_or_try_init(build).await?.clone();
         let name = ServerName::try_from(self.server_name.unwrap_or(url.host()).to_owned());
         let name = name.map_err(|error| unreachable(url, error))?;
-        let stream = TlsConnector::from(config).connect(name, stream.io.into_inner()).await;
-        stream.map(Stream::new).map_err(|error| {
+        let tls = TlsConnector::from(config).connect(name, stream.io.into_inner()).await;
+        tls.map(|tls| Stream::new(tls, stream.backlog)).map_err(|error| {
             let advice = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => "; a private CA goes in ca_files",
                 Some(rustls::Error::InvalidMessage(_)) => {
@@ -219,17 +221,18 @@ pub struct Stream {
     io: TokioIo<Box<dyn Io>>,
     /// Requests on it are for a proxy to forward.
     is_proxied: bool,
+    backlog: Backlog,
 }
 
 impl Stream {
-    fn new(io: impl Io + 'static) -> Self {
-        Self { io: TokioIo::new(Box::new(io)), is_proxied: false }
+    fn new(io: impl Io + 'static, backlog: Backlog) -> Self {
+        Self { io: TokioIo::new(Box::new(io)), is_proxied: false, backlog }
     }
 }
 
 impl Connection for Stream {
     fn connected(&self) -> Connected {
-        Connected::new().proxy(self.is_proxied)
+        Connected::new().proxy(self.is_proxied).extra(self.backlog.clone())
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{CredentialSettings, Memo, PasswordFile};
 
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// How long a source that failed is left alone, so that it floods neither the node nor the log.
-const REST: Duration = Duration::from_secs(10);
+const FAILURE_BACKOFF: Duration = Duration::from_secs(10);
 /// Enough to read a file, or to find a helper's answer waiting.
 const GLANCE: Duration = Duration::from_millis(20);
 const FILE_PATIENCE: Duration = Duration::from_secs(3);
@@ -102,7 +102,7 @@ impl Sources {
         let mut take = |found: Found| {
             let complain = |problem| {
                 warn!(problem, "passing over a source of credentials");
-                lifetime = REST;
+                lifetime = FAILURE_BACKOFF;
             };
             found.map_err(complain).ok().flatten()
         };

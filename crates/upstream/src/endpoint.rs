@@ -1,16 +1,18 @@
 //! One server of the pull API.
 
 mod auth;
+mod redirect;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use nearpull_oci::{Registry, Repository, Resource};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    BaseUrl, Connection, Error, Identity, Memo, RateLimit, Request, Response, Tuning, Url,
+    Attempt, BaseUrl, Challenge, Error, ExpiringMap, Identity, Memo, RateLimit, Request, Response, Side,
+    Tuning, Url,
     connect::Connector,
     credentials::Keyring,
     lockout::Lockout,
@@ -18,24 +20,19 @@ use crate::{
     transport::{Exchange, Transport},
 };
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
-/// A blob sits out a `Retry-After` for this long in all. containerd ignores one, and CRI-O cannot fall back.
-const BLOB_WAIT: Duration = Duration::from_secs(5);
-const RETRIES: u32 = 3;
-const RETRIES_OF_A_TRANSFER: u32 = 7;
+const FOREIGN_TOKENS: usize = 256;
 
 /// All that tells one endpoint from another.
 pub(crate) struct Parts {
     pub base: BaseUrl,
     pub ns: Option<Registry>,
     pub tuning: Tuning,
-    /// There is no other source to turn to, so brief failures are retried.
+    /// There is no other source to turn to, so a request may wait for longer than `answer_timeout`.
     pub is_last_resort: bool,
     pub connector: Connector,
     /// The same with the node's client certificate, if it has one.
-    pub badge_connector: Option<Connector>,
-    pub badge_headers: HeaderMap,
+    pub cert_connector: Option<Connector>,
+    pub auth_headers: HeaderMap,
     pub keyring: Option<Keyring>,
 }
 
@@ -45,10 +42,14 @@ pub struct Endpoint {
     tuning: Tuning,
     is_last_resort: bool,
     transport: Transport,
-    badge_transport: Option<Transport>,
-    badge_headers: HeaderMap,
+    cert_transport: Option<Transport>,
+    auth_headers: HeaderMap,
     keyring: Option<Keyring>,
     tokens: Memo<(Identity, Repository), auth::Token>,
+    /// For the registries that this one redirects to, by origin.
+    foreign_tokens: ExpiringMap<(String, Repository), HeaderValue>,
+    /// The challenge at `/v2/`, with and without the node's client auth.
+    pings: Memo<bool, Option<Challenge>>,
     lockout: Lockout,
     throttle: Throttle,
     last_outage: Mutex<Option<Error>>,
@@ -63,20 +64,25 @@ pub struct Health {
 
 impl Endpoint {
     pub(crate) fn new(parts: Parts) -> Arc<Self> {
-        let Parts { base, ns, tuning, is_last_resort, connector, badge_connector, badge_headers, keyring } =
+        let Parts { base, ns, tuning, is_last_resort, connector, cert_connector, mut auth_headers, keyring } =
             parts;
+        // Some front ends filter on this header. It says nothing of who is asking, so every request carries it.
+        let user_agent = auth_headers.remove(header::USER_AGENT);
+        let transport = |connector| Transport::new(connector, tuning, user_agent.clone());
         Arc::new(Self {
             base,
             ns,
             tuning,
             is_last_resort,
-            transport: Transport::new(connector, tuning),
-            badge_transport: badge_connector.map(|connector| Transport::new(connector, tuning)),
-            badge_headers,
+            transport: transport(connector),
+            cert_transport: cert_connector.map(transport),
+            auth_headers,
             keyring,
             tokens: Memo::default(),
+            foreign_tokens: ExpiringMap::new(FOREIGN_TOKENS),
+            pings: Memo::default(),
             lockout: Lockout::new(),
-            throttle: Throttle::new(tuning),
+            throttle: Throttle::new(),
             last_outage: Mutex::default(),
         })
     }
@@ -98,76 +104,51 @@ impl Endpoint {
     }
 
     /// Whether the node has a client certificate or extra headers for this server.
-    pub fn has_badge(&self) -> bool {
-        self.badge_transport.is_some() || !self.badge_headers.is_empty()
+    pub fn has_client_auth(&self) -> bool {
+        self.cert_transport.is_some() || !self.auth_headers.is_empty()
     }
 
-    /// Waits for leave to open a connection that no client is itself asking for.
-    pub async fn extra_connection(&self, is_read_ahead: bool) -> Connection {
-        self.throttle.connection(is_read_ahead).await
-    }
-
-    pub fn connections_per_blob(&self) -> usize {
-        self.throttle.connections_per_blob()
-    }
-
-    /// Sends `request`, logging in and retrying as needed, within the answer timeout. The response is a 2xx, or a
-    /// 416, which tells a blob's size.
+    /// Sends `request`, logging in as needed. The response is a 2xx, or a 416, which tells a blob's size.
     pub async fn send(self: &Arc<Self>, request: &Request, identity: &Identity) -> Result<Response, Error> {
-        let limit = self.tuning.answer_timeout;
-        let result = timeout(limit, Box::pin(self.retrying(request, identity, Instant::now() + limit))).await;
-        let result = result.unwrap_or_else(|_| Err(Error::timeout(self.origin(), limit)));
-        *self.last_outage.lock() = result.as_ref().err().filter(|error| error.is_outage()).cloned();
+        if request.attempt == Attempt::First {
+            self.throttle.check(identity, request)?;
+        }
+        let (started, usual) = (Instant::now(), Instant::now() + self.tuning.answer_timeout);
+        let deadline =
+            request.deadline.map_or(usual, |it| if self.is_last_resort { it } else { it.min(usual) });
+        let result = timeout_at(deadline, Box::pin(self.authorized(request, identity))).await;
+        let result = result.unwrap_or_else(|_| Err(Error::timeout(self.origin(), started.elapsed())));
+        self.throttle.note_result(identity, request, result.as_ref().err());
+        if request.attempt != Attempt::Optional {
+            *self.last_outage.lock() =
+                result.as_ref().err().filter(|error| error.side() != Side::Caller).cloned();
+        }
         result
     }
 
-    async fn retrying(
+    /// The size of the blob that `response` is about: from its headers, else from a HEAD. A refusal of that says
+    /// nothing about access, since some registries refuse every HEAD of a blob.
+    pub async fn blob_size(
         self: &Arc<Self>,
-        request: &Request,
+        get: &Request,
         identity: &Identity,
-        deadline: Instant,
-    ) -> Result<Response, Error> {
-        let (mut retries, mut pause, started) = (0, FIRST_PAUSE, Instant::now());
-        let may_sit_out = |wait: Duration| {
-            request.insist
-                || (matches!(request.resource, Resource::Blob(_))
-                    && started.elapsed().saturating_add(wait) <= BLOB_WAIT)
-        };
-        loop {
-            let error = match self.throttle.check(identity) {
-                Err(error) => error,
-                Ok(()) => match self.authorized(request, identity).await {
-                    Ok(response) => return Ok(response),
-                    Err(error) => {
-                        self.throttle.note_error(identity, &error);
-                        error
-                    }
-                },
-            };
-            let wait = match &error {
-                Error::Status { retry_after: Some(wait), .. } if may_sit_out(*wait) => *wait,
-                Error::Unreachable(_) if request.insist => pause,
-                _ if error.is_brief() => pause,
-                _ => return Err(error),
-            };
-            let most = if request.insist { RETRIES_OF_A_TRANSFER } else { RETRIES };
-            if !self.is_last_resort
-                || retries == most
-                || wait >= deadline.saturating_duration_since(Instant::now())
-            {
-                return Err(error);
-            }
-            sleep(wait).await;
-            (retries, pause) = (retries + 1, LONGEST_PAUSE.min(pause * 3));
+        response: &Response,
+    ) -> Option<u64> {
+        if response.status != StatusCode::OK {
+            return response.content_range().map(|range| range.size);
+        } else if response.length().is_some() || !matches!(get.resource, Resource::Blob(_)) {
+            return response.length();
         }
+        let head = Request { method: Method::HEAD, headers: HeaderMap::new(), shortcut: None, ..get.clone() };
+        self.send(&head, identity).await.ok()?.length()
     }
 
     fn transport(&self, identity: &Identity) -> &Transport {
-        self.badge_transport.as_ref().filter(|_| identity.shows_badge()).unwrap_or(&self.transport)
+        self.cert_transport.as_ref().filter(|_| identity.uses_client_auth()).unwrap_or(&self.transport)
     }
 
-    fn badge_headers(&self, identity: &Identity) -> HeaderMap {
-        if identity.shows_badge() { self.badge_headers.clone() } else { HeaderMap::new() }
+    fn auth_headers(&self, identity: &Identity) -> HeaderMap {
+        if identity.uses_client_auth() { self.auth_headers.clone() } else { HeaderMap::new() }
     }
 
     fn url(&self, request: &Request) -> Result<Url, Error> {
@@ -188,8 +169,8 @@ impl Endpoint {
         login: Option<&HeaderValue>,
     ) -> Result<Response, Error> {
         let mut exchange = Exchange::new(request.method.clone(), self.url(request)?);
-        (exchange.headers, exchange.insist) = (request.headers.clone(), request.insist);
-        exchange.secrets = self.badge_headers(identity);
+        (exchange.headers, exchange.attempt) = (request.headers.clone(), request.attempt);
+        exchange.secrets = self.auth_headers(identity);
         if let Some(login) = login {
             exchange.secrets.insert(header::AUTHORIZATION, login.clone());
         }
@@ -204,13 +185,21 @@ impl Endpoint {
             }
             response.drain().await;
         }
-        let response = transport.send(exchange).await?;
-        self.throttle.note_response(&response);
-        // As from a sign-on proxy, whose welcome must not pass for the registry's.
-        if response.status.is_success()
-            && response.content_type().is_some_and(|it| it.starts_with("text/html"))
+        let mut response =
+            self.answer_foreign_challenge(request, transport.send(exchange.clone()).await?).await?;
+        // Some servers refuse any `Range`, with one of these. The whole blob is then the best answer to be had.
+        if matches!(response.status.as_u16(), 400 | 403 | 501)
+            && request.attempt != Attempt::Optional
+            && exchange.headers.remove(header::RANGE).is_some()
         {
-            return Err(Error::broken(format_args!("{} answered with a web page", response.url)));
+            response.drain().await;
+            let whole = Request { headers: exchange.headers.clone(), ..request.clone() };
+            response = self.answer_foreign_challenge(&whole, transport.send(exchange).await?).await?;
+        }
+        self.throttle.note_response(&response);
+        let is_html = response.content_type().is_some_and(|it| it.starts_with("text/html"));
+        if response.status.is_success() && is_html && !matches!(request.resource, Resource::Blob(_)) {
+            return Err(Error::wrong_content(&response.url));
         }
         let tells_size =
             response.status == StatusCode::RANGE_NOT_SATISFIABLE && request.method == Method::GET;

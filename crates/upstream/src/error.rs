@@ -3,16 +3,23 @@ use std::{fmt, sync::Arc, time::Duration};
 use http::StatusCode;
 use nearpull_oci::ErrorBody;
 
-use crate::Challenge;
+use crate::{Challenge, StepAside};
 
-/// Why a request brought no content. The first two are the server's answers; the rest are the lack of one.
+/// Why a request brought no content.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     /// A 401 or 403 from the registry or its token service. A CDN's is [`Self::Broken`].
     #[error("{0}")]
     Refused(Arc<Refusal>),
     #[error("{server} answered {status}{}", Remark(body))]
-    Status { server: Arc<str>, status: StatusCode, body: ErrorBody, retry_after: Option<Duration> },
+    Status {
+        server: Arc<str>,
+        status: StatusCode,
+        body: ErrorBody,
+        retry_after: Option<Duration>,
+        /// It came with `ratelimit-remaining: 0`.
+        is_quota_spent: bool,
+    },
     #[error("{0}")]
     Unreachable(Arc<str>),
     #[error("{0}")]
@@ -20,14 +27,34 @@ pub enum Error {
     /// A connection that broke, or an answer that makes no sense.
     #[error("{0}")]
     Broken(Arc<str>),
-    /// The address guard stopped it.
+    /// An answer with another range than was asked for.
+    #[error("{0}")]
+    WrongRange(Arc<str>),
+    /// A success whose content is not the object asked for, such as a gateway's sign-in page.
+    #[error("{0}")]
+    WrongContent(Arc<str>),
+    /// nearpull's configuration or its address guard does not allow the request.
     #[error("{0}")]
     Forbidden(Arc<str>),
     /// A certificate or the like is missing or wrong.
     #[error("{0}")]
     Misconfigured(Arc<str>),
+    /// The runtime might get another answer than nearpull can, so the request is left to it.
+    #[error("{0}")]
+    SteppedAside(StepAside),
     #[error("nearpull is at its limit of requests to registries")]
     Busy,
+}
+
+/// Which side an error is down to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    /// The server has answered no: the object is missing, or not for this caller.
+    Caller,
+    /// The server has failed to say yes or no.
+    Upstream,
+    /// nearpull did not ask.
+    Nearpull,
 }
 
 #[derive(Debug, Clone)]
@@ -63,8 +90,14 @@ impl Error {
         Self::Broken(message.to_string().into())
     }
 
+    pub fn wrong_content(server: impl fmt::Display) -> Self {
+        Self::WrongContent(
+            format!("{server} answered with something else than was asked for, such as a web page").into(),
+        )
+    }
+
     pub fn timeout(server: impl fmt::Display, limit: Duration) -> Self {
-        Self::Timeout(format!("{server} gave no answer within {}", humantime::format_duration(limit)).into())
+        Self::Timeout(format!("{server} gave no answer within {:.1} s", limit.as_secs_f64()).into())
     }
 
     pub fn status(&self) -> Option<StatusCode> {
@@ -75,18 +108,45 @@ impl Error {
         }
     }
 
-    /// Whether the server failed to say yes or no. A 401, 403 or 404 is an answer, not an outage.
-    pub fn is_outage(&self) -> bool {
-        self.status().is_none_or(|status| status.is_server_error() || matches!(status.as_u16(), 408 | 429))
+    pub fn retry_after(&self) -> Option<Duration> {
+        if let Self::Status { retry_after, .. } = self { *retry_after } else { None }
     }
 
-    /// Whether the same request may well succeed in a moment.
-    pub(crate) fn is_brief(&self) -> bool {
+    pub fn side(&self) -> Side {
         match self {
-            Self::Status { status, retry_after, .. } => {
-                self.is_outage() && *status != StatusCode::NOT_IMPLEMENTED && retry_after.is_none()
+            Self::Status { status, .. }
+                if status.is_server_error() || matches!(status.as_u16(), 408 | 429) =>
+            {
+                Side::Upstream
             }
-            _ => matches!(self, Self::Broken(_)),
+            Self::Refused(_) | Self::Status { .. } => Side::Caller,
+            Self::Unreachable(_)
+            | Self::Timeout(_)
+            | Self::Broken(_)
+            | Self::WrongRange(_)
+            | Self::WrongContent(_) => Side::Upstream,
+            Self::Forbidden(_) | Self::Misconfigured(_) | Self::SteppedAside(_) | Self::Busy => {
+                Side::Nearpull
+            }
+        }
+    }
+
+    pub fn is_outage(&self) -> bool {
+        self.side() == Side::Upstream
+    }
+
+    /// Whether the server says that it has too much to do.
+    pub fn is_throttling(&self) -> bool {
+        matches!(self.status(), Some(StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE))
+    }
+
+    /// Whether the same request may well succeed soon.
+    pub fn is_retryable(&self) -> bool {
+        match self {
+            Self::Status { is_quota_spent: true, retry_after: None, .. }
+            | Self::Status { status: StatusCode::NOT_IMPLEMENTED, .. }
+            | Self::WrongContent(_) => false,
+            _ => self.is_outage(),
         }
     }
 }

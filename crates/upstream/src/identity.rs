@@ -32,23 +32,23 @@ impl fmt::Debug for Credential {
     }
 }
 
-/// Who a request is made as. The node's *badge* is its client certificate and extra headers for that server.
+/// Who a request is made as. *Client auth* is the node's client certificate and extra headers for that server.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Identity {
     /// Nobody. Only an answer to this shows that a repository is public.
     Anonymous,
-    /// The badge alone.
-    Badge,
-    /// The badge and the node's login.
+    /// The node's client auth alone.
+    ClientAuth,
+    /// The node's client auth and its login.
     Node,
     Caller {
         credential: Credential,
-        with_badge: bool,
+        with_client_auth: bool,
     },
 }
 
 impl Identity {
-    pub(crate) fn shows_badge(&self) -> bool {
-        matches!(self, Self::Badge | Self::Node | Self::Caller { with_badge: true, .. })
+    pub(crate) fn uses_client_auth(&self) -> bool {
+        matches!(self, Self::ClientAuth | Self::Node | Self::Caller { with_client_auth: true, .. })
     }
 }

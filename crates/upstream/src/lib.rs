@@ -1,4 +1,6 @@
-//! Talking to one registry, mirror or peer: tokens, credentials, redirects, deadlines and retries.
+//! Talking to one registry, mirror or peer: tokens, credentials, redirects and deadlines.
+//!
+//! Nothing here retries a failed request. Callers do, under one budget.
 //!
 //! - Every request names its [`Identity`], and nothing of one identity is used for another.
 //! - A caller's credential is sent to its registry's own origin and nowhere else.
@@ -8,12 +10,14 @@
 //! HTTP is hyper's own client, not reqwest, which rewrites signed URLs as it parses them and cannot bound a
 //! connection's read buffer.
 
+mod backlog;
 mod catalog;
 mod challenge;
 mod connect;
 mod credentials;
 mod endpoint;
 mod error;
+mod expiring;
 mod guard;
 mod hosts;
 mod identity;
@@ -32,19 +36,21 @@ mod token;
 mod transport;
 mod url;
 
+pub use backlog::Backlog;
 pub use catalog::{Catalog, Mirror, Upstream};
 pub use challenge::Challenge;
 pub use endpoint::{Endpoint, Health};
-pub use error::{Error, Refusal};
+pub use error::{Error, Refusal, Side};
+pub use expiring::ExpiringMap;
 pub use identity::{Credential, Identity};
 pub use memo::Memo;
 pub use peer::{PeerFiles, PeerLink};
 pub use proxy::Proxies;
-pub use request::Request;
+pub use request::{Attempt, Request};
 pub use response::Response;
 pub use settings::{
     CredentialSettings, Host, MirrorSettings, PasswordFile, RegistrySettings, Settings, Tuning,
 };
 pub use step_aside::{Scope, StepAside};
-pub use throttle::{Connection, RateLimit};
+pub use throttle::RateLimit;
 pub use url::{BaseUrl, Url};

@@ -1,43 +1,52 @@
-use std::{hash::Hash, sync::Arc, time::Duration};
+use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
-use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Semaphore, watch},
-    time::Instant,
-};
+use tokio::sync::watch;
 
-use crate::Error;
+use crate::{Error, ExpiringMap};
 
-const CAPACITY: usize = 1024;
+const REMEMBERED: usize = 1024;
+/// Twice the default limit of client connections, since work outlasts a client that leaves.
+const MOST_RUNNING: usize = 8192;
 
-/// With the time until which it holds.
-type Outcome<T> = Option<(Result<T, Error>, Instant)>;
+type Pending<T> = watch::Receiver<Option<Result<T, Error>>>;
 
 /// Does a piece of work once for all who ask for it at the same time, and remembers a success for as long as
 /// the work says. The work runs to its end even if they all leave, so it must have a deadline of its own.
-pub struct Memo<K, T> {
-    entries: Arc<Mutex<LruCache<K, watch::Receiver<Outcome<T>>>>>,
-    running: Arc<Semaphore>,
+pub struct Memo<K, T>(Arc<Shared<K, T>>);
+
+struct Shared<K, T> {
+    running: Mutex<HashMap<K, Pending<T>>>,
+    done: ExpiringMap<K, T>,
 }
 
-impl<K: Hash + Eq, T> Default for Memo<K, T> {
+impl<K: Hash + Eq, T: Clone> Default for Memo<K, T> {
     fn default() -> Self {
-        Self {
-            entries: Arc::new(Mutex::new(LruCache::unbounded())),
-            running: Arc::new(Semaphore::new(CAPACITY)),
-        }
+        Self(Arc::new(Shared { running: Mutex::default(), done: ExpiringMap::new(REMEMBERED) }))
     }
 }
 
-impl<K: Hash + Eq + Clone + Send + 'static, T: Clone + Send + Sync + 'static> Memo<K, T> {
+impl<K: Hash + Eq + Clone + Send + Sync + 'static, T: Clone + Send + Sync + 'static> Memo<K, T> {
     pub async fn get<F>(&self, key: K, work: impl FnOnce() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<(T, Duration), Error>> + Send + 'static,
     {
-        let mut outcome = self.join_or_start(key, work)?;
-        let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
-        outcome.map_or_else(|| Err(Error::broken("the request was abandoned")), |(result, _)| result)
+        let mut pending = {
+            let mut running = self.0.running.lock();
+            if let Some(value) = self.peek(&key) {
+                return Ok(value);
+            } else if let Some(pending) = running.get(&key).filter(|pending| pending.has_changed().is_ok()) {
+                pending.clone()
+            } else if running.len() >= MOST_RUNNING {
+                return Err(Error::Busy);
+            } else {
+                let pending = self.start(key.clone(), Box::pin(work()));
+                running.insert(key, pending.clone());
+                pending
+            }
+        };
+        let result = pending.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(Error::broken("the request was abandoned")))
     }
 
     /// Shares work in progress, and remembers nothing.
@@ -54,51 +63,32 @@ impl<K: Hash + Eq + Clone + Send + 'static, T: Clone + Send + Sync + 'static> Me
 
     /// What is remembered now.
     pub fn peek(&self, key: &K) -> Option<T> {
-        let (result, until) = self.entries.lock().get(key)?.borrow().clone()?;
-        result.ok().filter(|_| Instant::now() < until)
+        self.0.done.get(key)
     }
 
     /// Forgets a value, unless a newer one has taken its place.
     pub fn forget_if(&self, key: &K, is_outdated: impl FnOnce(&T) -> bool) {
-        let mut entries = self.entries.lock();
-        if entries
-            .peek(key)
-            .is_some_and(|entry| matches!(&*entry.borrow(), Some((Ok(value), _)) if is_outdated(value)))
-        {
-            entries.pop(key);
-        }
+        self.0.done.remove_if(key, is_outdated);
     }
 
-    fn join_or_start<F>(&self, key: K, work: impl FnOnce() -> F) -> Result<watch::Receiver<Outcome<T>>, Error>
-    where
-        F: Future<Output = Result<(T, Duration), Error>> + Send + 'static,
-    {
-        let mut entries = self.entries.lock();
-        let is_current = |entry: &&watch::Receiver<Outcome<T>>| match &*entry.borrow() {
-            Some((_, until)) => Instant::now() < *until,
-            None => entry.has_changed().is_ok(),
-        };
-        if let Some(entry) = entries.get(&key).filter(is_current) {
-            return Ok(entry.clone());
-        }
-        let running = self.running.clone().try_acquire_owned().map_err(|_| Error::Busy)?;
-        let (sender, receiver) = watch::channel(None);
-        entries.put(key.clone(), receiver.clone());
-        if entries.len() > CAPACITY {
-            entries.pop_lru();
-        }
-        let (work, entries, own) = (Box::pin(work()), self.entries.clone(), receiver.clone());
+    fn start(
+        &self,
+        key: K,
+        work: impl Future<Output = Result<(T, Duration), Error>> + Send + 'static,
+    ) -> Pending<T> {
+        let (shared, (sender, pending)) = (self.0.clone(), watch::channel(None));
         tokio::spawn(async move {
-            let (result, lifetime) =
-                work.await.map_or_else(|e| (Err(e), Duration::ZERO), |(v, life)| (Ok(v), life));
-            let mut entries = entries.lock();
-            if lifetime.is_zero() && entries.peek(&key).is_some_and(|entry| entry.same_channel(&own)) {
-                entries.pop(&key);
+            let result = work.await;
+            let mut running = shared.running.lock();
+            running.remove(&key);
+            if let Ok((value, lifetime)) = result.as_ref()
+                && !lifetime.is_zero()
+            {
+                shared.done.insert(key, value.clone(), *lifetime);
             }
-            sender.send_replace(Some((result, Instant::now() + lifetime)));
-            drop(running);
+            sender.send_replace(Some(result.map(|(value, _)| value)));
         });
-        Ok(receiver)
+        pending
     }
 }
 
@@ -125,6 +115,6 @@ mod tests {
         let memo = Memo::default();
         assert!(memo.get("key", || async { Err(Error::Busy) }).await.is_err());
         assert_eq!(memo.share("key", || async { Ok(1) }).await.unwrap(), 1);
-        assert!(memo.entries.lock().is_empty());
+        assert!(memo.0.running.lock().is_empty() && memo.peek(&"key").is_none());
     }
 }

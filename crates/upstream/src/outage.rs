@@ -4,6 +4,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -11,8 +12,10 @@ use tracing::{info, warn};
 use crate::{Error, Url, connect::Connector};
 
 const MOST: usize = 16;
-const FIRST_PROBE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(2))
+    .without_max_times();
 /// Probing ends when nobody has asked for this long.
 const FORGET_AFTER: Duration = Duration::from_secs(120);
 
@@ -43,10 +46,9 @@ impl Outages {
 }
 
 async fn probe(outages: Weak<Outages>, connector: Arc<Connector>, url: Url) {
-    let (origin, mut pause) = (url.to_string(), FIRST_PROBE);
-    loop {
+    let origin = url.to_string();
+    for pause in PAUSES.build() {
         sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
         let is_back = connector.clone().connect(url.clone()).await.is_ok();
         let Some(outages) = outages.upgrade() else { return };
         let mut outages = outages.0.lock();

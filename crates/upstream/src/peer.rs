@@ -13,7 +13,7 @@ use nearpull_oci::Registry;
 use rustls::{ClientConfig, RootCertStore, ServerConfig, server::WebPkiClientVerifier};
 
 use crate::{
-    Error, Host, Proxies, Request, Response, Tuning, Url,
+    Attempt, Error, Host, Proxies, Request, Response, Tuning, Url,
     connect::Connector,
     tls::{Material, PROVIDER},
     transport::{Exchange, Transport},
@@ -84,7 +84,7 @@ impl PeerLink {
         let leaf = chain.first().and_then(|leaf| x509_parser::parse_x509_certificate(leaf).ok());
         let expires = leaf.and_then(|(_, leaf)| leaf.validity().not_after.timestamp().try_into().ok());
         let expires = expires.map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-        Ok(Self { server: Arc::new(server), expires, transport: Transport::new(connector, tuning) })
+        Ok(Self { server: Arc::new(server), expires, transport: Transport::new(connector, tuning, None) })
     }
 
     /// The caller sets the deadline.
@@ -113,7 +113,7 @@ impl PeerLink {
 
     async fn send(&self, exchange: Exchange) -> Result<Response, Error> {
         // Who is reachable is the roster's business.
-        let response = self.transport.once(&Exchange { insist: true, ..exchange.clone() }).await?;
+        let response = self.transport.once(&Exchange { attempt: Attempt::Retry, ..exchange.clone() }).await?;
         let is_answer = response.status.is_success() || response.status == StatusCode::RANGE_NOT_SATISFIABLE;
         if is_answer { Ok(response) } else { Err(response.into_error(&exchange.url).await) }
     }

@@ -1,5 +1,6 @@
 use http::{HeaderMap, HeaderValue, Method, header};
 use nearpull_oci::{Accept, ByteRange, Digest, Reference, Repository, Resource};
+use tokio::time::Instant;
 
 use crate::Url;
 
@@ -14,9 +15,22 @@ pub struct Request {
     pub headers: HeaderMap,
     /// Where the same request was redirected to before. If that no longer works, the server is asked again.
     pub shortcut: Option<Url>,
-    /// It continues a transfer, which a client has no way around. It waits out failures and `Retry-After`
-    /// up to its deadline, where a new request would fail early and let the runtime fall back.
-    pub insist: bool,
+    pub attempt: Attempt,
+    /// When to stop waiting for the answer's headers. By default, after `answer_timeout`.
+    pub deadline: Option<Instant>,
+}
+
+/// What depends on a request, which decides how its failure is taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Attempt {
+    /// A client's request. It fails at once while the server is known to be unreachable or has asked to be left
+    /// alone, so that the runtime can fall back.
+    First,
+    /// It continues a transfer or repeats a request, and is sent whatever is known of the server.
+    Retry,
+    /// An extra range or read-ahead. A server may refuse it just for being one too many, so its failure is no
+    /// evidence about the server or about access.
+    Optional,
 }
 
 impl Request {
@@ -29,7 +43,8 @@ impl Request {
             query,
             headers,
             shortcut: None,
-            insist: false,
+            attempt: Attempt::First,
+            deadline: None,
         }
     }
 
@@ -41,9 +56,10 @@ impl Request {
         request
     }
 
-    pub fn blob(repository: &Repository, digest: &Digest, range: Option<ByteRange>) -> Self {
+    /// With no `ranges`, the whole blob.
+    pub fn blob(repository: &Repository, digest: &Digest, ranges: &[ByteRange]) -> Self {
         let mut request = Self::get(repository, Resource::Blob(digest.clone()));
-        let range = range.and_then(|range| HeaderValue::try_from(range.to_string()).ok());
+        let range = ByteRange::header(ranges).and_then(|header| HeaderValue::try_from(header).ok());
         request.headers.extend(range.map(|value| (header::RANGE, value)));
         request
     }

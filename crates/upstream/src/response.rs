@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use nearpull_oci::{ContentRange, Digest, ErrorBody};
 use tokio::{sync::SemaphorePermit, time::timeout};
 
-use crate::{Challenge, Error, Refusal, Url, error::with_causes};
+use crate::{Backlog, Challenge, Error, Refusal, Url, error::with_causes};
 
 const ERROR_BODY: usize = 64 << 10;
 /// An error's status is the answer, so its body is not waited for long.
@@ -19,9 +19,10 @@ pub struct Response {
     /// Where it came from, after redirects.
     pub url: Url,
     pub was_redirected: bool,
+    pub backlog: Backlog,
     pub(crate) body: Incoming,
     pub(crate) stall_timeout: Duration,
-    /// Its leave to use a connection with large buffers.
+    /// Its permit to use a connection with large buffers.
     pub(crate) _room: Option<SemaphorePermit<'static>>,
 }
 
@@ -44,6 +45,21 @@ impl Response {
 
     pub fn digest(&self) -> Option<Digest> {
         self.header("docker-content-digest")?.parse().ok()
+    }
+
+    /// Reads a header such as `ratelimit-limit: 100;w=21600`.
+    pub(crate) fn quota(&self, name: &str) -> Option<u64> {
+        self.header(name)?.split(';').next()?.trim().parse().ok()
+    }
+
+    pub(crate) fn quota_left(&self) -> Option<u64> {
+        self.quota("ratelimit-remaining")
+    }
+
+    /// Whether its headers are those of a sign-in page or a status message. Some registries label blobs so too.
+    pub fn looks_like_page(&self) -> bool {
+        let is_text = |it: &str| it.starts_with("text/html") || it.starts_with("application/json");
+        self.status == StatusCode::OK && self.digest().is_none() && self.content_type().is_some_and(is_text)
     }
 
     /// The next piece of the body, which is never empty.
@@ -99,6 +115,7 @@ impl Response {
                 status,
                 body,
                 retry_after: self.retry_after().filter(|_| may_ask_to_wait),
+                is_quota_spent: status == StatusCode::TOO_MANY_REQUESTS && self.quota_left() == Some(0),
             }
         }
     }

@@ -62,6 +62,8 @@ pub struct MirrorSettings {
 pub struct Tuning {
     pub connect_timeout: Duration,
     pub answer_timeout: Duration,
+    /// Takes the place of `answer_timeout` for the blobs of a pull that the registry has already answered for.
+    pub layer_timeout: Duration,
     pub stall_timeout: Duration,
     pub stale_after: Duration,
     pub connections: usize,
@@ -73,6 +75,8 @@ impl Default for Tuning {
         Self {
             connect_timeout: Duration::from_secs(3),
             answer_timeout: Duration::from_secs(20),
+            // containerd cancels a pull after five minutes without a byte. This leaves it one to fall back in.
+            layer_timeout: Duration::from_secs(240),
             stall_timeout: Duration::from_secs(10),
             stale_after: Duration::from_secs(2),
             connections: 32,

@@ -1,23 +1,15 @@
-//! Going easy on a server: `Retry-After`, and the connections that parallel ranges and read-ahead may add.
+//! What a server has said about its rate limits: `Retry-After`, and Docker Hub's quota headers.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::Discriminant, time::Duration};
 
-use http::StatusCode;
-use lru::LruCache;
+use http::Method;
+use nearpull_oci::{Repository, Resource};
 use parking_lot::Mutex;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::Instant,
-};
 
-use crate::{Error, Identity, Response, Tuning};
+use crate::{Error, ExpiringMap, Identity, Request, Response};
 
-const IDENTITIES: usize = 256;
+const REMEMBERED: usize = 256;
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
-/// How long a 429 keeps the connections halved.
-const HALVED_FOR: Duration = Duration::from_secs(60);
-/// The 429s of one burst of connections count once.
-const ONE_BURST: Duration = Duration::from_millis(250);
 
 /// Docker Hub's quota of manifest downloads, as last reported.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,69 +18,51 @@ pub struct RateLimit {
     pub remaining: u64,
 }
 
+/// A `Retry-After` applies only to requests like the one that got it. Docker Hub, for one, limits manifest GETs and
+/// goes on answering HEADs and blobs.
+type Scope = (Identity, Repository, Method, Discriminant<Resource>);
+
+fn scope(identity: &Identity, request: &Request) -> Scope {
+    let kind = std::mem::discriminant(&request.resource);
+    (identity.clone(), request.repository.clone(), request.method.clone(), kind)
+}
+
 pub struct Throttle {
-    waits: Mutex<LruCache<Identity, (Instant, Error)>>,
-    connections: Arc<Semaphore>,
-    /// Read-ahead needs one of these as well, so that part of the connections is always left for demand.
-    ahead: Arc<Semaphore>,
-    tuning: Tuning,
-    /// How many permits a connection costs, and since when.
-    price: Mutex<(usize, Instant)>,
+    waits: ExpiringMap<Scope, Error>,
     rate_limit: Mutex<Option<RateLimit>>,
 }
 
-/// Leave to use one more connection.
-pub struct Connection {
-    _permits: [Option<OwnedSemaphorePermit>; 2],
-}
-
-fn for_read_ahead(tuning: &Tuning) -> usize {
-    (tuning.connections - tuning.connections / 4).max(1)
-}
-
 impl Throttle {
-    pub fn new(tuning: Tuning) -> Self {
-        Self {
-            waits: Mutex::new(LruCache::unbounded()),
-            connections: Arc::new(Semaphore::new(tuning.connections)),
-            ahead: Arc::new(Semaphore::new(for_read_ahead(&tuning))),
-            tuning,
-            price: Mutex::new((1, Instant::now())),
-            rate_limit: Mutex::default(),
-        }
+    pub fn new() -> Self {
+        Self { waits: ExpiringMap::new(REMEMBERED), rate_limit: Mutex::default() }
     }
 
-    /// Repeats the server's own error for as long as it asked this identity to wait.
-    pub fn check(&self, identity: &Identity) -> Result<(), Error> {
-        let Some((until, mut error)) = self.waits.lock().get(identity).cloned() else { return Ok(()) };
-        let Some(left) = until.checked_duration_since(Instant::now()) else { return Ok(()) };
+    /// Repeats the server's own error for as long as it asked for such requests to wait.
+    pub fn check(&self, identity: &Identity, request: &Request) -> Result<(), Error> {
+        let Some((mut error, left)) = self.waits.get_with_time_left(&scope(identity, request)) else {
+            return Ok(());
+        };
         if let Error::Status { retry_after, .. } = &mut error {
             *retry_after = Some(left);
         }
         Err(error)
     }
 
-    pub fn note_error(&self, identity: &Identity, error: &Error) {
-        let Error::Status { status, retry_after, .. } = error else { return };
-        if let Some(wait) = retry_after {
-            let mut waits = self.waits.lock();
-            waits.put(identity.clone(), (Instant::now() + LONGEST_WAIT.min(*wait), error.clone()));
-            if waits.len() > IDENTITIES {
-                waits.pop_lru();
-            }
+    pub fn note_result(&self, identity: &Identity, request: &Request, error: Option<&Error>) {
+        // A blob is mostly refused for being one transfer too many, which ends when any other transfer does.
+        if matches!(request.resource, Resource::Blob(_)) {
+            return;
         }
-        if *status == StatusCode::TOO_MANY_REQUESTS {
-            let (current, mut price) = (self.price(), self.price.lock());
-            if current == 1 || price.1.elapsed() > ONE_BURST {
-                *price = ((current * 2).min(self.tuning.connections), Instant::now());
+        match error.and_then(|error| Some((error, error.retry_after()?))) {
+            Some((error, wait)) => {
+                self.waits.insert(scope(identity, request), error.clone(), wait.min(LONGEST_WAIT));
             }
+            None => self.waits.remove(&scope(identity, request)),
         }
     }
 
-    /// Reads headers such as `ratelimit-remaining: 76;w=21600`.
     pub fn note_response(&self, response: &Response) {
-        let number = |name| response.header(name)?.split(';').next()?.trim().parse().ok();
-        if let Some((limit, remaining)) = number("ratelimit-limit").zip(number("ratelimit-remaining")) {
+        if let Some((limit, remaining)) = response.quota("ratelimit-limit").zip(response.quota_left()) {
             *self.rate_limit.lock() = Some(RateLimit { limit, remaining });
         }
     }
@@ -96,56 +70,39 @@ impl Throttle {
     pub fn rate_limit(&self) -> Option<RateLimit> {
         *self.rate_limit.lock()
     }
-
-    fn price(&self) -> usize {
-        let (price, since) = *self.price.lock();
-        if since.elapsed() < HALVED_FOR { price } else { 1 }
-    }
-
-    pub fn connections_per_blob(&self) -> usize {
-        (self.tuning.connections_per_blob / self.price()).max(1)
-    }
-
-    pub async fn connection(&self, is_read_ahead: bool) -> Connection {
-        let take = async |pool: &Arc<Semaphore>, size: usize| {
-            pool.clone().acquire_many_owned(self.price().min(size).try_into().unwrap_or(1)).await.ok()
-        };
-        let ahead = if is_read_ahead { take(&self.ahead, for_read_ahead(&self.tuning)).await } else { None };
-        Connection { _permits: [ahead, take(&self.connections, self.tuning.connections).await] }
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use http::StatusCode;
+    use nearpull_oci::{Accept, Digest, Reference};
+
     use super::*;
 
-    fn too_many(retry_after: Option<Duration>) -> Error {
-        Error::Status {
+    #[tokio::test(start_paused = true)]
+    async fn retry_after_holds_for_its_time_and_only_for_what_was_throttled() {
+        let (app, other, digest) = ("app".parse().unwrap(), "other".parse().unwrap(), Digest::sha256(b""));
+        let manifest = |method, repository| {
+            Request::manifest(method, repository, Reference::Digest(digest.clone()), &Accept::anything())
+        };
+        let error = Error::Status {
             server: "a".into(),
             status: StatusCode::TOO_MANY_REQUESTS,
             body: Default::default(),
-            retry_after,
-        }
-    }
+            retry_after: Some(Duration::from_secs(5)),
+            is_quota_spent: false,
+        };
+        let (throttle, throttled) = (Throttle::new(), manifest(Method::GET, &app));
+        throttle.note_result(&Identity::Anonymous, &throttled, Some(&error));
 
-    #[tokio::test(start_paused = true)]
-    async fn each_burst_of_429s_halves_the_connections_for_a_while() {
-        let throttle = Throttle::new(Tuning::default());
-        for expected in [8, 4, 2, 1, 1] {
-            (0..3).for_each(|_| throttle.note_error(&Identity::Anonymous, &too_many(None)));
-            assert_eq!(throttle.connections_per_blob(), expected);
-            tokio::time::advance(Duration::from_secs(1)).await;
+        assert!(throttle.check(&Identity::Anonymous, &throttled).is_err());
+        assert!(throttle.check(&Identity::Node, &throttled).is_ok());
+        for spared in
+            [manifest(Method::HEAD, &app), manifest(Method::GET, &other), Request::blob(&app, &digest, &[])]
+        {
+            assert!(throttle.check(&Identity::Anonymous, &spared).is_ok(), "{spared:?}");
         }
-        tokio::time::advance(HALVED_FOR).await;
-        assert_eq!(throttle.connections_per_blob(), 16);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn retry_after_holds_for_its_identity_and_its_time() {
-        let throttle = Throttle::new(Tuning::default());
-        throttle.note_error(&Identity::Anonymous, &too_many(Some(Duration::from_secs(5))));
-        assert!(throttle.check(&Identity::Anonymous).is_err() && throttle.check(&Identity::Node).is_ok());
-        tokio::time::advance(Duration::from_secs(6)).await;
-        assert!(throttle.check(&Identity::Anonymous).is_ok());
+        tokio::time::advance(Duration::from_secs(5)).await;
+        assert!(throttle.check(&Identity::Anonymous, &throttled).is_ok());
     }
 }

@@ -6,7 +6,7 @@ use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::Value;
 
 use crate::{
-    Error, Refusal, Url,
+    Attempt, Error, Refusal, Url,
     credentials::Login,
     transport::{Exchange, Transport},
 };
@@ -22,7 +22,7 @@ pub struct TokenRequest<'a> {
     pub login: Option<&'a Login>,
     /// The node's extra headers, which containerd also sends to the realm.
     pub secrets: http::HeaderMap,
-    pub insist: bool,
+    pub attempt: Attempt,
 }
 
 impl TokenRequest<'_> {
@@ -54,8 +54,11 @@ impl TokenRequest<'_> {
     fn exchange(self) -> Option<Exchange> {
         let mut form = form_urlencoded::Serializer::new(String::new());
         form.extend_pairs(self.service.map(|service| ("service", service)));
-        let mut exchange =
-            Exchange { secrets: self.secrets, insist: self.insist, ..Exchange::new(Method::GET, self.realm) };
+        let mut exchange = Exchange {
+            secrets: self.secrets,
+            attempt: self.attempt,
+            ..Exchange::new(Method::GET, self.realm)
+        };
         if let Some(Login::IdentityToken(token)) = self.login {
             let grant = [
                 ("scope", self.scope),

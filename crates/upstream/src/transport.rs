@@ -12,7 +12,7 @@ use hyper_util::{
 use tokio::sync::Semaphore;
 
 use crate::{
-    Error, Response, Tuning, Url,
+    Attempt, Error, Response, Tuning, Url,
     connect::{Connect, Connector},
     error::with_causes,
     outage::Outages,
@@ -37,14 +37,21 @@ pub struct Exchange {
     pub secrets: HeaderMap,
     pub audience: Url,
     pub body: Bytes,
-    /// Try even an origin that was unreachable a moment ago.
-    pub insist: bool,
+    pub attempt: Attempt,
 }
 
 impl Exchange {
     pub fn new(method: Method, url: Url) -> Self {
         let (headers, secrets) = Default::default();
-        Self { method, audience: url.clone(), url, headers, secrets, body: Bytes::new(), insist: false }
+        Self {
+            method,
+            audience: url.clone(),
+            url,
+            headers,
+            secrets,
+            body: Bytes::new(),
+            attempt: Attempt::First,
+        }
     }
 }
 
@@ -55,10 +62,11 @@ pub struct Transport {
     connector: Arc<Connector>,
     outages: Arc<Outages>,
     tuning: Tuning,
+    user_agent: HeaderValue,
 }
 
 impl Transport {
-    pub fn new(connector: Connector, tuning: Tuning) -> Self {
+    pub fn new(connector: Connector, tuning: Tuning, user_agent: Option<HeaderValue>) -> Self {
         let connector = Arc::new(connector);
         let client = |read_buffer| {
             Client::builder(TokioExecutor::new())
@@ -74,6 +82,7 @@ impl Transport {
             connector,
             outages: Arc::default(),
             tuning,
+            user_agent: user_agent.unwrap_or(USER_AGENT),
         }
     }
 
@@ -116,14 +125,14 @@ impl Transport {
     pub async fn once(&self, exchange: &Exchange) -> Result<Response, Error> {
         let url = &exchange.url;
         self.connector.check_name(url)?;
-        if !exchange.insist {
+        if exchange.attempt == Attempt::First {
             self.outages.check(url)?;
         }
         let mut request = http::Request::new(Full::new(exchange.body.clone()));
         *request.method_mut() = exchange.method.clone();
         *request.uri_mut() = url.uri().clone();
         let headers = request.headers_mut();
-        headers.insert(header::USER_AGENT, USER_AGENT);
+        headers.insert(header::USER_AGENT, self.user_agent.clone());
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         headers.extend(exchange.secrets.clone());
         headers.extend(exchange.headers.clone());
@@ -145,6 +154,7 @@ impl Transport {
             client.request(request).await.map_err(|error| self.explain(exchange, &error))?.into_parts();
         let stall_timeout = self.tuning.stall_timeout;
         Ok(Response {
+            backlog: head.extensions.get().cloned().unwrap_or_default(),
             status: head.status,
             headers: head.headers,
             url: url.clone(),
@@ -164,7 +174,7 @@ impl Transport {
             ));
         };
         // A transfer's extra connection may fail where its first one works.
-        if matches!(error, Error::Unreachable(_)) && !exchange.insist {
+        if matches!(error, Error::Unreachable(_)) && exchange.attempt == Attempt::First {
             self.outages.begin(&self.connector, &exchange.url, error);
         }
         error.clone()

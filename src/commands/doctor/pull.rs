@@ -38,7 +38,7 @@ pub async fn compare(
     let ImageRef { name, reference } = image;
     let request = Request::manifest(Method::GET, &name.repository, reference.clone(), &Accept::anything());
     let has_login = registry.has_login(&name.repository, None).await;
-    let identity = if has_login || registry.has_badge() { Identity::Node } else { Identity::Anonymous };
+    let identity = if has_login || registry.has_client_auth() { Identity::Node } else { Identity::Anonymous };
     let mut findings = Vec::new();
 
     let mut direct = match fetch_ordinarily(config, registry, &request, &identity, image).await {

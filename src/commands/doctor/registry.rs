@@ -103,7 +103,7 @@ async fn of_servers(catalog: &Catalog, upstream: &Upstream, image: &ImageRef) ->
     let ImageRef { name, reference } = image;
     let request = Request::manifest(Method::HEAD, &name.repository, reference.clone(), &Accept::anything());
     let ask = async |check: Check, server: &Arc<Endpoint>| {
-        let identity = if server.has_badge() { Identity::Badge } else { Identity::Anonymous };
+        let identity = if server.has_client_auth() { Identity::ClientAuth } else { Identity::Anonymous };
         match server.send(&request, &identity).await {
             Err(error) if error.is_outage() => unreachable(check, &name.registry, &error),
             _ => check.ok(format_args!("{}: {} answers", name.registry, way_to(catalog, server))),

@@ -10,10 +10,10 @@ use std::{
 use nearpull_admin::{
     CachedImage, Disk, Fill, Peer, Peers, RateLimit, RegistryStatus, Server, Status, Traffic,
 };
-use nearpull_cache::{Counters, FillStatus, Outcome, SourceKind, StoredImage};
+use nearpull_cache::{Counters, DownloadStatus, Outcome, SourceKind, StoredImage};
 use nearpull_oci::Registry;
 use nearpull_peers::{Member, MemberState};
-use nearpull_upstream::{Endpoint, Mirror};
+use nearpull_upstream::Endpoint;
 
 use super::{hello, listed, upstream_name};
 use crate::state::State;
@@ -35,7 +35,7 @@ pub async fn status(state: &State) -> Status {
         traffic: traffic(all.iter().map(|(_, counters)| &**counters)),
         disk: disk(state, &all).await,
         registries: registries(state, &all),
-        fills: state.cache.running_fills().into_iter().map(fill).collect(),
+        fills: state.cache.downloads().into_iter().map(fill).collect(),
         peers: peers(state),
         agent: hello.agent,
         unpacking: state.unpack_history.status(&state.holds),
@@ -57,7 +57,7 @@ pub async fn images(state: &State) -> io::Result<Vec<CachedImage>> {
             complete: stored.is_complete,
         }
     };
-    Ok(state.cache.images().await?.into_iter().map(describe).collect())
+    Ok(state.cache.images().list().await?.into_iter().map(describe).collect())
 }
 
 fn unix_time(time: SystemTime) -> u64 {
@@ -117,7 +117,7 @@ fn registries(state: &State, all: &AllCounters) -> Vec<RegistryStatus> {
         let mirrors = upstream.into_iter().flat_map(|upstream| &upstream.mirrors);
         let own = all.iter().filter(|(known, _)| known.as_ref() == Some(name));
         let by_settings = stepped_aside.iter().find(|(known, _)| known == name).map(|(_, it)| it.clone());
-        let step_aside = by_settings.or_else(|| mirrors.clone().find_map(Mirror::stepped_aside));
+        let step_aside = by_settings.or_else(|| mirrors.clone().find_map(|mirror| mirror.stepped_aside()));
         RegistryStatus {
             name: name.clone(),
             stepped_aside: step_aside.map(|it| it.to_string()),
@@ -138,7 +138,7 @@ fn server(endpoint: &Endpoint) -> Server {
     }
 }
 
-fn fill(fill: FillStatus) -> Fill {
+fn fill(fill: DownloadStatus) -> Fill {
     Fill {
         image: fill.name,
         digest: fill.digest,

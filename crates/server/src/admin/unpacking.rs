@@ -54,7 +54,7 @@ pub async fn layer(state: &State, LayerRequest { id, digest }: LayerRequest) -> 
     if !hold.manifest.contents().layers.iter().any(|layer| layer.digest == digest) {
         return Err(invalid(format_args!("{digest} is not a layer of the image that is being pulled")));
     }
-    let answer = state.cache.blob(&hold.caller(), &hold.name, &digest, None).await.map_err(unavailable)?;
+    let answer = state.cache.blob(&hold.caller(), &hold.name, &digest, &[]).await.map_err(unavailable)?;
     let (outcome, counters) = (answer.outcome, state.cache.stats().of(&hold.name.registry));
     counters.add_served(outcome, 1, 0);
     Ok(blob_response(&digest, answer, None, move |length| counters.add_served(outcome, 0, length as u64)))

@@ -18,7 +18,7 @@ use crate::{
 
 pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failure> {
     let name = upstream_name(&state, &request.image)?.name;
-    let (cache, progress) = (state.cache.clone(), Arc::new(WarmProgress::default()));
+    let progress = Arc::new(WarmProgress::default());
     let warming = Box::pin({
         let progress = progress.clone();
         async move {
@@ -49,13 +49,13 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
         }
     });
     let events = stream::unfold(Some(warming), move |warming| {
-        let (cache, progress) = (cache.clone(), progress.clone());
+        let progress = progress.clone();
         async move {
             let mut warming = warming?;
             Some(match tokio::time::timeout(PROGRESS_INTERVAL / 5, &mut warming).await {
                 Ok(last) => (last, None),
                 Err(_) => {
-                    let (bytes, total) = progress.read(&cache);
+                    let (bytes, total) = progress.read();
                     (WarmEvent::Progress(Progress { bytes, total }), Some(warming))
                 }
             })

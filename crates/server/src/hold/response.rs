@@ -10,14 +10,14 @@ use std::{sync::Arc, time::Duration};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::{StatusCode, header, request::Parts};
-use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Delivery, Error, Origin};
+use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin};
 use nearpull_oci::{ByteRange, ContentRange, Digest, Manifest, Name};
 use tokio::time::{Instant, sleep};
 
 use super::{Hold, offer};
 use crate::{
     body::{Response, set, streamed},
-    content::{blob_headers, blob_response, range_of},
+    content::{blob_headers, blob_response, ranges_of},
     state::State,
 };
 
@@ -59,7 +59,7 @@ pub async fn resume(
     digest: &Digest,
     request: &Parts,
 ) -> Option<Response> {
-    let (Some(ByteRange::From(first)), Origin::Node) = (range_of(request), caller.origin) else {
+    let (&[ByteRange::From(first)], Origin::Node) = (&*ranges_of(request), caller.origin) else {
         return None;
     };
     let hold = state.holds.0.lock().find(name, digest)?.clone();
@@ -78,7 +78,7 @@ pub async fn resume(
 
 async fn read_all(mut body: BlobBody) -> Result<Bytes, Error> {
     let mut bytes = BytesMut::new();
-    while let Some(piece) = body.next(Delivery::Copied).await? {
+    while let Some(piece) = body.next().await? {
         bytes.extend_from_slice(&piece);
     }
     Ok(bytes.freeze())

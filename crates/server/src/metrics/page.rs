@@ -75,7 +75,7 @@ fn add_requests(page: &mut Page, state: &State) {
         .map(|(reason, count)| (labels([("reason", reason)]), count.get()));
     page.counters("refusals", "Clients that nearpull itself turned away", refusals);
     page.gauge("connections", "Open client connections", state.connections.len() as u64);
-    page.gauge("fills", "Downloads in progress", state.cache.running_fills().len() as u64);
+    page.gauge("fills", "Downloads in progress", state.cache.downloads().len() as u64);
     page.gauge(
         "last_request_timestamp_seconds",
         "When the runtime last asked, or 0",

@@ -3,9 +3,9 @@
 //! Memory does not grow with the cache: a scan keeps only the total and the least recently used few
 //! thousand files, and the next scan comes when those run out.
 
-use std::{collections::BinaryHeap, io, sync::Arc, time::SystemTime};
+use std::{collections::BinaryHeap, io, time::SystemTime};
 
-use super::{Reservation, Space, Usage};
+use super::{Space, Usage, reservation::no_room};
 use crate::{
     Key,
     key::Kind,
@@ -14,20 +14,27 @@ use crate::{
 
 const CANDIDATES: usize = 8192;
 
-impl Space {
-    /// Makes room for a file, evicting what it must.
-    pub fn reserve(self: &Arc<Self>, length: u64) -> io::Result<Reservation> {
-        let size = on_disk(length);
-        self.make_room(size)?;
-        Ok(Reservation { space: self.clone(), size })
+impl Usage {
+    /// Pinned blobs are evicted last, and only to keep min_free or to meet a cap that has been lowered. They also
+    /// give way to downloads within the tenth of the cap that min_free always leaves.
+    fn pins_yield_to(&self, downloads: u64) -> bool {
+        (self.limit < self.cap || self.pinned > self.cap) && downloads <= self.cap / 10
     }
 
+    /// Whether eviction can make room for downloads of that many bytes in all.
+    pub(super) fn can_evict_for(&self, downloads: u64) -> bool {
+        let kept = if self.pins_yield_to(downloads) { 0 } else { self.pinned };
+        self.scanned && downloads.saturating_add(kept) <= self.limit
+    }
+}
+
+impl Space {
     /// Evicts down to the limit, and returns whether it got there.
     pub fn trim(&self) -> bool {
         self.make_room(0).is_ok()
     }
 
-    fn make_room(&self, size: u64) -> io::Result<()> {
+    pub(super) fn make_room(&self, size: u64) -> io::Result<()> {
         let mut candidates = self.candidates.lock();
         let usage = self.measure()?;
         let take = || {
@@ -40,14 +47,8 @@ impl Space {
             return Ok(());
         }
 
-        let no_room = || io::Error::new(io::ErrorKind::StorageFull, "the cache has no room for it");
-        let staged = usage.staged.saturating_add(size);
-        // Pinned blobs are evicted last, and only to keep min_free or to meet a cap that has been lowered. They also
-        // give way to downloads within the tenth of the cap that min_free always leaves.
-        let pins_yield =
-            (usage.limit < usage.cap || usage.pinned > usage.cap) && (size == 0 || staged <= usage.cap / 10);
-        let kept = if pins_yield { 0 } else { usage.pinned };
-        if !usage.scanned || (size > 0 && staged.saturating_add(kept) > usage.limit) {
+        let downloads = if size == 0 { 0 } else { usage.staged.saturating_add(size) };
+        if !usage.scanned || (size > 0 && !usage.can_evict_for(downloads)) {
             return Err(no_room());
         }
 
@@ -66,7 +67,7 @@ impl Space {
                 }
             }
         }
-        if pins_yield {
+        if usage.pins_yield_to(downloads) {
             let pinned = pins.keys().filter(|key| key.kind == Kind::Blob);
             let mut pinned: Vec<_> =
                 pinned.filter_map(|key| Some((last_use(&self.stat(key).ok()?), key))).collect();

@@ -79,6 +79,17 @@ fn staging_files_count_against_the_cap() {
 }
 
 #[test]
+fn eviction_follows_the_bytes_that_arrive_and_not_the_size_that_is_claimed() {
+    let disk = Disk::new(10);
+    assert!((0..5).all(|id| disk.put(id, 2)));
+
+    let room = disk.space.admit(9 * BLOCK).unwrap();
+    assert_eq!(disk.held(), [0, 1, 2, 3, 4]);
+    room.fill(BLOCK).unwrap();
+    assert_eq!(disk.held(), [1, 2, 3, 4]);
+}
+
+#[test]
 fn min_free_goes_before_pins_and_leaves_a_tenth() {
     let mut disk = Disk::new(100);
     disk.pin(0, 30);

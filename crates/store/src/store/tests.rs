@@ -118,7 +118,7 @@ async fn an_altered_blob_is_a_miss_though_it_was_served_before() {
 async fn a_withdrawn_note_is_gone_at_once_and_for_the_next_process() {
     let dir = TempDir::new().unwrap();
     let (store, key) = (open(dir.path()), Public::key_of(&name()));
-    store.put_note(Public { name: name(), checked: SystemTime::now() });
+    store.put_note(Public { name: name(), checked: SystemTime::now(), proof: None });
     store.flush().await.unwrap();
     assert!(open(dir.path()).note::<Public>(&key).await.is_some());
 
@@ -132,7 +132,8 @@ async fn a_withdrawn_note_is_gone_at_once_and_for_the_next_process() {
 async fn a_sweep_clears_only_the_staging_files_of_dead_processes() {
     let dir = TempDir::new().unwrap();
     let store = open(dir.path());
-    let _running = store.stage(&key(), SIZE).await.unwrap();
+    let running = store.stage(&key(), SIZE).await.unwrap();
+    running.write(0, vec![CONTENT.into()]).await.unwrap();
     fs::write(dir.path().join("v1/staging/leftover"), "half").unwrap();
     assert_eq!(
         Folder::new(dir.path().into()).sweep("staging").locked.iter().filter(|size| **size == SIZE).count(),

@@ -14,7 +14,7 @@ use nearpull_oci::{Registry, Repository};
 use serde::Deserialize;
 use tokio::process::Command;
 
-use super::{Found, Login, REST, best_fit, program, read_text};
+use super::{FAILURE_BACKOFF, Found, Login, best_fit, program, read_text};
 use crate::Memo;
 
 const HELPER_LIFETIME: Duration = Duration::from_secs(300);
@@ -111,7 +111,7 @@ impl Configs {
         let server = if registry.is_docker_hub() { HUB } else { registry.as_str() }.to_owned();
         let ask = || async move {
             let found = ask_helper(&helper, &server).await;
-            let lifetime = if matches!(found, Ok(Some(_))) { HELPER_LIFETIME } else { REST };
+            let lifetime = if matches!(found, Ok(Some(_))) { HELPER_LIFETIME } else { FAILURE_BACKOFF };
             Ok((found, lifetime))
         };
         self.answers.get((path.into(), registry.clone()), ask).await.map_err(|error| error.to_string())?

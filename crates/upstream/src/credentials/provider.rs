@@ -2,21 +2,19 @@
 
 use std::{
     collections::BTreeMap,
-    num::NonZeroUsize,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
-use lru::LruCache;
 use nearpull_oci::{Registry, Repository};
-use parking_lot::Mutex;
 use serde::Deserialize;
-use tokio::{process::Command, time::Instant};
+use tokio::process::Command;
 
 use super::{Found, Login, best_fit, fit, program, read_text};
+use crate::ExpiringMap;
 
-const REPLIES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+const REPLIES: usize = 256;
 const LONGEST_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Deserialize)]
@@ -86,27 +84,21 @@ impl Reach {
     }
 }
 
-/// By provider and subject.
-type Replies = LruCache<(String, String), (Arc<Reply>, Instant)>;
-
 pub struct Providers {
     config: PathBuf,
     bin_dir: PathBuf,
-    replies: Mutex<Replies>,
+    /// By provider and subject.
+    replies: ExpiringMap<(String, String), Arc<Reply>>,
 }
 
 impl Providers {
     pub fn new(config: PathBuf, bin_dir: PathBuf) -> Self {
-        Self { config, bin_dir, replies: Mutex::new(LruCache::new(REPLIES)) }
+        Self { config, bin_dir, replies: ExpiringMap::new(REPLIES) }
     }
 
     pub fn forget(&self, registry: &Registry, repository: &Repository) {
         let subjects = Reach::ALL.map(|reach| reach.subject(registry, repository));
-        let mut replies = self.replies.lock();
-        replies
-            .iter_mut()
-            .filter(|(key, _)| subjects.contains(&key.1))
-            .for_each(|(_, reply)| reply.1 = Instant::now());
+        self.replies.retain(|(_, subject)| !subjects.contains(subject));
     }
 
     pub async fn find(&self, registry: &Registry, repository: &Repository) -> Found {
@@ -142,9 +134,7 @@ impl Providers {
         repository: &Repository,
     ) -> Result<Arc<Reply>, String> {
         let key = |reach: Reach| (provider.name.clone(), reach.subject(registry, repository));
-        let fresh =
-            |reach| self.replies.lock().get(&key(reach)).filter(|reply| Instant::now() < reply.1).cloned();
-        if let Some((reply, _)) = Reach::ALL.into_iter().find_map(fresh) {
+        if let Some(reply) = Reach::ALL.into_iter().find_map(|reach| self.replies.get(&key(reach))) {
             return Ok(reply);
         }
         if provider.name.contains('/') {
@@ -168,9 +158,7 @@ impl Providers {
         })?);
         let lifetime = reply.cache_duration.as_ref().or(provider.default_cache_duration.as_ref());
         let lifetime = lifetime.and_then(|text| humantime::parse_duration(text).ok()).unwrap_or_default();
-        self.replies
-            .lock()
-            .put(key(reply.cache_key_type), (reply.clone(), Instant::now() + lifetime.min(LONGEST_LIFETIME)));
+        self.replies.insert(key(reply.cache_key_type), reply.clone(), lifetime.min(LONGEST_LIFETIME));
         Ok(reply)
     }
 }

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use super::Endpoint;
 use crate::{
-    Challenge, Error, Identity, Refusal, Request, Response,
+    Attempt, Challenge, Error, Identity, Refusal, Request, Response,
     challenge::Scheme,
     credentials::Login,
     token::{self, TokenRequest},
@@ -18,6 +18,7 @@ use crate::{
 
 /// How long a login that needs no token is used before the node's credentials are looked at again.
 const DIRECT_LOGIN_LIFETIME: Duration = Duration::from_secs(60);
+const PING_LIFETIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Token {
@@ -35,6 +36,21 @@ impl Endpoint {
             Err(Error::Refused(refusal)) if refusal.challenge.is_some() => Some(refusal),
             _ => None,
         }
+    }
+
+    /// How a client would log in for `repository`, if this server is known to take logins at all.
+    pub async fn known_challenge(self: &Arc<Self>, repository: &Repository) -> Option<Challenge> {
+        match self.tokens.peek(&(Identity::Anonymous, repository.clone())) {
+            Some(token) => Some(token.challenge),
+            None => self.ping(&Identity::Anonymous).await,
+        }
+    }
+
+    /// Whether this server has asked for a token for `repository`.
+    pub fn has_challenged(&self, repository: &Repository) -> bool {
+        [Identity::Anonymous, Identity::Node]
+            .into_iter()
+            .any(|identity| self.tokens.peek(&(identity, repository.clone())).is_some())
     }
 
     /// Whether the node has a login here that it can use. A helper is waited for as long as `patience`, if given.
@@ -67,6 +83,18 @@ impl Endpoint {
         loop {
             let refusal = match self.exchange_with(request, identity, token.as_ref()).await {
                 Err(Error::Refused(refusal)) => refusal,
+                // Some registries challenge only at `/v2/` or never, and answer 404 until they are shown a token or a login.
+                Err(missing) if missing.status() == Some(StatusCode::NOT_FOUND) && token.is_none() => {
+                    let unasked = || (*identity == Identity::Node).then(Challenge::basic);
+                    let Some(challenge) = self.ping(identity).await.or_else(unasked) else {
+                        return Err(missing);
+                    };
+                    match self.token(request, identity, challenge, missing.clone()).await {
+                        Ok(new) => token = Some(new),
+                        Err(_) => return Err(missing),
+                    }
+                    continue;
+                }
                 other => return other,
             };
             if let Some(refused) = &token {
@@ -91,14 +119,7 @@ impl Endpoint {
             };
             logins_left -= 1;
 
-            let (endpoint, (identity, repository), insist) = (self.clone(), key.clone(), request.insist);
-            let refused = refusal.clone();
-            let log_in = move || async move {
-                let limit = endpoint.tuning.answer_timeout;
-                let token = timeout(limit, endpoint.log_in(&identity, &repository, challenge, insist)).await;
-                token.map_err(|_| Error::timeout("the login", limit))??.ok_or(Error::Refused(refused))
-            };
-            match self.tokens.get(key.clone(), log_in).await {
+            match self.token(request, identity, challenge, Error::Refused(refusal.clone())).await {
                 Ok(new) if new.direct.is_some() && token.is_some_and(|old| old.header == new.header) => {
                     return Err(refuse(&refusal));
                 }
@@ -109,6 +130,25 @@ impl Endpoint {
         }
     }
 
+    /// Answers `challenge`, once for all who meet it at the same time. If this identity has no answer to it, the
+    /// error is `otherwise`.
+    async fn token(
+        self: &Arc<Self>,
+        request: &Request,
+        identity: &Identity,
+        challenge: Challenge,
+        otherwise: Error,
+    ) -> Result<Token, Error> {
+        let key = (identity.clone(), request.repository.clone());
+        let (endpoint, (identity, repository), attempt) = (self.clone(), key.clone(), request.attempt);
+        let log_in = move || async move {
+            let limit = endpoint.tuning.answer_timeout;
+            let token = timeout(limit, endpoint.log_in(&identity, &repository, challenge, attempt)).await;
+            token.map_err(|_| Error::timeout("the login", limit))??.ok_or(otherwise)
+        };
+        self.tokens.get(key, log_in).await
+    }
+
     async fn exchange_with(
         &self,
         request: &Request,
@@ -116,17 +156,18 @@ impl Endpoint {
         token: Option<&Token>,
     ) -> Result<Response, Error> {
         let exchange = self.exchange(request, identity, token.map(|token| &token.header));
-        self.presenting(token.and_then(|token| token.direct.as_ref()), exchange).await
+        self.presenting(token.and_then(|token| token.direct.as_ref()), &request.repository, exchange).await
     }
 
     /// Runs `work`, which presents the node's `login`, unless that has just been refused.
     async fn presenting<T>(
         &self,
         login: Option<&Login>,
+        repository: &Repository,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let Some(login) = login else { return work.await };
-        let attempt = self.lockout.attempt(login).await.map_err(|pause| {
+        let attempt = self.lockout.attempt(login, repository).await.map_err(|pause| {
             let message =
                 format!("the node's login was refused, and is not tried again for {} s", pause.as_secs() + 1);
             let (server, body) = (self.origin().to_string().into(), ErrorBody { code: None, message });
@@ -145,14 +186,23 @@ impl Endpoint {
     }
 
     /// Some registries refuse without saying how to log in. Their `/v2/` says.
-    async fn ping(&self, identity: &Identity) -> Option<Challenge> {
+    async fn ping(self: &Arc<Self>, identity: &Identity) -> Option<Challenge> {
+        let (endpoint, own) = (self.clone(), identity.clone());
         let exchange = Exchange {
-            secrets: self.badge_headers(identity),
+            secrets: self.auth_headers(identity),
             ..Exchange::new(Method::GET, self.origin().join("/v2/")?)
         };
-        let mut response = self.transport(identity).send(exchange).await.ok()?;
-        response.drain().await;
-        Challenge::of(&response.headers).filter(|_| response.url.same_origin(self.origin()))
+        let ping = || async move {
+            let limit = endpoint.tuning.answer_timeout;
+            let response = timeout(limit, endpoint.transport(&own).send(exchange)).await;
+            let mut response = response.map_err(|_| Error::timeout(endpoint.origin(), limit))??;
+            response.drain().await;
+            let challenge =
+                Challenge::of(&response.headers).filter(|_| response.url.same_origin(endpoint.origin()));
+            let is_settled = challenge.is_some() || response.status.is_success();
+            Ok((challenge, if is_settled { PING_LIFETIME } else { Duration::ZERO }))
+        };
+        self.pings.get(identity.uses_client_auth(), ping).await.ok()?
     }
 
     /// `None` if this identity has no answer to the challenge.
@@ -161,7 +211,7 @@ impl Endpoint {
         identity: &Identity,
         repository: &Repository,
         challenge: Challenge,
-        insist: bool,
+        attempt: Attempt,
     ) -> Result<Option<(Token, Duration)>, Error> {
         let login = if *identity == Identity::Node { self.login(repository).await } else { None };
         let direct = |header: Option<HeaderValue>| {
@@ -181,7 +231,7 @@ impl Endpoint {
         let realm = origin
             .join(&realm)
             .ok_or_else(|| Error::broken(format_args!("{origin} names no valid token realm")))?;
-        let secrets = self.badge_headers(identity);
+        let secrets = self.auth_headers(identity);
         if origin.is_tls() && !realm.is_tls() && (login.is_some() || !secrets.is_empty()) {
             return Err(Error::Forbidden(
                 format!("will not send the node's login for {origin} to {realm} in the clear").into(),
@@ -199,9 +249,9 @@ impl Endpoint {
             scope: &scope,
             login: login.as_ref(),
             secrets,
-            insist,
+            attempt,
         };
-        let reply = self.presenting(login.as_ref(), request.send(self.transport(identity))).await;
+        let reply = self.presenting(login.as_ref(), repository, request.send(self.transport(identity))).await;
         if let (Err(Error::Refused(_)), Some(keyring), Some(_)) = (&reply, &self.keyring, &login) {
             keyring.forget(repository);
         }

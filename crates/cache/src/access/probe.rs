@@ -1,0 +1,193 @@
+//! The cheapest requests that show whether a caller may read an object, and what their answers prove.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use nearpull_oci::{Accept, ByteRange, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Resource};
+use nearpull_store::Store;
+use nearpull_upstream::{Error, Identity, Request, Response};
+
+use super::{
+    Answer, Authorities, Authority, Description, Evidence, Sending, records::Records, withdraws_object,
+};
+use crate::query::{Caller, Query};
+
+/// How much of an answer is compared with a stored blob, where the server ignores `Range`.
+const COMPARED: u64 = 4096;
+
+pub struct Prober {
+    store: Arc<Store>,
+    records: Arc<Records>,
+    authorities: Arc<Authorities>,
+}
+
+impl Prober {
+    pub fn new(store: Arc<Store>, records: Arc<Records>, authorities: Arc<Authorities>) -> Self {
+        Self { store, records, authorities }
+    }
+
+    pub async fn object(&self, query: &Query, sending: Sending) -> Result<Evidence, Error> {
+        let Query { caller, name, .. } = query;
+        let was_public = caller.credential.is_none() && self.records.public(name).await.is_some();
+        let was_open = was_public || self.records.is_open(caller, name, false).await;
+        let result = if query.is_manifest() {
+            let reference = Reference::Digest(query.digest().clone());
+            self.manifest(caller, name, &reference, &Accept::anything(), false, sending).await
+        } else {
+            // Not a HEAD, which some registries refuse for blobs.
+            let request = Request::blob(&name.repository, query.digest(), &[ByteRange::of(0..1)]);
+            self.ask(caller, name, &sending.of(request), Some(query)).await
+        };
+        // A stranger's 404 says nothing of what others may read.
+        if let Some(error) = result.as_ref().err().filter(|error| was_open && withdraws_object(error))
+            && let Some(link) = self.records.link(query).await
+        {
+            self.records.withdraw_link(query);
+            // The repository may have turned private at a registry that hides those behind 404.
+            if was_public && link.seen_by.is_some() && error.status() == Some(StatusCode::NOT_FOUND) {
+                self.records.note_refusal(name, &Identity::Anonymous).await;
+            }
+        }
+        result
+    }
+
+    pub async fn manifest(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        reference: &Reference,
+        accept: &Accept,
+        by_get: bool,
+        sending: Sending,
+    ) -> Result<Evidence, Error> {
+        let method = if by_get { Method::GET } else { Method::HEAD };
+        let request = Request::manifest(method, &name.repository, reference.clone(), accept);
+        self.ask(caller, name, &sending.of(request), None).await
+    }
+
+    /// Asks the mirrors that stand in for the registry, then the registry, and records what the answer proves.
+    async fn ask(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        request: &Request,
+        blob: Option<&Query>,
+    ) -> Result<Evidence, Error> {
+        let (upstream, backoff) = (self.authorities.upstream(name).await?, self.authorities.mirrors());
+        let mut result = Err(Error::Busy);
+        for authority in Authority::all(&upstream) {
+            let ask = async {
+                match blob {
+                    Some(query) => self.blob_at(authority, query, request).await,
+                    None => self.manifest_at(authority, caller, name, request).await,
+                }
+            };
+            let Authority::Mirror(mirror) = authority else {
+                result = ask.await;
+                break;
+            };
+            result = match backoff.check(&mirror.endpoint, name) {
+                // The runtime's own mirror is asked for a tag even if it lacked something else a moment ago.
+                Err(skipped) if skipped.is_outage() || !mirror.is_runtimes => Err(skipped),
+                _ => ask.await.inspect_err(|error| {
+                    // With the node's identity it may still be a source of bytes.
+                    if error.is_outage()
+                        || !(mirror.endpoint.has_client_auth() || matches!(error, Error::Refused(_)))
+                    {
+                        backoff.note(&mirror.endpoint, name, &request.resource, error);
+                    }
+                }),
+            };
+            let Err(error) = &result else { break };
+            self.authorities.step_aside(mirror, caller, request, error).map_or(Ok(()), Err)?;
+        }
+        let evidence = result?;
+        self.records.note(&evidence).await;
+        Ok(evidence)
+    }
+
+    async fn manifest_at(
+        &self,
+        authority: Authority<'_>,
+        caller: &Caller,
+        name: &Name,
+        request: &Request,
+    ) -> Result<Evidence, Error> {
+        let Resource::Manifest(reference) = &request.resource else {
+            return Err(Error::broken("the request is not for a manifest"));
+        };
+        if request.method == Method::HEAD {
+            match self.authorities.send(authority, caller, name, request).await {
+                Ok(Answer { response, witness }) => {
+                    let media_type = response.content_type().map(Into::into);
+                    let description = Description { size: response.length(), media_type, manifest: None };
+                    if let Some(evidence) =
+                        witness.saw_manifest_head(reference, response.digest(), description)
+                    {
+                        return Ok(evidence);
+                    }
+                }
+                // Nexus and a cold Harbor proxy project answer a HEAD with 404, and then serve the GET.
+                Err(error)
+                    if matches!(error.status().map(|status| status.as_u16()), Some(404 | 405 | 501)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let get = Request { method: Method::GET, ..request.clone() };
+        let Answer { mut response, witness } = self.authorities.send(authority, caller, name, &get).await?;
+        let expected =
+            if let Reference::Digest(digest) = reference { Some(digest.clone()) } else { response.digest() };
+        let bytes = response.bytes(MAX_MANIFEST_SIZE).await?;
+        let manifest = Manifest::new(bytes, response.content_type(), expected.as_ref());
+        Ok(witness.saw_manifest(
+            manifest.map_err(|error| Error::WrongContent(format!("{}: {error}", response.url).into()))?,
+        ))
+    }
+
+    /// The answer is proof if it agrees with the stored blob. Without one, it must be borne out by a download.
+    async fn blob_at(
+        &self,
+        authority: Authority<'_>,
+        query: &Query,
+        request: &Request,
+    ) -> Result<Evidence, Error> {
+        let Answer { mut response, witness } =
+            self.authorities.send(authority, &query.caller, &query.name, request).await?;
+        let size = authority.server().blob_size(request, witness.identity(), &response).await;
+        let evidence = witness.saw_headers(query, size);
+        let stored = self.store.blob(&query.key(), None).await;
+        let start = first_bytes(&mut response, stored.as_ref().map_or(0, |blob| blob.size())).await?;
+        if let Some(blob) = stored.filter(|blob| size.is_none_or(|size| size == blob.size())) {
+            let is_enough = start.len() as u64 >= blob.size().min(if size.is_some() { 1 } else { COMPARED });
+            let is_same = start.len() as u64 <= blob.size()
+                && blob.read(0..start.len() as u64).await.is_ok_and(|stored| stored == start);
+            return evidence
+                .borne_out_by(blob.size())
+                .filter(|_| is_enough && is_same)
+                .ok_or_else(|| Error::wrong_content(&response.url));
+        }
+        let proven_size = self.records.link(query).await.and_then(|link| link.size);
+        if response.looks_like_page() || proven_size.is_some_and(|proven| size != Some(proven)) {
+            return Err(Error::wrong_content(&response.url));
+        }
+        Ok(evidence)
+    }
+}
+
+/// The one byte that was asked for, or the start of the blob if the server sends all of it.
+async fn first_bytes(response: &mut Response, stored_size: u64) -> Result<Bytes, Error> {
+    let mut bytes = Vec::new();
+    match response.status {
+        StatusCode::PARTIAL_CONTENT => return Ok(response.drain().await),
+        StatusCode::OK => {
+            while (bytes.len() as u64) < stored_size.min(COMPARED)
+                && let Some(chunk) = response.chunk().await?
+            {
+                bytes.extend_from_slice(&chunk);
+            }
+        }
+        _ => {}
+    }
+    Ok(bytes.into())
+}

@@ -1,0 +1,206 @@
+//! A download brings one blob into one staging file, which any number of readers follow at their own pace.
+//!
+//! It runs for as long as someone holds an [`Interest`] in it. What has arrived is kept for a minute after that.
+
+mod incoming;
+mod reader;
+mod table;
+mod task;
+mod writer;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use nearpull_store::{Blob, Verifier};
+use nearpull_upstream::Error;
+use parking_lot::Mutex;
+pub use reader::{Reader, Step};
+pub use table::{DownloadStatus, Downloads, Limits, Slot, Start};
+use tokio::{sync::watch, time::Instant};
+
+use crate::{
+    SourceKind,
+    access::Grant,
+    fetch::{Demand, Failover, Part},
+    query::Query,
+};
+
+/// A long download outlives many tokens, but only the latest few are worth a try.
+const GRANTS: usize = 4;
+
+/// Where a download stands.
+///
+/// ```text
+/// Opening ──▶ Running ◀──▶ Paused
+///    │           ├──▶ Verified
+///    │           ├──▶ DiskFailed
+///    │           └──▶ Failed
+///    └──▶ Uncached, Failed, Abandoned
+/// ```
+#[derive(Clone)]
+pub enum State {
+    /// No source has answered yet.
+    Opening,
+    /// The file may be read up to `readable`: what has been hashed, but never the last byte.
+    Running {
+        readable: u64,
+    },
+    /// The registry refuses every credential that the readers brought. It goes on if one brings another.
+    Paused {
+        readable: u64,
+        refusal: Error,
+    },
+    /// The digest has matched, so the whole file may be read.
+    Verified,
+    /// A write has failed. Each reader goes on alone from where this verifier stands.
+    DiskFailed {
+        readable: u64,
+        verifier: Box<Verifier>,
+    },
+    Failed {
+        readable: u64,
+        error: Error,
+    },
+    /// The disk cannot take the blob. Each client gets a stream of its own.
+    Uncached,
+    /// Nobody wanted it any more.
+    Abandoned,
+}
+
+impl State {
+    pub fn readable(&self) -> u64 {
+        match self {
+            Self::Running { readable }
+            | Self::Paused { readable, .. }
+            | Self::DiskFailed { readable, .. }
+            | Self::Failed { readable, .. } => *readable,
+            Self::Verified => u64::MAX,
+            Self::Opening | Self::Uncached | Self::Abandoned => 0,
+        }
+    }
+}
+
+/// What a download has once its first request is answered.
+#[derive(Clone)]
+pub struct Target {
+    pub file: Arc<Blob>,
+    pub source: SourceKind,
+    /// No source has stated the size, which is only a manifest's claim. Nothing then shows that the answer is the
+    /// blob and not a gateway's page, so it must not be completed with another caller's credential.
+    pub is_size_claimed: bool,
+}
+
+pub struct Download {
+    /// Of whoever started it.
+    pub query: Query,
+    started: Instant,
+    state: watch::Sender<State>,
+    target: std::sync::OnceLock<Target>,
+    demands: watch::Sender<Vec<Demand>>,
+    /// Of the callers on whose behalf the registry may be asked, the newest last. Its refusal removes one.
+    grants: Mutex<Vec<Grant>>,
+    /// The bytes in the file, wherever they lie.
+    written: AtomicU64,
+    /// If the blob is [`State::Uncached`], the answer that had begun, for the caller who started it.
+    unread: Mutex<Option<(Arc<Failover>, Part)>>,
+}
+
+/// Keeps a download going.
+pub struct Interest {
+    download: Arc<Download>,
+    demand: Demand,
+}
+
+impl Interest {
+    pub fn download(&self) -> &Arc<Download> {
+        &self.download
+    }
+}
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        self.download.demands.send_modify(|demands| {
+            if let Some(own) = demands.iter().position(|demand| *demand == self.demand) {
+                demands.swap_remove(own);
+            }
+        });
+    }
+}
+
+impl Download {
+    fn new(query: Query) -> Arc<Self> {
+        Arc::new(Self {
+            query,
+            started: Instant::now(),
+            state: watch::Sender::new(State::Opening),
+            target: Default::default(),
+            demands: watch::Sender::default(),
+            grants: Mutex::default(),
+            written: AtomicU64::new(0),
+            unread: Mutex::default(),
+        })
+    }
+
+    pub fn want(self: &Arc<Self>, demand: Demand) -> Interest {
+        self.demands.send_modify(|demands| demands.push(demand));
+        Interest { download: self.clone(), demand }
+    }
+
+    pub fn state(&self) -> State {
+        self.state.borrow().clone()
+    }
+
+    /// Waits for a state that `is_due`. The download's own deadlines bound that.
+    pub async fn wait_for(&self, is_due: impl Fn(&State) -> bool) -> State {
+        self.state.subscribe().wait_for(is_due).await.map_or(State::Abandoned, |state| state.clone())
+    }
+
+    pub async fn opened(&self) -> State {
+        self.wait_for(|state| !matches!(state, State::Opening)).await
+    }
+
+    pub fn target(&self) -> Option<&Target> {
+        self.target.get()
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written.load(Relaxed)
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn grants(&self) -> Vec<Grant> {
+        self.grants.lock().clone()
+    }
+
+    /// Lends the download the credential of a caller who has just been authorized.
+    pub fn adopt(&self, grant: &Grant) {
+        if self.target().is_some_and(|target| target.is_size_claimed) && *grant.query() != self.query {
+            return;
+        }
+        let mut grants = self.grants.lock();
+        grants.retain(|known| known.query() != grant.query());
+        grants.push(grant.clone());
+        if grants.len() > GRANTS {
+            // The first is kept: it holds the evidence of the answer that the download began with.
+            grants.remove(1);
+        }
+        self.state.send_if_modified(|state| {
+            let State::Paused { readable, .. } = *state else { return false };
+            *state = State::Running { readable };
+            true
+        });
+    }
+
+    /// The answer that an uncached download had begun, if `query` is the one that it was for.
+    pub fn take_unread(&self, query: &Query) -> Option<(Arc<Failover>, Part)> {
+        self.unread.lock().take_if(|_| *query == self.query)
+    }
+}

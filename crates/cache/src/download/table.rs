@@ -1,0 +1,203 @@
+//! The downloads that are running: one for each blob, and so many at once.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+    time::Duration,
+};
+
+use nearpull_oci::{Digest, Name};
+use nearpull_store::{Key, Store};
+use nearpull_upstream::{Error, ExpiringMap, Tuning};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout},
+};
+
+use super::{
+    Download, Interest,
+    task::{self, Context},
+    writer::BUFFERS,
+};
+use crate::{
+    SourceKind,
+    access::Access,
+    budget::Budget,
+    fetch::{Demand, Fetcher},
+    query::{Origin, Query},
+};
+
+const ENDED_REMEMBERED: usize = 1024;
+/// Longer than anyone takes between looking for a blob and starting its download.
+const ENDED_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone)]
+pub struct DownloadStatus {
+    pub name: Name,
+    pub digest: Digest,
+    /// Absent until the first answer.
+    pub size: Option<u64>,
+    pub source: Option<SourceKind>,
+    pub bytes: u64,
+    pub elapsed: Duration,
+}
+
+/// Downloads at once. Pods have their own, so that a busy job cannot starve the kubelet.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub node: usize,
+    pub pods: usize,
+}
+
+/// A place among the downloads and pass-through streams that may run at once.
+pub struct Slot {
+    _permit: OwnedSemaphorePermit,
+}
+
+/// What a download starts with.
+pub struct Start {
+    pub query: Query,
+    pub demand: Demand,
+    /// The size that a manifest gives.
+    pub claimed_size: Option<u64>,
+    pub tuning: Tuning,
+    /// The client's. Without one, the budget begins with the first request.
+    pub budget: Option<Budget>,
+    /// When the starter began to look for the blob, in vain.
+    pub looked: Instant,
+    pub slot: Slot,
+}
+
+pub struct Downloads {
+    context: Arc<Context>,
+    running: Arc<Running>,
+    limits: Limits,
+    node_slots: Arc<Semaphore>,
+    pod_slots: Arc<Semaphore>,
+}
+
+struct Running {
+    by_key: Mutex<HashMap<Key, Arc<Download>>>,
+    /// When the latest ones ended.
+    ended: ExpiringMap<Key, Instant>,
+    one_ended: Notify,
+}
+
+/// A download's entry in the table, which it leaves however its task ends.
+pub(super) struct Listing(Arc<Running>, Key);
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let mut by_key = self.0.by_key.lock();
+        self.0.ended.insert(self.1.clone(), Instant::now(), ENDED_FOR);
+        by_key.remove(&self.1);
+        self.0.one_ended.notify_waiters();
+    }
+}
+
+impl Downloads {
+    pub fn new(limits: Limits, store: Arc<Store>, access: Arc<Access>, fetcher: Arc<Fetcher>) -> Self {
+        let context =
+            Context { store, access, fetcher, buffers: Semaphore::new(BUFFERS), slot_wanted: Notify::new() };
+        let running = Running {
+            by_key: Mutex::default(),
+            ended: ExpiringMap::new(ENDED_REMEMBERED),
+            one_ended: Notify::new(),
+        };
+        Self {
+            context: Arc::new(context),
+            running: Arc::new(running),
+            limits,
+            node_slots: Arc::new(Semaphore::new(limits.node)),
+            pod_slots: Arc::new(Semaphore::new(limits.pods)),
+        }
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Download>> {
+        self.running.by_key.lock().get(key).cloned()
+    }
+
+    /// `None` if another download of the blob is running, or has ended since the starter looked.
+    pub fn start(&self, start: Start) -> Option<Interest> {
+        let key = start.query.key();
+        let mut by_key = self.running.by_key.lock();
+        let Entry::Vacant(entry) = by_key.entry(key.clone()) else { return None };
+        if self.running.ended.get(&key).is_some_and(|ended| ended > start.looked) {
+            return None;
+        }
+        let download = entry.insert(Download::new(start.query.clone())).clone();
+        drop(by_key);
+        let interest = download.want(start.demand);
+        tokio::spawn(task::run(self.context.clone(), download, Listing(self.running.clone(), key), start));
+        Some(interest)
+    }
+
+    pub async fn slot(&self, origin: Origin, patience: Duration) -> Result<Slot, Error> {
+        self.is_full(origin);
+        let permit = timeout(patience, self.slots(origin).0.clone().acquire_owned()).await;
+        permit.ok().and_then(Result::ok).map(|permit| Slot { _permit: permit }).ok_or(Error::Busy)
+    }
+
+    /// A slot for read-ahead, which leaves half of them to clients.
+    pub fn spare_slot(&self, origin: Origin) -> Option<Slot> {
+        let (slots, count) = self.slots(origin);
+        let permit = slots.clone().try_acquire_owned().ok()?;
+        (slots.available_permits() >= count.div_ceil(2)).then_some(Slot { _permit: permit })
+    }
+
+    /// If so, the downloads that nobody wants just now are also told to give up their slots.
+    pub fn is_full(&self, origin: Origin) -> bool {
+        let is_full = self.slots(origin).0.available_permits() == 0;
+        if is_full {
+            self.context.slot_wanted.notify_waiters();
+        }
+        is_full
+    }
+
+    /// Waits until `download` has been committed or has failed.
+    pub async fn ended(&self, download: &Arc<Download>) {
+        let key = download.query.key();
+        self.wait_until(|running| running.get(&key).is_none_or(|it| !Arc::ptr_eq(it, download))).await;
+    }
+
+    /// Waits until no download has all its bytes and has yet to be committed.
+    pub async fn committed(&self) {
+        let is_whole =
+            |it: &Arc<Download>| it.target().is_some_and(|target| target.file.size() == it.written());
+        self.wait_until(|running| !running.values().any(is_whole)).await;
+    }
+
+    /// Oldest first.
+    pub fn status(&self) -> Vec<DownloadStatus> {
+        let status = |download: &Arc<Download>| DownloadStatus {
+            name: download.query.name.clone(),
+            digest: download.query.digest().clone(),
+            size: download.target().map(|target| target.file.size()),
+            source: download.target().map(|target| target.source),
+            bytes: download.written(),
+            elapsed: download.elapsed(),
+        };
+        let mut all: Vec<DownloadStatus> = self.running.by_key.lock().values().map(status).collect();
+        all.sort_by_key(|download| std::cmp::Reverse(download.elapsed));
+        all
+    }
+
+    fn slots(&self, origin: Origin) -> (&Arc<Semaphore>, usize) {
+        if origin == Origin::Pod {
+            (&self.pod_slots, self.limits.pods)
+        } else {
+            (&self.node_slots, self.limits.node)
+        }
+    }
+
+    async fn wait_until(&self, is_done: impl Fn(&HashMap<Key, Arc<Download>>) -> bool) {
+        loop {
+            let one_ended = self.running.one_ended.notified();
+            if is_done(&self.running.by_key.lock()) {
+                return;
+            }
+            one_ended.await;
+        }
+    }
+}

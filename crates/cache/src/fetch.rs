@@ -1,0 +1,283 @@
+//! Fetching: what to ask of which source, and when.
+//!
+//! The [`scheduler`] decides, and the [`Fetcher`] carries its orders to the downloads and their events back.
+
+mod failover;
+mod range_set;
+mod scheduler;
+mod stream;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    hash::{BuildHasher, RandomState},
+    ops::Range,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+pub use failover::{Failover, Part};
+use http::StatusCode;
+use nearpull_oci::{Name, Registry};
+use nearpull_peers::Peers;
+use nearpull_upstream::{Attempt, Error, ExpiringMap};
+use parking_lot::Mutex;
+pub use range_set::RangeSet;
+use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler};
+pub use scheduler::{Demand, Priority, Received};
+pub use stream::PassThrough;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Stats,
+    access::{Access, Sending},
+    budget::Budget,
+    query::{Object, Query},
+    sources::{self, Choice, Host},
+};
+
+/// How often the scheduler looks at the clock while there are downloads.
+const TICK: Duration = Duration::from_millis(25);
+const SUSPECTS: usize = 1024;
+/// How long a server is given to notice that extra connections have been closed.
+const AFTER_GIVING_BACK: Duration = Duration::from_millis(200);
+
+/// What last arrived with the wrong digest. It is next fetched from the registry alone, as one stream.
+type Suspects = ExpiringMap<(Registry, Object), ()>;
+
+pub struct Fetcher {
+    access: Arc<Access>,
+    peers: Option<Arc<Peers>>,
+    stats: Arc<Stats>,
+    suspects: Arc<Suspects>,
+    dispatch: Arc<Mutex<Dispatch>>,
+    hasher: RandomState,
+}
+
+#[derive(Default)]
+struct Dispatch {
+    scheduler: Scheduler,
+    /// For each job, the connections that it has yet to open.
+    queues: HashMap<JobId, (VecDeque<Opening>, Arc<Notify>)>,
+    closers: HashMap<ConnectionId, CancellationToken>,
+    is_ticking: bool,
+}
+
+struct Opening {
+    id: ConnectionId,
+    span: Range<u64>,
+    is_extra: bool,
+}
+
+impl Dispatch {
+    fn plan(&mut self) {
+        for order in self.scheduler.plan(Instant::now()) {
+            match order {
+                Order::Close(id) => self.closers.remove(&id).iter().for_each(CancellationToken::cancel),
+                Order::Open { id, span, is_extra } => {
+                    if let Some((queue, wake)) = self.queues.get_mut(&id.job) {
+                        queue.push_back(Opening { id, span, is_extra });
+                        self.closers.insert(id, CancellationToken::new());
+                        wake.notify_one();
+                    }
+                }
+            }
+        }
+    }
+}
+
+async fn tick(dispatch: Weak<Mutex<Dispatch>>) {
+    loop {
+        sleep(TICK).await;
+        let Some(dispatch) = dispatch.upgrade() else { return };
+        let mut dispatch = dispatch.lock();
+        dispatch.plan();
+        if dispatch.scheduler.is_idle() {
+            dispatch.is_ticking = false;
+            return;
+        }
+    }
+}
+
+impl Fetcher {
+    pub fn new(access: Arc<Access>, peers: Option<Arc<Peers>>, stats: Arc<Stats>) -> Self {
+        let (suspects, dispatch) = (Arc::new(ExpiringMap::new(SUSPECTS)), Arc::default());
+        Self { access, peers, stats, suspects, dispatch, hasher: RandomState::new() }
+    }
+
+    /// The sources for one object. Peers are among them only if it `is_kept`.
+    pub async fn sources(&self, query: &Query, is_kept: bool) -> Result<Failover, Error> {
+        let choice = match is_kept {
+            _ if self.suspects.contains(&(query.name.registry.clone(), query.object.clone())) => {
+                Choice::RegistryOnly
+            }
+            true => Choice::All,
+            false => Choice::NoPeers,
+        };
+        let list = sources::list(&self.access, self.peers.as_ref(), query, choice).await?;
+        Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.suspects.clone()))
+    }
+
+    /// Puts a blob before the scheduler. It gets connections once it has a demand.
+    pub fn schedule(&self, name: &Name, host: Host, claimed_size: Option<u64>) -> Job {
+        let (mut dispatch, wake) = (self.dispatch.lock(), Arc::new(Notify::new()));
+        let id = dispatch.scheduler.add(host, self.hasher.hash_one(name), claimed_size);
+        dispatch.queues.insert(id, (VecDeque::new(), wake.clone()));
+        if !std::mem::replace(&mut dispatch.is_ticking, true) {
+            tokio::spawn(tick(Arc::downgrade(&self.dispatch)));
+        }
+        Job { id, wake, dispatch: self.dispatch.clone() }
+    }
+
+    /// Runs `attempt` until it succeeds or `budget` is spent. This is the one retry loop for all that is not a download.
+    pub async fn retrying<T, F>(
+        &self,
+        name: &Name,
+        budget: &Budget,
+        attempt: impl Fn(Sending) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let mut sending = Sending { attempt: budget.first_attempt(), deadline: budget.deadline() };
+        let mut may_give_back = true;
+        loop {
+            let error = match attempt(sending).await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let pause = if std::mem::take(&mut may_give_back) && self.give_back(name, &error).await {
+                sending.attempt = Attempt::Retry;
+                AFTER_GIVING_BACK
+            } else {
+                budget.retry(&error).ok_or(error)?
+            };
+            sleep(pause).await;
+        }
+    }
+
+    /// Whether the registry may have refused a request because of extra connections, which are then closed.
+    async fn give_back(&self, name: &Name, error: &Error) -> bool {
+        if failure_of(error) == Failure::Other {
+            return false;
+        }
+        let Ok(upstream) = self.access.authorities().upstream(name).await else { return false };
+        let mut dispatch = self.dispatch.lock();
+        let had_extras =
+            dispatch.scheduler.give_back(&upstream.registry.origin().to_string(), Instant::now());
+        dispatch.plan();
+        had_extras
+    }
+}
+
+fn failure_of(error: &Error) -> Failure {
+    match error.status() {
+        Some(StatusCode::FORBIDDEN) => Failure::MaybeTooMany,
+        _ if !error.is_retryable() || matches!(error, Error::Timeout(_)) => Failure::Other,
+        Some(StatusCode::TOO_MANY_REQUESTS) => Failure::TooMany(error.retry_after()),
+        _ => Failure::MaybeTooMany,
+    }
+}
+
+/// One download's side of the scheduler.
+pub struct Job {
+    id: JobId,
+    wake: Arc<Notify>,
+    dispatch: Arc<Mutex<Dispatch>>,
+}
+
+impl Job {
+    pub fn set_demand(&self, demand: Option<Demand>) {
+        let mut dispatch = self.dispatch.lock();
+        dispatch.scheduler.set_demand(self.id, demand);
+        dispatch.plan();
+    }
+
+    /// Lets the job go on after a failure of its own.
+    pub fn retry_after(&self, pause: Duration) {
+        let mut dispatch = self.dispatch.lock();
+        dispatch.scheduler.retry_at(self.id, Instant::now() + pause);
+        dispatch.plan();
+    }
+
+    /// Waits for the scheduler to order a connection.
+    pub async fn next_connection(&self) -> Connection {
+        loop {
+            {
+                let Dispatch { queues, closers, .. } = &mut *self.dispatch.lock();
+                while let Some(Opening { id, span, is_extra }) =
+                    queues.get_mut(&self.id).and_then(|(queue, _)| queue.pop_front())
+                {
+                    if let Some(closer) = closers.get(&id).cloned() {
+                        return Connection { id, span, is_extra, closer, dispatch: self.dispatch.clone() };
+                    }
+                }
+            }
+            self.wake.notified().await;
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let mut dispatch = self.dispatch.lock();
+        dispatch.scheduler.remove(self.id, Instant::now());
+        dispatch.queues.remove(&self.id);
+        dispatch.plan();
+    }
+}
+
+/// One request for a part of a blob. Dropping it tells the scheduler that it has ended.
+pub struct Connection {
+    id: ConnectionId,
+    /// It ends at `u64::MAX` if it runs to the blob's end.
+    pub span: Range<u64>,
+    /// No client would have had it without nearpull.
+    pub is_extra: bool,
+    closer: CancellationToken,
+    dispatch: Arc<Mutex<Dispatch>>,
+}
+
+impl Connection {
+    /// Runs `work`, unless the scheduler takes the connection back first.
+    pub async fn unless_closed<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.closer.run_until_cancelled(work).await
+    }
+
+    /// Returns whether to read the answer.
+    pub fn answered(&self, host: &Host, span: Range<u64>, size: u64) -> bool {
+        let mut dispatch = self.dispatch.lock();
+        let is_wanted = dispatch.scheduler.answered(self.id, host, span, size, Instant::now());
+        dispatch.plan();
+        is_wanted
+    }
+
+    pub fn received(&self, length: usize, has_backlog: bool) -> Received {
+        let mut dispatch = self.dispatch.lock();
+        if has_backlog {
+            dispatch.scheduler.note_backlog(self.id, Instant::now());
+        }
+        let received = dispatch.scheduler.received(self.id, length as u64, Instant::now());
+        if received.needs_plan {
+            dispatch.plan();
+        }
+        received
+    }
+
+    /// Returns whether the failure is the download's own, which must then end or call [`Job::retry_after`].
+    pub fn failed(self, error: &Error) -> bool {
+        self.dispatch.lock().scheduler.failed(self.id, failure_of(error), Instant::now())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let mut dispatch = self.dispatch.lock();
+        dispatch.closers.remove(&self.id);
+        dispatch.scheduler.closed(self.id, Instant::now());
+        dispatch.plan();
+    }
+}

@@ -1,0 +1,13 @@
+//! A client's request, from its arrival to its body: authorize it, find the object, and start a download if need be.
+
+mod blobs;
+mod body;
+mod manifests;
+mod pass_through;
+mod read_ahead;
+mod tags;
+
+pub use blobs::{BlobAnswer, BlobContent, Blobs};
+pub use body::{BlobBody, Piece};
+pub use manifests::{ManifestAnswer, Manifests};
+pub use read_ahead::ReadAhead;

@@ -1,0 +1,302 @@
+//! A request for a blob: a hit, a running download, a new one, or a stream of its own.
+
+use std::{ops::Range, sync::Arc};
+
+use nearpull_oci::ByteRange;
+use nearpull_store::{Blob, Store};
+use nearpull_upstream::{Catalog, Error, Refusal, Request, Tuning};
+use tokio::time::Instant;
+
+use super::{BlobBody, ReadAhead, pass_through::PassThroughs};
+use crate::{
+    Outcome,
+    access::{Access, Basis, Grant},
+    budget::Budget,
+    download::{Download, Downloads, Interest, Reader, Slot, Start, State},
+    fetch::{Demand, Fetcher, Priority},
+    query::{Origin, Query},
+};
+
+/// A range that starts further than this beyond what a download has is fetched by itself.
+const NEAR: u64 = 8 << 20;
+/// A blob up to this size is verified before its response begins, so that a wrong one is an error status.
+const VERIFIED_FIRST: u64 = 16 << 10;
+
+pub struct BlobAnswer {
+    pub outcome: Outcome,
+    /// Absent only where the registry does not tell it.
+    pub size: Option<u64>,
+    pub content: BlobContent,
+}
+
+pub enum BlobContent {
+    Whole(BlobBody),
+    /// Those of the ranges asked for that lie in the blob. With none, the answer is a 416.
+    Ranges(Vec<(Range<u64>, BlobBody)>),
+    /// The source's own answer to several ranges.
+    Multipart {
+        content_type: String,
+        length: Option<u64>,
+        body: BlobBody,
+    },
+}
+
+/// The one place where ranges meet a size, so that the answer is the same cold, mid-download and warm. `None` is the
+/// whole blob, which is also the answer to ranges that overlap to more than that.
+pub(super) fn select(ranges: &[ByteRange], size: u64) -> Option<Vec<Range<u64>>> {
+    let spans: Vec<_> = ranges.iter().filter_map(|range| range.within(size)).collect();
+    let total = spans.iter().fold(0, |total: u64, span| total.saturating_add(span.end - span.start));
+    (!ranges.is_empty() && total <= size).then_some(spans)
+}
+
+impl BlobAnswer {
+    fn new(outcome: Outcome, size: u64, ranges: &[ByteRange], body: impl Fn(Range<u64>) -> BlobBody) -> Self {
+        let content = match select(ranges, size) {
+            None => BlobContent::Whole(body(0..size)),
+            Some(spans) => {
+                BlobContent::Ranges(spans.into_iter().map(|span| (span.clone(), body(span))).collect())
+            }
+        };
+        Self { outcome, size: Some(size), content }
+    }
+
+    pub(crate) fn stored(blob: Arc<Blob>, ranges: &[ByteRange]) -> Self {
+        Self::new(Outcome::Hit, blob.size(), ranges, |span| BlobBody::stored(blob.clone(), span))
+    }
+
+    /// Follows a running download. `None` unless `grant` is good for it.
+    pub(crate) fn following(
+        outcome: Outcome,
+        download: &Arc<Download>,
+        grant: &Grant,
+        ranges: &[ByteRange],
+        fallback: Option<&PassThroughs>,
+    ) -> Option<Self> {
+        let target = download.target().filter(|_| grant.query().key() == download.query.key())?;
+        let is_starters = target.is_size_claimed && *grant.query() == download.query;
+        (is_starters || grant.covers(target.file.size())).then(|| {
+            Self::new(outcome, target.file.size(), ranges, |span| {
+                let reader = Reader::new(download.want(demand_of(grant.query())));
+                BlobBody::following(
+                    target.file.clone(),
+                    span,
+                    reader,
+                    fallback.map(|it| (grant.clone(), it.clone())),
+                )
+            })
+        })
+    }
+}
+
+fn demand_of(query: &Query) -> Demand {
+    let priority = if query.caller.origin == Origin::Pod { Priority::Pod } else { Priority::Runtime };
+    Demand { priority, until: u64::MAX }
+}
+
+pub struct Blobs {
+    store: Arc<Store>,
+    catalog: Arc<Catalog>,
+    access: Arc<Access>,
+    fetcher: Arc<Fetcher>,
+    downloads: Arc<Downloads>,
+    read_ahead: Arc<ReadAhead>,
+    streams: PassThroughs,
+}
+
+impl Blobs {
+    pub fn new(
+        store: Arc<Store>,
+        catalog: Arc<Catalog>,
+        access: Arc<Access>,
+        fetcher: Arc<Fetcher>,
+        downloads: Arc<Downloads>,
+        read_ahead: Arc<ReadAhead>,
+    ) -> Self {
+        let streams = PassThroughs::new(fetcher.clone(), catalog.clone());
+        Self { store, catalog, access, fetcher, downloads, read_ahead, streams }
+    }
+
+    pub async fn get(&self, query: &Query, ranges: &[ByteRange]) -> Result<BlobAnswer, Error> {
+        self.challenge_first(query).await?;
+        // A ranged read is a lazy snapshotter's or a resume, and says nothing of what comes next.
+        let (claimed_size, presence) = match ranges {
+            [] => self.read_ahead.note_request(query).unzip(),
+            _ => (None, None),
+        };
+        let (budget, key) = (self.budget(query), query.key());
+        // It goes round again only after another request's download has come or gone.
+        let find = async {
+            loop {
+                let looked = Instant::now();
+                let answer = if let Some(download) = self.downloads.get(&key) {
+                    Box::pin(self.join(query, ranges, download.want(demand_of(query)), false, &budget))
+                        .await?
+                } else if let Some(blob) = self.stored(query, &budget).await? {
+                    Some(BlobAnswer::stored(blob, ranges))
+                } else if ranges.is_empty() {
+                    Box::pin(self.start(query, claimed_size, looked, &budget)).await?
+                } else {
+                    Some(Box::pin(self.pass_through(query, ranges, &budget)).await?)
+                };
+                if let Some(answer) = answer {
+                    return Ok(answer);
+                }
+            }
+        };
+        let mut answer = budget.within(&query.name.registry, find).await?;
+        if let BlobContent::Whole(body) = &mut answer.content {
+            body.attach(presence);
+        }
+        Ok(answer)
+    }
+
+    /// For a HEAD, which starts no download.
+    pub async fn size(&self, query: &Query) -> Result<(Outcome, Option<u64>), Error> {
+        self.challenge_first(query).await?;
+        let budget = self.budget(query);
+        let size = async {
+            if let Some(blob) = self.stored(query, &budget).await? {
+                return Ok((Outcome::Hit, Some(blob.size())));
+            }
+            let probe = |sending| self.access.authorize(query, Basis::Probe(sending));
+            Ok((Outcome::Passed, self.fetcher.retrying(&query.name, &budget, probe).await?.size()))
+        };
+        budget.within(&query.name.registry, size).await
+    }
+
+    /// The stored blob, for a caller who may read it under that name.
+    pub async fn stored(&self, query: &Query, budget: &Budget) -> Result<Option<Arc<Blob>>, Error> {
+        // For a miss, the download's own request does the asking.
+        if !self.store.has_blob(&query.key()).await {
+            return Ok(None);
+        }
+        let grant = self.authorize(query, &[], budget).await?;
+        Ok(self.access.stored_blob(&grant).await)
+    }
+
+    pub fn tuning(&self, query: &Query) -> Tuning {
+        self.catalog.settings().of(&query.name.registry).tuning
+    }
+
+    pub fn budget(&self, query: &Query) -> Budget {
+        Budget::for_blob(&self.tuning(query), self.access.has_answered(&query.name))
+    }
+
+    async fn challenge_first(&self, query: &Query) -> Result<(), Error> {
+        let request = || Request::blob(&query.name.repository, query.digest(), &[ByteRange::of(0..1)]);
+        self.access.authorities().challenge_first(&query.caller, &query.name, request).await
+    }
+
+    async fn authorize(&self, query: &Query, earlier: &[Grant], budget: &Budget) -> Result<Grant, Error> {
+        let authorize = |sending| self.access.authorize(query, Basis::Records(earlier, sending));
+        self.fetcher.retrying(&query.name, budget, authorize).await
+    }
+
+    async fn slot(&self, query: &Query) -> Result<Slot, Error> {
+        // It ends a little before the request's own deadline, which would blame the registry.
+        self.downloads.slot(query.caller.origin, self.tuning(query).answer_timeout.mul_f64(0.95)).await
+    }
+
+    async fn pass_through(
+        &self,
+        query: &Query,
+        ranges: &[ByteRange],
+        budget: &Budget,
+    ) -> Result<BlobAnswer, Error> {
+        self.streams.open(query, ranges, self.slot(query).await?, budget).await
+    }
+
+    async fn start(
+        &self,
+        query: &Query,
+        claimed_size: Option<u64>,
+        looked: Instant,
+        budget: &Budget,
+    ) -> Result<Option<BlobAnswer>, Error> {
+        let start = Start {
+            query: query.clone(),
+            demand: demand_of(query),
+            claimed_size,
+            tuning: self.tuning(query),
+            budget: Some(budget.clone()),
+            looked,
+            slot: self.slot(query).await?,
+        };
+        let Some(interest) = self.downloads.start(start) else { return Ok(None) };
+        self.join(query, &[], interest, true, budget).await
+    }
+
+    /// `None` if the download has ended in a way that says nothing about this request.
+    async fn join(
+        &self,
+        query: &Query,
+        ranges: &[ByteRange],
+        interest: Interest,
+        is_starter: bool,
+        budget: &Budget,
+    ) -> Result<Option<BlobAnswer>, Error> {
+        let download = interest.download().clone();
+        let mut state = download.opened().await;
+        let is_small = download.target().is_some_and(|target| target.file.size() <= VERIFIED_FIRST);
+        if is_small && download.query == *query {
+            state = download.wait_for(|state| !matches!(state, State::Running { .. })).await;
+        }
+        let target = match (state, download.target()) {
+            (State::Uncached, _) => {
+                return match download.take_unread(query) {
+                    Some((sources, part)) => {
+                        self.streams.answer(sources, part, ranges, self.slot(query).await?).await
+                    }
+                    None => self.pass_through(query, ranges, budget).await,
+                }
+                .map(Some);
+            }
+            // The same request has just been made. Another's failure says nothing about this one.
+            (State::Failed { error, .. }, _) if download.query == *query => return Err(error),
+            (State::Failed { .. } | State::Abandoned, _) | (_, None) => return Ok(None),
+            (_, Some(target)) => target,
+        };
+
+        let grants = download.grants();
+        let grant = match grants.iter().find(|grant| is_starter && grant.query() == query) {
+            Some(own) => own.clone(),
+            None => self
+                .authorize(query, &grants, budget)
+                .await
+                .map_err(|error| ask_for_new_token(query, &download, error))?,
+        };
+        let readable = download.state().readable();
+        let is_near = |span: &Range<u64>| span.start <= readable.saturating_add(NEAR);
+        let outcome = match is_starter {
+            true => Outcome::Stored(target.source),
+            false if readable >= target.file.size() => Outcome::Hit,
+            false => Outcome::Collapsed,
+        };
+        let following = BlobAnswer::following(outcome, &download, &grant, ranges, Some(&self.streams));
+        if following.is_some() {
+            download.adopt(&grant);
+            if matches!(download.state(), State::Verified) {
+                self.access.confirm(&grant, target.file.size()).await;
+            }
+        }
+        match following.filter(|_| select(ranges, target.file.size()).iter().flatten().all(is_near)) {
+            Some(answer) => Ok(Some(answer)),
+            None => {
+                drop(interest);
+                self.pass_through(query, ranges, budget).await.map(Some)
+            }
+        }
+    }
+}
+
+/// A download that has outlived its caller's token waits for a new one. Without `error="invalid_token"` in the
+/// challenge, containerd would present the same one again.
+fn ask_for_new_token(query: &Query, download: &Download, error: Error) -> Error {
+    match error {
+        Error::Refused(refusal) if query.caller.credential.is_some() && download.grants().is_empty() => {
+            let challenge = refusal.challenge.as_ref().map(|challenge| challenge.with_invalid_token());
+            Refusal { challenge, ..(*refusal).clone() }.into()
+        }
+        error => error,
+    }
+}

@@ -1,0 +1,133 @@
+//! The bytes of a blob response.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use nearpull_store::Blob;
+use nearpull_upstream::Error;
+
+use super::{pass_through::PassThroughs, read_ahead::Presence};
+use crate::{
+    access::Grant,
+    download::{Reader, Slot, Step},
+    fetch::{Part, PassThrough},
+};
+
+/// How much of a file is copied into memory at a time.
+const COPIED_PIECE: u64 = 128 << 10;
+
+pub enum Piece {
+    Bytes(Bytes),
+    /// A part of a file, which a socket can send with no copy.
+    File(Arc<Blob>, Range<u64>),
+}
+
+pub struct BlobBody {
+    state: State,
+    /// Tells read-ahead that the pull goes on.
+    presence: Option<Presence>,
+    _slot: Option<Arc<Slot>>,
+}
+
+enum State {
+    /// `span` of a file is still to go. With a follower, the file is still being downloaded.
+    File {
+        blob: Arc<Blob>,
+        span: Range<u64>,
+        follower: Option<Box<Follower>>,
+    },
+    Stream(Box<PassThrough>),
+    /// A source's answer as it is.
+    Relayed(Box<Part>),
+}
+
+struct Follower {
+    reader: Reader,
+    /// With which the reader can go on alone if the disk fails.
+    fallback: Option<(Grant, PassThroughs)>,
+}
+
+impl BlobBody {
+    pub(crate) fn stored(blob: Arc<Blob>, span: Range<u64>) -> Self {
+        Self::new(State::File { blob, span, follower: None }, None)
+    }
+
+    pub(crate) fn following(
+        blob: Arc<Blob>,
+        span: Range<u64>,
+        reader: Reader,
+        fallback: Option<(Grant, PassThroughs)>,
+    ) -> Self {
+        Self::new(State::File { blob, span, follower: Some(Box::new(Follower { reader, fallback })) }, None)
+    }
+
+    pub(super) fn streamed(stream: PassThrough, slot: Arc<Slot>) -> Self {
+        Self::new(State::Stream(Box::new(stream)), Some(slot))
+    }
+
+    pub(super) fn relayed(part: Part, slot: Arc<Slot>) -> Self {
+        Self::new(State::Relayed(Box::new(part)), Some(slot))
+    }
+
+    fn new(state: State, slot: Option<Arc<Slot>>) -> Self {
+        Self { state, presence: None, _slot: slot }
+    }
+
+    pub(super) fn attach(&mut self, presence: Option<Presence>) {
+        self.presence = presence;
+    }
+
+    /// The next bytes, in memory.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        match self.next_piece(COPIED_PIECE).await? {
+            Some(Piece::File(blob, span)) => blob.read(span).await.map(Some).map_err(unreadable),
+            Some(Piece::Bytes(bytes)) => Ok(Some(bytes)),
+            None => Ok(None),
+        }
+    }
+
+    /// The next piece. If it is of a file, it is no longer than `longest`.
+    pub async fn next_piece(&mut self, longest: u64) -> Result<Option<Piece>, Error> {
+        let piece = self.advance(longest).await?;
+        let is_last = match &self.state {
+            State::File { span, .. } => span.is_empty(),
+            State::Stream(stream) => stream.is_finished(),
+            State::Relayed(_) => piece.is_none(),
+        };
+        if is_last {
+            self.presence.take().into_iter().for_each(Presence::finish);
+        }
+        Ok(piece)
+    }
+
+    async fn advance(&mut self, longest: u64) -> Result<Option<Piece>, Error> {
+        loop {
+            let (blob, span, follower) = match &mut self.state {
+                State::Stream(stream) => return Ok(Box::pin(stream.next()).await?.map(Piece::Bytes)),
+                State::Relayed(part) => return Ok(part.next().await?.map(Piece::Bytes)),
+                State::File { span, .. } if span.is_empty() => return Ok(None),
+                State::File { blob, span, follower } => (blob, span, follower),
+            };
+            let readable = match follower {
+                None => span.end,
+                Some(follower) => match Box::pin(follower.reader.wait(span.clone())).await? {
+                    Step::ReadTo(end) => end,
+                    Step::GoOnAlone(verifier) => {
+                        let no_disk = || Error::broken("the disk cannot take the blob");
+                        let (grant, streams) = follower.fallback.take().ok_or_else(no_disk)?;
+                        let stream = Box::pin(streams.resume(grant, span.clone())).await?;
+                        self.state = State::Stream(Box::new(stream.verified_by(verifier)));
+                        continue;
+                    }
+                },
+            };
+            let piece = span.start..span.end.min(readable).min(span.start.saturating_add(longest));
+            span.start = piece.end;
+            return Ok(Some(Piece::File(blob.clone(), piece)));
+        }
+    }
+}
+
+fn unreadable(error: std::io::Error) -> Error {
+    Error::broken(format_args!("cannot read the cached blob: {error}"))
+}

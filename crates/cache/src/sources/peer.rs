@@ -1,0 +1,107 @@
+//! The other nodes of the cluster. They get no credential, and this node authorizes its own caller.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+};
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
+use nearpull_peers::{PeerDownload, Peers, wire};
+use nearpull_store::SeenBy;
+use nearpull_upstream::{Error, Tuning};
+use parking_lot::Mutex;
+
+use super::{Extent, Host, Miss, Opened, Source, Wanted};
+use crate::{SourceKind, access::Basis};
+
+pub struct PeerSource {
+    peers: Arc<Peers>,
+    host: Host,
+    /// This node's place in the cluster's tree for the object. It is taken once the caller is known to have access.
+    download: OnceLock<Option<PeerDownload>>,
+    /// The peers that have answered, the latest last.
+    used: Mutex<Vec<SocketAddr>>,
+}
+
+impl PeerSource {
+    pub fn new(peers: Arc<Peers>, tuning: &Tuning) -> Self {
+        // A peer passes bytes on in the order in which they reach it, so it gets one stream for a blob.
+        let host = Host { connections_per_blob: 1, ..Host::new("peers", tuning) };
+        Self { peers, host, download: OnceLock::new(), used: Mutex::default() }
+    }
+
+    fn download(&self) -> Option<&PeerDownload> {
+        self.download.get()?.as_ref()
+    }
+
+    async fn fetch(&self, wanted: &Wanted<'_>) -> Result<Opened, Miss> {
+        let (query, sending) = (wanted.query, wanted.sending);
+        let none = || Miss::Unavailable(Error::broken("no peer offers it"));
+        // No peer is asked for a caller who would be refused whatever it says.
+        let best_case = wanted.authorize(Basis::PeerLink(SeenBy::Anyone, sending)).await?;
+        if !self.peers.shares_private() && !wanted.access.was_public(&query.name).await {
+            return Err(none());
+        }
+        let download = self.download.get_or_init(|| self.peers.start_download(query.subject()));
+        let (peer, response) =
+            download.as_ref().ok_or_else(none)?.request(&wanted.request()).await.ok_or_else(none)?;
+        self.used.lock().push(peer);
+
+        let grant = match response.header(wire::LINKED) {
+            _ if best_case.description().is_some() => best_case,
+            Some(wire::LINKED_FOR_ANYONE) => best_case,
+            Some(_) => wanted.authorize(Basis::PeerLink(SeenBy::Credential, sending)).await?,
+            None => wanted.authorize(Basis::Records(&[], sending)).await?,
+        };
+        let extent = Extent::of(
+            &response,
+            response.content_range().map(|range| range.size).or(response.length()),
+            wanted.ranges,
+        )
+        .map_err(Miss::Unavailable)?;
+        let opened = Opened::new(grant, format!("peer:{peer}"), extent, response).if_covered();
+        let opened = opened.map_err(Miss::Unavailable)?;
+        // A peer is waited for only while it answers probes.
+        let body =
+            stream::try_unfold((self.peers.clone(), opened.body), move |(peers, mut body)| async move {
+                Ok(peers.watching(peer, body.try_next()).await?.map(|chunk| (chunk, (peers, body))))
+            });
+        Ok(Opened { body: body.boxed(), ..opened })
+    }
+}
+
+impl Source for PeerSource {
+    fn kind(&self) -> SourceKind {
+        SourceKind::Peer
+    }
+
+    fn host(&self) -> Host {
+        self.host.clone()
+    }
+
+    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+        let leave = |miss: &Miss| {
+            if let Miss::Unavailable(_) = miss {
+                self.download().iter().for_each(|download| download.go_outside());
+            }
+        };
+        self.fetch(wanted).map(move |opened| opened.inspect_err(leave)).boxed()
+    }
+
+    /// The coordinator may know another peer.
+    fn note_failure(&self, error: &Error) -> bool {
+        let latest = self.used.lock().last().copied();
+        self.download().zip(latest).map(|(download, peer)| download.leave(peer, error)).is_some()
+    }
+
+    fn note_mismatch(&self, error: &Error) {
+        self.note_failure(error);
+        for &peer in self.used.lock().iter() {
+            self.download().iter().for_each(|download| download.shun(peer));
+        }
+    }
+
+    fn note_complete(&self) {
+        self.download().iter().for_each(|download| download.finish());
+    }
+}

@@ -1,0 +1,83 @@
+//! The registry, which judges the caller as it answers.
+
+use std::sync::Arc;
+
+use futures_util::{FutureExt, future::BoxFuture};
+use nearpull_upstream::{Endpoint, Error, Request, Response, Url};
+use parking_lot::Mutex;
+
+use super::{Extent, Host, Miss, Opened, Source, Wanted};
+use crate::{
+    SourceKind,
+    access::{Answer, Authority, Basis},
+};
+
+pub struct RegistrySource {
+    server: Arc<Endpoint>,
+    redirect: LastRedirect,
+}
+
+/// Where a server last redirected to for this object. Later ranges go straight there, until that fails.
+#[derive(Default)]
+pub(super) struct LastRedirect(Mutex<Option<Url>>);
+
+impl LastRedirect {
+    /// Only for a transfer that is authorized already: a signed URL proves nothing about who asks.
+    pub fn request(&self, wanted: &Wanted<'_>) -> Request {
+        Request { shortcut: wanted.grant.and_then(|_| self.0.lock().clone()), ..wanted.request() }
+    }
+
+    pub fn note(&self, response: &Response) {
+        *self.0.lock() = response.was_redirected.then(|| response.url.clone());
+    }
+}
+
+/// Opens the object at a server whose answer is itself the evidence that the caller may read it.
+pub(super) async fn open_at(
+    authority: Authority<'_>,
+    redirect: &LastRedirect,
+    kind: SourceKind,
+    wanted: &Wanted<'_>,
+) -> Result<Opened, Error> {
+    let (query, request) = (wanted.query, redirect.request(wanted));
+    let Answer { response, witness } =
+        wanted.access.authorities().send(authority, &query.caller, &query.name, &request).await?;
+    redirect.note(&response);
+    let size = authority.server().blob_size(&request, witness.identity(), &response).await;
+    // A client that asks for a range checks no digest, so it must not be given a slice of a gateway's page.
+    if !wanted.ranges.is_empty() && wanted.grant.is_none() && response.looks_like_page() {
+        return Err(Error::wrong_content(&response.url));
+    }
+    let extent = Extent::of(&response, size, wanted.ranges)?;
+    let grant = wanted
+        .authorize(Basis::Evidence(witness.saw_headers(query, size).into()))
+        .await
+        .map_err(Miss::into_error)?;
+    Ok(Opened::new(grant, kind.as_str().into(), extent, response))
+}
+
+impl RegistrySource {
+    pub fn new(server: Arc<Endpoint>) -> Self {
+        Self { server, redirect: LastRedirect::default() }
+    }
+}
+
+impl Source for RegistrySource {
+    fn kind(&self) -> SourceKind {
+        SourceKind::Registry
+    }
+
+    fn host(&self) -> Host {
+        Host::new(self.server.origin(), self.server.tuning())
+    }
+
+    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+        let opened = open_at(Authority::Registry(&self.server), &self.redirect, self.kind(), wanted);
+        opened.map(|opened| opened.map_err(Miss::Final)).boxed()
+    }
+
+    fn note_failure(&self, _: &Error) -> bool {
+        *self.redirect.0.lock() = None;
+        true
+    }
+}

@@ -1,0 +1,187 @@
+//! One download's dealings with the cluster.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use http::StatusCode;
+use nearpull_upstream::{Error, Request, Response};
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::timeout};
+use tracing::{debug, warn};
+
+use crate::{
+    MemberState, Peers, placement,
+    wire::{self, Ask, Referral, Report, Standing, Subject, Time},
+};
+
+/// Peers and coordinators that one download gives up on before it goes to the registry.
+const MOST_SETBACKS: usize = 8;
+
+#[derive(Default)]
+struct Progress {
+    ticket: Option<Time>,
+    coordinator: Option<SocketAddr>,
+    /// Whom it is fetching from.
+    source: Option<SocketAddr>,
+    avoid: Vec<SocketAddr>,
+    failed: Option<SocketAddr>,
+    /// Coordinators that did not answer.
+    silent: Vec<SocketAddr>,
+}
+
+/// Dropping it tells the coordinator that the download has failed, unless it was [`Self::finish`]ed.
+pub struct PeerDownload {
+    peers: Arc<Peers>,
+    subject: Subject,
+    standing: watch::Sender<Option<Standing>>,
+    progress: Mutex<Progress>,
+}
+
+impl Peers {
+    /// `None` if this node is already fetching the object.
+    pub fn start_download(self: &Arc<Self>, subject: Subject) -> Option<PeerDownload> {
+        let mut downloads = self.downloads.lock();
+        if downloads.contains_key(&subject) {
+            return None;
+        }
+        let (standing, receiver) = watch::channel(None);
+        downloads.insert(subject.clone(), receiver);
+        Some(PeerDownload { peers: self.clone(), subject, standing, progress: Mutex::default() })
+    }
+
+    /// Whether the holder of `ticket` may wait for this node's download of `subject`.
+    pub async fn may_follow(&self, subject: &Subject, ticket: Time) -> bool {
+        let Some(mut standing) = self.downloads.lock().get(subject).cloned() else { return false };
+        let is_ahead =
+            standing.wait_for(|standing| standing.is_some_and(|standing| standing.is_ahead_of(ticket)));
+        // It may be asked a moment before it hears its own place in line.
+        timeout(self.settings.timeout, is_ahead).await.is_ok_and(|ahead| ahead.is_ok())
+    }
+
+    /// Waits for the end of this node's download of `subject`. Its own deadlines bound that.
+    pub async fn outcome(&self, subject: &Subject) {
+        let Some(mut standing) = self.downloads.lock().get(subject).cloned() else { return };
+        let _ = standing.wait_for(|standing| *standing == Some(Standing::Complete)).await;
+    }
+}
+
+impl PeerDownload {
+    /// Sends `request` to the peer that this download is to come from. `None` means that it is to come from
+    /// outside the cluster, for good.
+    pub async fn request(&self, request: &Request) -> Option<(SocketAddr, Response)> {
+        while let Some((peer, ticket)) = self.source().await {
+            let mut request = request.clone();
+            request.headers.insert(wire::TICKET, ticket.into());
+            let limit = self.peers.settings.tuning.stall_timeout;
+            let pull = async {
+                let response =
+                    timeout(limit, self.peers.link()?.pull(peer, &self.subject.registry, &request)).await;
+                response.unwrap_or_else(|_| Err(Error::timeout(peer, limit)))
+            };
+            match self.peers.watching(peer, pull).await {
+                Ok(response) => return Some((peer, response)),
+                Err(error) => self.leave(peer, &error),
+            }
+        }
+        self.go_outside();
+        None
+    }
+
+    /// This download is to come from outside the cluster, so any peer may follow it.
+    pub fn go_outside(&self) {
+        self.standing.send_replace(Some(Standing::Root));
+    }
+
+    /// Gives up on a peer, for this download.
+    pub fn leave(&self, peer: SocketAddr, error: &Error) {
+        debug!(%peer, digest = %self.subject.digest, %error, "leaving a peer");
+        if error.status().is_none() {
+            self.peers.doubt(peer);
+        }
+        let mut progress = self.progress.lock();
+        progress.source = None;
+        progress.avoid.push(peer);
+        progress.failed = Some(peer).filter(|_| error.status() != Some(StatusCode::SERVICE_UNAVAILABLE));
+    }
+
+    /// For a peer that had a part in bytes with the wrong digest.
+    pub fn shun(&self, peer: SocketAddr) {
+        warn!(%peer, digest = %self.subject.digest, "shunning a peer that sent wrong bytes");
+        self.peers.roster.send_modify(|roster| roster.shun(peer));
+    }
+
+    pub fn finish(&self) {
+        self.standing.send_replace(Some(Standing::Complete));
+        self.report(true);
+    }
+
+    async fn source(&self) -> Option<(SocketAddr, Time)> {
+        loop {
+            let (coordinator, ask) = {
+                let progress = self.progress.lock();
+                if let Some(current) = progress.source.zip(progress.ticket) {
+                    return Some(current);
+                } else if progress.avoid.len() + progress.silent.len() >= MOST_SETBACKS {
+                    return None;
+                }
+                let members = self
+                    .peers
+                    .usable()
+                    .into_iter()
+                    .map(|(member, _)| member)
+                    .filter(|it| !progress.silent.contains(it));
+                let (subject, from, zone) =
+                    (self.subject.clone(), self.peers.settings.address, self.peers.zone());
+                let ask = Ask {
+                    subject,
+                    from,
+                    zone,
+                    ticket: progress.ticket,
+                    avoid: progress.avoid.clone(),
+                    failed: progress.failed,
+                };
+                (placement::coordinator(&self.subject.digest, members)?, ask)
+            };
+            let referral =
+                self.peers.call::<Referral>(coordinator, wire::REFER, &ask, self.peers.settings.timeout * 3);
+            let referral = self.peers.watching(coordinator, referral).await;
+
+            let mut progress = self.progress.lock();
+            let Ok(Referral { source, ticket }) = referral else {
+                self.peers.doubt(coordinator);
+                progress.silent.push(coordinator);
+                continue;
+            };
+            let ticket = *progress.ticket.get_or_insert(ticket);
+            (progress.coordinator, progress.failed) = (Some(coordinator), None);
+            let source = source?;
+            self.standing.send_replace(Some(Standing::Queued(ticket)));
+            let state = self.peers.roster.borrow().state(source);
+            match state {
+                MemberState::Down | MemberState::Shunned => progress.avoid.push(source),
+                MemberState::Up | MemberState::Unprobed => progress.source = Some(source),
+            }
+        }
+    }
+
+    /// Frees this node's place at its parent, and has it offered to others or not.
+    fn report(&self, has_it: bool) {
+        let coordinator = self.progress.lock().coordinator.take();
+        let Some((coordinator, runtime)) = coordinator.zip(tokio::runtime::Handle::try_current().ok()) else {
+            return;
+        };
+        let (peers, report) = (
+            self.peers.clone(),
+            Report { subject: self.subject.clone(), from: self.peers.settings.address, has_it },
+        );
+        runtime.spawn(async move {
+            peers.call::<()>(coordinator, wire::REPORT, &report, peers.settings.timeout * 3).await
+        });
+    }
+}
+
+impl Drop for PeerDownload {
+    fn drop(&mut self) {
+        self.peers.downloads.lock().remove(&self.subject);
+        self.report(false);
+    }
+}

@@ -1,0 +1,88 @@
+//! Room for one staging file. It is admitted for its full size, and takes that room as its bytes arrive.
+
+use std::{io, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::Space;
+use crate::{Key, scan::on_disk};
+
+/// Taking room looks at the disk and the pins, which is too much for every write.
+const LARGEST_STEP: u64 = 8 << 20;
+
+/// Dropping it gives the room back.
+pub struct Reservation {
+    space: Arc<Space>,
+    size: u64,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    written: u64,
+    taken: u64,
+}
+
+impl Space {
+    /// Admits a file if eviction could make room for it, beside the pins and the other downloads. Evicts nothing.
+    pub fn admit(self: &Arc<Self>, length: u64) -> io::Result<Reservation> {
+        let (size, usage) = (on_disk(length), self.measure()?);
+        let mut ledger = self.ledger.lock();
+        let admitted = ledger.admitted.saturating_add(size);
+        let is_free = (ledger.usage.stored + ledger.foreign).saturating_add(admitted) <= usage.limit;
+        if !is_free && !usage.can_evict_for(admitted) {
+            return Err(no_room());
+        }
+        ledger.admitted = admitted;
+        Ok(Reservation { space: self.clone(), size, progress: Mutex::default() })
+    }
+
+    /// Makes room for a whole file at once.
+    pub fn reserve(self: &Arc<Self>, length: u64) -> io::Result<Reservation> {
+        let room = self.admit(length)?;
+        room.fill(length)?;
+        Ok(room)
+    }
+}
+
+pub(super) fn no_room() -> io::Error {
+    io::Error::new(io::ErrorKind::StorageFull, "the cache has no room for it")
+}
+
+impl Reservation {
+    /// Takes room for `length` more bytes, evicting what it must. It never takes more than twice what has arrived.
+    pub fn fill(&self, length: u64) -> io::Result<()> {
+        let mut progress = self.progress.lock();
+        let written = progress.written + length;
+        if on_disk(written).min(self.size) > progress.taken {
+            let taken = on_disk(written + written.min(LARGEST_STEP)).min(self.size);
+            self.space.make_room(taken - progress.taken)?;
+            progress.taken = taken;
+        }
+        progress.written = written;
+        Ok(())
+    }
+
+    /// Moves `staged` to its place, and its room with it.
+    pub fn place(&self, staged: tempfile::TempPath, key: &Key) -> io::Result<()> {
+        let replaced = self.space.stat(key).ok();
+        self.space.folder.place(staged, &key.path())?;
+        self.space.touch(key);
+        let taken = std::mem::take(&mut self.progress.lock().taken);
+        let mut ledger = self.space.ledger.lock();
+        ledger.added += self.size;
+        ledger.usage.staged -= taken;
+        ledger.usage.files += u64::from(replaced.is_none());
+        ledger.usage.stored =
+            (ledger.usage.stored + self.size).saturating_sub(replaced.map_or(0, |f| on_disk(f.len())));
+        Ok(())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let mut ledger = self.space.ledger.lock();
+        ledger.admitted -= self.size;
+        ledger.usage.staged -= self.progress.get_mut().taken;
+    }
+}
