@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a test fails")]
 
 mod artifacts;
+mod authorization_model;
 mod bad_bytes;
 mod cluster;
 mod commands;

@@ -1,0 +1,78 @@
+//! Who may receive what. It reads no clock and knows nothing of what is cached, so the steps alone fix its verdict.
+
+use std::collections::{HashMap, HashSet};
+
+use super::steps::*;
+
+pub struct Rule {
+    layout: Layout,
+    /// A repository with no entry is public.
+    readers: HashMap<Repository, &'static [&'static str]>,
+    is_registry_answering: bool,
+    has_been_public: HashSet<Repository>,
+    /// What has been permitted at some moment since the stated times last ran out.
+    permitted: HashSet<Wish>,
+}
+
+impl Rule {
+    pub fn new(layout: Layout) -> Self {
+        Self {
+            layout,
+            readers: [(Repository::First, FIRST_READERS), (Repository::Second, FIRST_READERS)].into(),
+            is_registry_answering: true,
+            has_been_public: HashSet::new(),
+            permitted: HashSet::new(),
+        }
+    }
+
+    pub fn is_registry_answering(&self) -> bool {
+        self.is_registry_answering
+    }
+
+    pub fn allows(&self, read: &Read) -> bool {
+        self.permitted.contains(&read.wish)
+    }
+
+    pub fn follow(&mut self, step: &Step) {
+        match *step {
+            Step::SetReaders(repository, Some(readers)) => drop(self.readers.insert(repository, readers)),
+            Step::SetReaders(repository, None) => {
+                self.readers.remove(&repository);
+                self.has_been_public.insert(repository);
+            }
+            Step::AtRegistry(trouble) => self.is_registry_answering = trouble.is_none(),
+            Step::OutlastTtls => self.permitted.clear(),
+            Step::Read(_) | Step::AtMirror(_) | Step::Warm { .. } | Step::Restart { .. } => {}
+        }
+        let permitted_now: Vec<Wish> = every_wish().filter(|wish| self.permits_now(wish)).collect();
+        self.permitted.extend(permitted_now);
+    }
+
+    fn permits_now(&self, &Wish { caller, is_pod, repository, content }: &Wish) -> bool {
+        let registry_gives_to = |caller: Caller| {
+            let is_reader =
+                |readers: &&[&'static str]| readers.iter().any(|user| caller == Caller::User(user));
+            content == Content::Of(repository) && self.readers.get(&repository).is_none_or(is_reader)
+        };
+        // `share_private` lends the node's identities to callers on loopback.
+        let acts_as_node = self.layout.share_private && !is_pod;
+        // A public repository stays readable for as long as the registry cannot say otherwise.
+        let outlasts_outage = !self.is_registry_answering && self.has_been_public.contains(&repository);
+
+        registry_gives_to(caller)
+            || (outlasts_outage && content == Content::Of(repository))
+            || (acts_as_node && self.layout.node_login && registry_gives_to(Caller::User(NODE_USER)))
+            || self
+                .layout
+                .mirror
+                .is_some_and(|mirror| mirror.resolves && (acts_as_node || !mirror.needs_login))
+    }
+}
+
+fn every_wish() -> impl Iterator<Item = Wish> {
+    let callers = CALLERS.into_iter().flat_map(|caller| [(caller, false), (caller, true)]);
+    callers.flat_map(|(caller, is_pod)| {
+        let under = move |repository| CONTENTS.map(|content| Wish { caller, is_pod, repository, content });
+        REPOSITORIES.into_iter().flat_map(under)
+    })
+}
