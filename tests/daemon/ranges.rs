@@ -109,11 +109,11 @@ fn the_range_from_zero_is_a_whole_blob_and_fills_the_cache() {
 }
 
 #[test]
-fn several_ranges_or_a_malformed_one_get_the_whole_blob() {
+fn a_malformed_range_gets_the_whole_blob() {
     let (registry, blob) = registry_with_blob(SIZE);
     let daemon = nearpull(&registry).start();
 
-    for header in ["bytes=0-9,20-29", "bytes=9-0", "bytes=a-b", "lines=1-2", "bytes=0-9, 20-29"] {
+    for header in ["bytes=9-0", "bytes=a-b", "lines=1-2", "bytes=0-9,x"] {
         app(&daemon).blob(&blob).header("range", header).get().assert_is(&blob);
     }
 }
