@@ -14,6 +14,7 @@ mod mirror;
 mod monitoring;
 mod private;
 mod pulls;
+mod quirks;
 mod slow_write;
 mod unpacking;
 mod watchdog;
