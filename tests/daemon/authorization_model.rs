@@ -20,6 +20,7 @@ use self::{
 };
 
 const STEPS: usize = 30;
+const SEEDS: usize = 12;
 const SEEDS_AT_ONCE: usize = 6;
 
 /// Returns how many reads were served.
@@ -49,7 +50,7 @@ fn run(seed: u64, hazards: Hazards) -> usize {
 }
 
 fn check(hazards: Hazards) {
-    let seeds = env::var("MODEL_SEEDS").map_or(SEEDS_AT_ONCE, |count| count.parse().unwrap());
+    let seeds = env::var("MODEL_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
     let served = in_parallel(SEEDS_AT_ONCE, |first| {
         (first..seeds).step_by(SEEDS_AT_ONCE).map(|seed| run(seed as u64, hazards)).sum::<usize>()
     });
