@@ -26,7 +26,7 @@ fn a_pull_that_fits_the_registrys_limit_succeeds_however_it_refuses_more() {
     in_parallel(ways.len(), |index| {
         let registry = limited(ways[index].0, ways[index].1);
         let image = push_image(&registry, &[6 * MIB; 6]);
-        let daemon = nearpull(&registry).start();
+        let daemon = with_ranges(&registry).start();
 
         app(&daemon).pull("v1", &image).unwrap_or_else(|error| panic!("{:?}: {error}", ways[index]));
 
@@ -45,7 +45,7 @@ fn a_limit_below_the_clients_own_three_connections_fails_no_pull() {
     in_parallel(2, |is_through| {
         let registry = limited(2, Excess::Status(429));
         let image = push_image(&registry, &[12 * MIB; 6]);
-        let daemon = nearpull(&registry).start();
+        let daemon = with_ranges(&registry).start();
         let client = if is_through == 1 { app(&daemon) } else { registry.client(APP) };
 
         client.pull_like(Runtime::Crio, &image).run("v1").unwrap();
@@ -59,7 +59,7 @@ fn the_next_pull_starts_within_the_limit_that_the_last_one_met() {
     let (registry, next) = (limited(4, Excess::Status(429)), Image::new(&[8 * MIB; 3]));
     let first = push_image(&registry, &[8 * MIB; 3]);
     registry.push("team/other", "v1", &next);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
     app(&daemon).pull_like(Runtime::Crio, &first).run("v1").unwrap();
     registry.forget();
 
@@ -72,7 +72,7 @@ fn the_next_pull_starts_within_the_limit_that_the_last_one_met() {
 fn connections_are_added_while_they_raise_the_rate() {
     let registry = Registry::with().connection_rate(2 * MIB).start();
     let blob = push_blob(&registry, 32 * MIB);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 
@@ -84,7 +84,7 @@ fn connections_are_added_while_they_raise_the_rate() {
 fn connections_are_given_back_where_the_link_is_the_limit() {
     let registry = Registry::with().total_rate(8 * MIB).start();
     let [first, next] = [(); 2].map(|()| push_blob(&registry, 20 * MIB));
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
     warm_blob(&daemon, &first);
     registry.forget();
 
@@ -97,7 +97,7 @@ fn connections_are_given_back_where_the_link_is_the_limit() {
 fn a_registry_that_is_slow_to_begin_is_not_asked_for_many_small_ranges() {
     let registry = Registry::with().first_byte(Duration::from_secs(2)).connection_rate(100 * MIB).start();
     let blob = push_blob(&registry, 64 * MIB);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 
@@ -113,7 +113,7 @@ fn a_throttled_manifest_holds_up_no_other_repositorys_layers() {
     // The cut makes sure that the download needs another request after the 429.
     registry.once(When::blob(&running), Fault::HoldAt(100 * KIB, gate.clone()));
     registry.once(When::blob(&running), Fault::CutAt(101 * KIB));
-    let daemon = nearpull(&registry).set("upstream.answer_timeout", "1m").start();
+    let daemon = with_ranges(&registry).set("upstream.answer_timeout", "1m").start();
     let response = app(&daemon).blob(&running).open();
 
     daemon.client(HOST, "team/other").manifest("v1").get().assert_status(429);
@@ -128,7 +128,7 @@ fn a_spent_quota_is_relayed_at_once() {
     let (registry, image) = registry_with_image(&[KIB]);
     let spent = Reply::error(429, "TOOMANYREQUESTS").header("ratelimit-remaining", "0;w=21600");
     registry.always(When::manifests().method("GET"), Fault::reply(spent));
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     let error = app(&daemon).pull_like(Runtime::Containerd, &image).run("v1").unwrap_err();
 

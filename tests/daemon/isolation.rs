@@ -61,7 +61,7 @@ fn two_thousand_cold_manifests_at_once_are_all_served() {
     let manifests: Vec<_> = (0..2000).map(|_| Image::new(&[8]).manifest).collect();
     manifests.iter().for_each(|manifest| registry.push_manifest(APP, None, manifest));
     registry.always(When::manifests(), Fault::Hold(gate.clone()));
-    let daemon = nearpull(&registry).set("limits.idle_timeout", NEVER).start();
+    let daemon = with_ranges(&registry).set("limits.idle_timeout", NEVER).start();
 
     let ask = |manifest: &Manifest| {
         let (connection, digest) = (Connection::open(daemon.address()).unwrap(), manifest.digest());

@@ -81,7 +81,7 @@ fn a_registry_may_refuse_every_range() {
     let image = push_image(&registry, &[12 * MIB, KIB]);
     registry.push("team/other", "v1", &image);
     registry.adopt(Quirk::RefusesRanges);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
     app(&daemon).pull("v1", &image).unwrap();
 
     // The blobs are cached by now, and the registry is asked only whether this repository has them too.

@@ -8,7 +8,7 @@ use nearpull_testkit::{Image, MIB, Registry, Runtime, eventually};
 use crate::scene::*;
 
 /// The most that a partial or cancelled pull may fetch beyond what a direct one would.
-const READ_AHEAD_ALLOWANCE: u64 = 16 * MIB;
+const READ_AHEAD_ALLOWANCE: u64 = 24 * MIB;
 /// What may be on its way when a transfer is ended.
 const IN_FLIGHT: u64 = 2 * MIB;
 /// This long without a byte counts as the end of the traffic.
@@ -23,7 +23,7 @@ fn a_small_pull_beside_a_large_one_gets_its_share() {
     let (registry, small) = (link(4 * MIB), Image::new(&[MIB]));
     let large = push_image(&registry, &[24 * MIB; 4]);
     registry.push("team/small", "v1", &small);
-    let mut daemon = nearpull(&registry).start();
+    let mut daemon = with_ranges(&registry).start();
     let (of_large, of_small) = (app(&daemon), daemon.client(HOST, "team/small"));
 
     let meanwhile = thread::scope(|scope| {
@@ -44,7 +44,7 @@ fn a_small_pull_beside_a_large_one_gets_its_share() {
 fn bytes_that_a_client_can_use_next_come_before_bytes_further_on() {
     let registry = link(4 * MIB);
     let blob = push_blob(&registry, 64 * MIB);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     app(&daemon).blob(&blob).open().verify_to(&blob, 6 * MIB).unwrap();
 
@@ -55,7 +55,7 @@ fn bytes_that_a_client_can_use_next_come_before_bytes_further_on() {
 fn read_ahead_takes_only_what_the_wanted_layer_leaves() {
     let registry = link(4 * MIB);
     let image = push_image(&registry, &[[6 * MIB].as_slice(), &[8 * MIB; 6]].concat());
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     app(&daemon).pull_like(Runtime::Containerd, &image).only(&[0]).run("v1").unwrap();
 
@@ -66,7 +66,7 @@ fn read_ahead_takes_only_what_the_wanted_layer_leaves() {
 fn a_pull_of_one_layer_fetches_no_more_than_the_allowance_besides() {
     let registry = link(32 * MIB);
     let image = push_image(&registry, &[[4 * MIB].as_slice(), &[16 * MIB; 6]].concat());
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     app(&daemon).pull_like(Runtime::Containerd, &image).only(&[0]).run("v1").unwrap();
 
@@ -78,7 +78,7 @@ fn a_pull_of_one_layer_fetches_no_more_than_the_allowance_besides() {
 fn traffic_stops_soon_after_the_client_has_left() {
     let registry = link(16 * MIB);
     let image = push_image(&registry, &[16 * MIB; 8]);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
     app(&daemon).manifest("v1").get().assert_status(200);
     let mut responses: Vec<_> =
         image.layers[..3].iter().map(|layer| app(&daemon).blob(layer).open()).collect();

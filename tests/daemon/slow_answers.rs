@@ -18,7 +18,7 @@ fn a_range_that_trickles_is_raced() {
     let an_extra_range =
         Fault::choose(|_, reply| (reply.range.start > 0).then(|| Fault::TrickleAt(reply.range.start + KIB)));
     registry.once(When::blobs(), an_extra_range);
-    let daemon = nearpull(&registry).start();
+    let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 }
@@ -53,7 +53,7 @@ fn layers_are_waited_for_once_the_registry_has_answered_and_only_then() {
 fn an_answer_timeout_that_the_operator_set_holds_for_layers_too() {
     let (registry, image) = registry_with_image(&[KIB]);
     registry.always(When::blob(&image.layers[0]), Fault::Hang);
-    let daemon = nearpull(&registry).set("upstream.answer_timeout", "3s").start();
+    let daemon = with_ranges(&registry).set("upstream.answer_timeout", "3s").start();
     app(&daemon).manifest("v1").get().assert_status(200);
 
     assert_eq!(app(&daemon).blob(&image.layers[0]).get().error().0, 504);
