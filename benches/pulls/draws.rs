@@ -54,9 +54,10 @@ struct Comparison {
 }
 
 impl Comparison {
-    /// The seconds, direct and through nearpull, of each pull that finished both ways.
+    /// The seconds, direct and through nearpull, of each pull that finished both ways. Where one fails direct, the
+    /// others have had the link to themselves, so there is nothing to compare.
     fn times(&self) -> impl Iterator<Item = (f64, f64)> {
-        let pairs = self.direct.pulls.iter().zip(&self.through.pulls);
+        let pairs = self.direct.pulls.iter().zip(&self.through.pulls).filter(|_| !self.fails_direct());
         pairs.filter_map(|(direct, through)| Some((*direct.as_ref().ok()?, *through.as_ref().ok()?)))
     }
 

@@ -15,7 +15,7 @@ const SHORTEST_RANGE: u64 = 1 << 20;
 const TRIAL_NEEDS_SECONDS: f64 = 0.75;
 const TRIAL_NEEDS_BYTES: u64 = 4 << 20;
 /// A connection lags if it has less than this share of the others' rate, or less than this rate in any case.
-const LAGGING_SHARE: f64 = 0.25;
+const LAGGING_SHARE: f64 = 0.4;
 const TRICKLE: f64 = 8192.0;
 
 /// The rate of one connection in bytes a second, and the time from a request to its answer.

@@ -18,6 +18,7 @@ const LEAST_GAIN: f64 = 1.25;
 /// What a connection has in flight when it is cancelled, and how much of the link's time a trial may lose so.
 const TRIAL_BYTES: f64 = 65_536.0;
 const TRIAL_SECONDS: f64 = 0.1;
+const BYTES_PER_TRIAL_CONNECTION: u64 = 6 << 20;
 /// After a trial that gained nothing, how much transfer time passes before the next.
 const TRIAL_PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_secs(8))
@@ -49,6 +50,8 @@ enum Phase {
 pub struct Limit {
     phase: Phase,
     connections: usize,
+    /// The most that have run without slowing each other down.
+    sustained: usize,
     previous: Option<Sample>,
     trial_pauses: ExponentialBackoff,
     ceiling: Option<(usize, Instant)>,
@@ -60,6 +63,7 @@ impl Limit {
         Self {
             phase: Phase::Measuring,
             connections: 1,
+            sustained: 1,
             previous: None,
             trial_pauses: TRIAL_PAUSES.build(),
             ceiling: None,
@@ -70,6 +74,13 @@ impl Limit {
     /// Extra connections are opened while fewer than this are open, clients' own included.
     pub fn connections(&self, now: Instant) -> usize {
         self.connections.min(self.ceiling(now).unwrap_or(usize::MAX))
+    }
+
+    /// The same for large transfers, with `bytes_left` to fetch in all. A connection that turns out to be one too many
+    /// wastes what it has in flight, so a small pull tries only a few more at a time.
+    pub fn affordable(&self, bytes_left: u64, now: Instant) -> usize {
+        let more = ((bytes_left / BYTES_PER_TRIAL_CONNECTION) as usize).max(self.sustained.div_ceil(3));
+        self.connections(now).min(self.sustained.saturating_add(more))
     }
 
     pub fn ceiling(&self, now: Instant) -> Option<usize> {
@@ -124,7 +135,7 @@ impl Limit {
 
     fn begin_trial(&mut self, baseline: Sample) {
         self.phase = Phase::Trial { baseline };
-        self.connections = trial_size(baseline);
+        (self.connections, self.sustained) = (trial_size(baseline), baseline.connections.round() as usize);
     }
 
     fn compare(&mut self, baseline: Sample, sample: Sample, previous: Sample) {
@@ -144,6 +155,7 @@ impl Limit {
         } else if sample.rate >= TOLERANCE * baseline.rate {
             let step = if has_filled { (sample.connections * 1.25) as usize + 1 } else { trial_size(sample) };
             self.connections = self.connections.max(step);
+            self.sustained = self.sustained.max(sample.connections.round() as usize);
             if is_gain || sample.connections >= 3.0 * baseline.connections {
                 self.phase = Phase::Gaining { baseline, has_filled };
             } else if !self.has_gained() && sample.connections < TOLERANCE * baseline.connections {
@@ -162,6 +174,7 @@ impl Limit {
         } else if is_gain {
             self.phase = Phase::Gaining { baseline, has_filled: true };
             self.connections = useful.max(previous.total() / baseline.rate).round() as usize;
+            self.sustained = self.connections;
         } else {
             self.phase = Phase::NoGain {
                 full_rate: sample.total(),

@@ -11,7 +11,9 @@ use super::{
 use crate::sources::Host;
 
 /// Small layers are bound by the round trip, and would be over before a measurement could justify fetching them
-/// side by side. So, like TCP, a host starts with a few connections on trust, for a moment.
+/// side by side. So, like TCP, a host starts with a few connections on trust, for a moment, if it has so many
+/// of them to send that the client's own connections would take several rounds.
+const INITIAL_LAYERS: usize = 8;
 const INITIAL_CONNECTIONS: usize = 10;
 const INITIAL_SIZE: u64 = 2 << 20;
 const INITIAL_TIME: Duration = Duration::from_millis(150);
@@ -32,6 +34,10 @@ struct Count {
 
 fn is_tiny(job: &Job) -> bool {
     job.size.is_some_and(|size| size < BULK)
+}
+
+fn is_small(job: &Job) -> bool {
+    job.size.is_some_and(|size| (BULK..=INITIAL_SIZE).contains(&size))
 }
 
 impl Count {
@@ -170,19 +176,25 @@ impl Scheduler {
     }
 
     fn add_extras(&mut self, host: &Host, now: Instant) {
-        let (mut count, is_initial) = (self.count(host), self.is_in_initial_window(host, now));
+        let unfinished = || self.jobs.values().filter(|job| job.host == *host && job.is_unfinished());
+        let bytes_left =
+            unfinished().filter(|job| job.size.is_some()).map(Job::left).fold(0, u64::saturating_add);
+        let is_initial = self.is_in_initial_window(host, now)
+            && unfinished().filter(|job| is_small(job)).count() >= INITIAL_LAYERS;
+        let mut count = self.count(host);
         let limit = &self.host(&host.name, now).limit;
-        let (allowed, has_gained) = (limit.connections(now), limit.has_gained());
+        let (allowed, affordable, has_gained) =
+            (limit.connections(now), limit.affordable(bytes_left, now), limit.has_gained());
         let is_trusted = limit.ceiling(now).is_none() && !limit.is_link_full();
         let has_room = |count: &Count, job: &Job| {
-            let on_trust = match is_tiny(job) {
-                true => count.tiny < TINY_CONNECTIONS,
-                false => {
-                    let is_small = job.size.is_some_and(|size| size <= INITIAL_SIZE);
-                    is_initial && is_small && count.extra - count.tiny < INITIAL_CONNECTIONS
-                }
+            let (is_earned, is_on_trust) = match is_tiny(job) {
+                true => (count.all < allowed, count.tiny < TINY_CONNECTIONS),
+                false => (
+                    count.all < allowed && count.all - count.tiny < affordable,
+                    is_initial && is_small(job) && count.extra - count.tiny < INITIAL_CONNECTIONS,
+                ),
             };
-            count.extra < host.extra_connections && (count.all < allowed || (is_trusted && on_trust))
+            count.extra < host.extra_connections && (is_earned || (is_trusted && is_on_trust))
         };
 
         let is_candidate = |job: &Job| job.host == *host && job.is_unfinished() && job.wait.is_none();
