@@ -15,14 +15,14 @@ use crate::{APP, Bench, HOST, nginx::Nginx};
 pub enum Kind {
     Direct,
     Nearpull,
+    /// An earlier build of nearpull.
+    Baseline,
     Nginx,
     Distribution,
 }
 
-pub const ALL: [Kind; 4] = [Kind::Direct, Kind::Nearpull, Kind::Nginx, Kind::Distribution];
-pub const CACHES: [Kind; 3] = [Kind::Nearpull, Kind::Nginx, Kind::Distribution];
-
 pub struct Cache {
+    kind: Kind,
     pub client: Client,
     pub running: Running,
 }
@@ -35,6 +35,25 @@ pub enum Running {
 }
 
 impl Bench {
+    pub fn caches(&self) -> Vec<Kind> {
+        match self.options.baseline {
+            Some(_) => vec![Kind::Nearpull, Kind::Baseline],
+            None => vec![Kind::Nearpull, Kind::Nginx, Kind::Distribution],
+        }
+    }
+
+    pub fn direct_and_caches(&self) -> Vec<Kind> {
+        [vec![Kind::Direct], self.caches()].concat()
+    }
+
+    /// This build or the baseline, with every default.
+    pub fn build(&self, kind: Kind, registry: &Registry) -> Setup {
+        match self.options.baseline.as_ref().filter(|_| kind == Kind::Baseline) {
+            Some(baseline) => Setup::new(baseline).registry(HOST, registry),
+            None => self.nearpull(registry),
+        }
+    }
+
     /// With every default, logging included.
     pub fn nearpull(&self, registry: &Registry) -> Setup {
         Setup::new(&self.options.nearpull).registry(HOST, registry)
@@ -44,7 +63,7 @@ impl Bench {
     pub fn start(&self, kind: Kind, registry: &Registry) -> Cache {
         let running = match kind {
             Kind::Direct => Running::Direct,
-            Kind::Nearpull => Running::Nearpull(self.nearpull(registry).start()),
+            Kind::Nearpull | Kind::Baseline => Running::Nearpull(self.build(kind, registry).start()),
             Kind::Nginx => Running::Nginx(Nginx::start(registry)),
             Kind::Distribution => {
                 Running::Distribution(Distribution::start_with(&self.sandbox, |config, _| {
@@ -61,7 +80,7 @@ impl Bench {
             Running::Distribution(distribution) => distribution.address(),
         };
         registry.forget();
-        Cache { client: Client::new(address, APP).ns(HOST), running }
+        Cache { kind, client: Client::new(address, APP).ns(HOST), running }
     }
 }
 
@@ -111,6 +130,7 @@ impl Display for Kind {
         f.write_str(match self {
             Self::Direct => "no cache",
             Self::Nearpull => "nearpull",
+            Self::Baseline => "baseline",
             Self::Nginx => "nginx",
             Self::Distribution => "docker-registry",
         })
@@ -119,12 +139,6 @@ impl Display for Kind {
 
 impl Display for Cache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.running {
-            Running::Direct => Kind::Direct,
-            Running::Nearpull(_) => Kind::Nearpull,
-            Running::Nginx(_) => Kind::Nginx,
-            Running::Distribution(_) => Kind::Distribution,
-        }
-        .fmt(f)
+        self.kind.fmt(f)
     }
 }

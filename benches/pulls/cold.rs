@@ -6,7 +6,7 @@ use nearpull_testkit::{Blob, GIB, Image, KIB, MIB, Registry, in_parallel};
 
 use crate::{
     APP, Bench,
-    cache::{ALL, CACHES, Kind},
+    cache::Kind,
     machine::{idle_seconds, mib, reclaim_memory},
     table::{Table, seconds},
 };
@@ -20,23 +20,43 @@ pub fn distant_registry() -> Registry {
 
 pub fn large(bench: &Bench) -> Vec<Table> {
     vec![
-        pulls(bench, "Cold, layers of 160, 24, 8 and 1 MiB", &ALL, &distant_registry(), &LARGE, 1)
-            .with_speed_up(),
+        pulls(
+            bench,
+            "Cold, layers of 160, 24, 8 and 1 MiB",
+            &bench.direct_and_caches(),
+            &distant_registry(),
+            &LARGE,
+            1,
+        )
+        .with_speed_up(),
     ]
 }
 
 pub fn small(bench: &Bench) -> Vec<Table> {
     let layers = [2 * MIB, 64 * KIB, 64 * KIB].repeat(10);
-    vec![pulls(bench, "Cold, thirty small layers", &ALL, &distant_registry(), &layers, 1).with_speed_up()]
+    vec![
+        pulls(
+            bench,
+            "Cold, thirty small layers",
+            &bench.direct_and_caches(),
+            &distant_registry(),
+            &layers,
+            1,
+        )
+        .with_speed_up(),
+    ]
 }
 
 pub fn crowd(bench: &Bench) -> Vec<Table> {
-    vec![pulls(bench, "Cold, 40 clients at once", &CACHES, &distant_registry(), &LARGE, 40)]
+    vec![pulls(bench, "Cold, 40 clients at once", &bench.caches(), &distant_registry(), &LARGE, 40)]
 }
 
 pub fn capped_link(bench: &Bench) -> Vec<Table> {
     let registry = Registry::with().latency(LATENCY).total_rate(50 * MIB).start();
-    vec![pulls(bench, "Cold, 50 MiB/s in total", &ALL, &registry, &LARGE, 1).with_speed_up()]
+    vec![
+        pulls(bench, "Cold, 50 MiB/s in total", &bench.direct_and_caches(), &registry, &LARGE, 1)
+            .with_speed_up(),
+    ]
 }
 
 fn pulls(
@@ -63,7 +83,7 @@ pub fn fast_registry(bench: &Bench) -> Vec<Table> {
         let blobs: Vec<_> = (0..count).map(|_| Blob::generate(GIB / count)).collect();
         blobs.iter().for_each(|blob| registry.push_blob(APP, blob));
         let columns = ["MiB/s", "% of one core's SHA-256 rate", "Cache's CPU seconds / GiB", "Idle cores"];
-        bench.measure(title, columns, &ALL, |&kind| {
+        bench.measure(title, columns, &bench.direct_and_caches(), |&kind| {
             // Generating a blob is hashing it, from the processor's cache.
             let hash_rate = mib(GIB / 4) / seconds(|| drop(Blob::generate(GIB / 4)));
             let cache = bench.start(kind, &registry);

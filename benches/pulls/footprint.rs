@@ -113,12 +113,16 @@ fn get_each(daemon: &Daemon, blobs: &[Blob]) -> f64 {
 
 /// So many clients, each on a cold blob of its own.
 struct Crowd {
+    kind: Kind,
     clients: usize,
     is_on_tls: bool,
 }
 
 impl Display for Crowd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.kind == Kind::Baseline {
+            write!(f, "{}, ", self.kind)?;
+        }
         match (self.clients, self.is_on_tls) {
             (0, _) => write!(f, "idle"),
             (clients, false) => write!(f, "{clients} clients, each on a cold 8 MiB blob"),
@@ -132,10 +136,13 @@ pub fn memory(bench: &Bench) -> Vec<Table> {
     let (plain, on_tls) = (Registry::start(), Registry::with().tls(&authority).start());
     let blobs: Vec<_> = (0..256).map(|_| push(&plain, 8 * MIB)).collect();
     blobs.iter().for_each(|blob| on_tls.push_blob(APP, blob));
-    let crowds = [(0, false), (26, false), (256, false), (256, true)]
-        .map(|(clients, is_on_tls)| Crowd { clients, is_on_tls });
+    let builds = || bench.caches().into_iter().filter(|kind| matches!(kind, Kind::Nearpull | Kind::Baseline));
+    let crowds: Vec<_> = [(0, false), (26, false), (256, false), (256, true)]
+        .into_iter()
+        .flat_map(|(clients, is_on_tls)| builds().map(move |kind| Crowd { kind, clients, is_on_tls }))
+        .collect();
     vec![bench.measure(&Kind::Nearpull.to_string(), ["Peak MiB", "Seconds"], &crowds, |crowd| {
-        let setup = bench.nearpull(if crowd.is_on_tls { &on_tls } else { &plain });
+        let setup = bench.build(crowd.kind, if crowd.is_on_tls { &on_tls } else { &plain });
         let daemon = setup.set("upstream.ca_files", [authority.file()]).start();
         settle(&daemon);
         let seconds = (crowd.clients > 0).then(|| {

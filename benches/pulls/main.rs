@@ -76,6 +76,9 @@ struct Options {
     /// Another build to measure.
     #[arg(long, env = "BENCH_BINARY", default_value = env!("CARGO_BIN_EXE_nearpull"))]
     nearpull: PathBuf,
+    /// An earlier build, to take the place of nginx and docker-registry in the cold, warm and memory cases.
+    #[arg(long)]
+    baseline: Option<PathBuf>,
     /// `cargo bench` passes it, and `cargo test --all-targets` does not.
     #[arg(long, hide = true)]
     bench: bool,

@@ -14,7 +14,7 @@ use rustix::fs::{Advice, fadvise};
 
 use crate::{
     APP, Bench,
-    cache::{CACHES, Cache},
+    cache::Cache,
     machine::reclaim_memory,
     table::{Table, seconds},
 };
@@ -27,12 +27,10 @@ pub fn push(registry: &Registry, size: u64) -> Blob {
     blob
 }
 
-fn warmed(bench: &Bench, registry: &Registry, blob: &Blob) -> [Cache; 3] {
-    CACHES.map(|kind| {
-        let cache = bench.start(kind, registry);
-        cache.warm(registry, blob);
-        cache
-    })
+fn warmed(bench: &Bench, registry: &Registry, blob: &Blob) -> Vec<Cache> {
+    let caches: Vec<_> = bench.caches().into_iter().map(|kind| bench.start(kind, registry)).collect();
+    caches.iter().for_each(|cache| cache.warm(registry, blob));
+    caches
 }
 
 pub fn large(bench: &Bench) -> Vec<Table> {
@@ -110,7 +108,7 @@ pub fn while_busy(bench: &Bench) -> Vec<Table> {
     let small = push(&registry, 64 * KIB);
     let [on_disk, arriving] = [128 * MIB, 512 * MIB].map(|size| [(); 2].map(|()| push(&registry, size)));
     let columns = ["99th percentile, ms", "Median, ms", "Seconds for the large blobs"];
-    vec![bench.measure("A 64 KiB hit on a busy node", columns, &CACHES, |&kind| {
+    vec![bench.measure("A 64 KiB hit on a busy node", columns, &bench.caches(), |&kind| {
         let cache = bench.start(kind, &registry);
         on_disk.iter().chain([&small]).for_each(|blob| cache.warm(&registry, blob));
         forget_pages(cache.dir().unwrap());
