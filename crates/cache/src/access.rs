@@ -261,7 +261,10 @@ impl Access {
     }
 }
 
-/// Whether `error` says that the object is gone or blocked, rather than that this caller must log in.
-pub fn withdraws_object(error: &Error) -> bool {
-    error.side() == Side::Caller && error.status() != Some(StatusCode::UNAUTHORIZED)
+/// Whether `error` says that the object is gone or blocked, rather than something about this caller's login.
+pub fn withdraws_object(error: &Error, caller: &Caller) -> bool {
+    match error {
+        Error::Refused(refusal) => refusal.status == StatusCode::FORBIDDEN && caller.credential.is_none(),
+        _ => error.side() == Side::Caller,
+    }
 }

@@ -40,7 +40,7 @@ impl Prober {
             self.ask(caller, name, &sending.of(request), Some(query)).await
         };
         // A stranger's 404 says nothing of what others may read.
-        if let Some(error) = result.as_ref().err().filter(|error| was_open && withdraws_object(error))
+        if let Some(error) = result.as_ref().err().filter(|error| was_open && withdraws_object(error, caller))
             && let Some(link) = self.records.link(query).await
         {
             self.records.withdraw_link(query);

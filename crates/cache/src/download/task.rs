@@ -60,7 +60,7 @@ struct Task<'a> {
     job: Job,
     tuning: Tuning,
     claimed_size: Option<u64>,
-    /// Progress clears it, and the next request or failure starts a new one.
+    /// Progress clears it, as does the last reader's leaving. The next request or failure starts a new one.
     budget: Mutex<Option<Budget>>,
 }
 
@@ -155,6 +155,7 @@ impl Task<'_> {
                 continue;
             }
             let Some(target) = self.download.target() else { return };
+            *self.budget.lock() = None;
             let is_worth_finishing =
                 had_client && target.file.size() - self.download.written() <= WORTH_FINISHING;
             self.job.set_demand(
@@ -264,19 +265,24 @@ impl Task<'_> {
         connection.answered(&part.host, incoming::span_of(part, size), size)
     }
 
-    fn budget(&self) -> Budget {
-        let new = || match self.download.target() {
+    fn new_budget(&self) -> Budget {
+        match self.download.target() {
             Some(_) => Budget::for_resume(&self.tuning),
             None => {
                 Budget::for_blob(&self.tuning, self.context.access.has_answered(&self.download.query.name))
             }
-        };
-        self.budget.lock().get_or_insert_with(new).clone()
+        }
+    }
+
+    fn budget(&self) -> Budget {
+        self.budget.lock().get_or_insert_with(|| self.new_budget()).clone()
     }
 
     /// Sends a connection's request. `None` if it came to nothing and the download goes on.
     async fn open(&self, connection: Connection) -> Result<Option<(Connection, Part)>, Stop> {
-        let (grant, budget) = (self.download.grants().pop(), self.budget());
+        // An extra connection may be refused and then wait long for room, which must not use up a client's time.
+        let budget = if connection.is_extra { self.new_budget() } else { self.budget() };
+        let grant = self.download.grants().pop();
         let query = grant.as_ref().map_or(&self.download.query, |grant| grant.query());
         let attempt = if connection.is_extra { Attempt::Optional } else { budget.first_attempt() };
         let range = [ByteRange::of(connection.span.clone())];
@@ -289,11 +295,7 @@ impl Task<'_> {
         let error = match connection.unless_closed(open).await {
             Some(Ok(part)) => return Ok(Some((connection, part))),
             Some(Err(error)) => error,
-            None => {
-                // The time until the scheduler next has room for it is not the source's.
-                *self.budget.lock() = None;
-                return Ok(None);
-            }
+            None => return Ok(None),
         };
         let was_extra = connection.is_extra;
         if connection.failed(&error) {

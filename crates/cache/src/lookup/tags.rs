@@ -134,7 +134,7 @@ impl Tags {
         let known = self.known(name, tag, form).await;
         let has_changed = |known: &Arc<Tagged>| match &evidence {
             Ok(evidence) => *evidence.query().digest() != known.digest,
-            Err(error) => was_open && withdraws_object(error),
+            Err(error) => was_open && withdraws_object(error, caller),
         };
         if let Some(known) = known.filter(has_changed) {
             self.store.withdraw_note(&known.key());
