@@ -122,7 +122,7 @@ fn compare(suite: &str, seed: u64) {
         File { disabled: Some(SHORT), ..File::default() },
         File { version: Some(2), tables: vec![(IMAGES, OURS)], ..File::default() },
     ];
-    let mut random = Random::new(seed);
+    let mut random = crate::seeded(seed);
     let generated =
         (0..GENERATED).map(|_| (0..=random.below(2)).map(|_| File::generate(&mut random)).collect());
     let (mut mistakes, mut working) = (Vec::new(), 0);

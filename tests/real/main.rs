@@ -15,12 +15,13 @@ mod monitoring;
 mod private;
 mod pulls;
 mod quirks;
+mod same_image;
 mod slow_write;
 mod unpacking;
 mod watchdog;
 
 use nearpull_testkit::{
-    Daemon, Setup,
+    Daemon, Random, Setup,
     real::{Containerd, Sandbox},
 };
 
@@ -29,6 +30,11 @@ const APP: &str = "team/app";
 const IMAGE: &str = "registry.test/team/app:v1";
 /// A closed port of the sandbox.
 const NOWHERE: &str = "http://127.0.0.1:1";
+
+/// Generates the same cases on every run, unless the variable `SEED` asks for others.
+fn seeded(seed: u64) -> Random {
+    Random::new(seed + 100 * std::env::var("SEED").map_or(0, |text| text.parse::<u64>().unwrap()))
+}
 
 fn nearpull(registry_url: &str) -> Setup {
     Setup::new(env!("CARGO_BIN_EXE_nearpull"))
