@@ -223,3 +223,20 @@ fn a_lazy_snapshotter_is_challenged_only_if_it_names_the_registry() {
     soci(named.blob(layer)).assert_status(401);
     unnamed.manifest("v1").get().assert_status(401);
 }
+
+#[test]
+fn a_listed_mirror_that_wants_a_login_is_not_gone_round() {
+    let ((registry, image), mirror) = (registry_with_image(&[KIB]), hub());
+    push_private_image(&mirror);
+    let hosts = format!("server = {:?}\n[host.{:?}]", registry.url(), mirror.url());
+    let daemon = started(&with_hosts_file(HOST, &hosts));
+
+    for call in
+        [app(&daemon).manifest("v1"), app(&daemon).manifest(image.digest()), app(&daemon).blob(&image.config)]
+    {
+        assert!(call.get().assert_status(404).text().contains("wants a login"));
+    }
+
+    assert_eq!(registry.count(When::any()), 0);
+    assert!(json(&daemon, "status")["registries"][0]["stepped_aside"].to_string().contains("wants a login"));
+}
