@@ -1,6 +1,7 @@
 //! The extractor alone, from layers in the page cache to a new ext4 file system, beside the least that it could cost.
 
 use std::{
+    collections::HashMap,
     fmt::{self, Display},
     fs::{self, File},
     io::Read,
@@ -90,18 +91,27 @@ fn job(layer: &StoredLayer, staging: &Path) -> Job {
 
 pub fn cost(bench: &Bench) -> Vec<Table> {
     let subjects = RealImage::ALL.map(|image| Subject { name: image.to_string(), layers: image.layers() });
-    let columns = ["Seconds", "Cores busy, %", "CPU seconds", "Inflating", "Hashing", "Creating files"];
-    let sizes = subjects.iter().zip(RealImage::ALL).map(|(subject, image)| {
-        let (image, [unpacked, files]) = (image.image(), Run::of(bench, subject).sizes());
-        (subject.name.as_str(), [image.layers.len() as f64, mib(image.size()).round(), unpacked, files])
-    });
-    let sizes: Vec<_> = sizes.collect();
-    let images = Table::of("Image", ["Layers", "MiB compressed", "MiB unpacked", "Files"], &sizes);
-    let extraction = bench.measure("Extracting alone", columns, &subjects[..4], |subject| {
+    let columns = [
+        "Seconds",
+        "Cores busy, %",
+        "CPU seconds",
+        "Inflating",
+        "Hashing",
+        "Creating files",
+        "Peak MiB of a process",
+    ];
+    let mut unpacked = HashMap::new();
+    let extraction = bench.measure("Extracting alone", columns, &subjects, |subject| {
         let run = Run::of(bench, subject);
         let [inflate, hash, create] = run.cpu();
-        [run.seconds, run.busy_percent, inflate + hash + create, inflate, hash, create]
+        unpacked.insert(subject.name.clone(), run.sizes());
+        [run.seconds, run.busy_percent, inflate + hash + create, inflate, hash, create, run.largest_process()]
     });
+    let sizes = subjects.each_ref().map(|Subject { name, layers }| {
+        let compressed = mib(layers.iter().map(|layer| layer.path.metadata().unwrap().len()).sum());
+        (name.as_str(), [layers.len() as f64, compressed, unpacked[name][0], unpacked[name][1]])
+    });
+    let images = Table::of("Image", ["Layers", "MiB compressed", "MiB unpacked", "Files"], &sizes);
     vec![images, extraction, floor(bench, &subjects[1].layers[1].path)]
 }
 
@@ -145,18 +155,21 @@ fn floor(bench: &Bench, layer: &Path) -> Table {
         seconds(|| assert!(command.stdout(Stdio::null()).status().unwrap().success()))
     };
     bench.measure("The huge layer, one step at a time", ["CPU seconds"], &STEPS, |step| {
-        machine::reclaim_memory(2 * GIB);
         [match STEPS.iter().position(|other| other == step).unwrap() {
             0 => seconds(|| {
                 let (mut inflater, mut buffer) = (inflater(), vec![0; MIB as usize / 4]);
                 while inflater.read(&mut buffer).unwrap() > 0 {}
             }),
             1 => test_with("igzip"),
-            2 => test_with("libdeflate-gzip"),
+            2 => {
+                machine::reclaim_memory(2 * GIB);
+                test_with("libdeflate-gzip")
+            }
             3 => hash(&compressed),
             4 => hash(&archive),
             _ => {
                 let disk = bench.sandbox.disk(8 * GIB);
+                machine::reclaim_memory(2 * GIB);
                 let mut tar = Command::new("tar");
                 tar.arg("-xf").arg(archive_file.path()).arg("-C").arg(disk.path());
                 seconds(|| assert!(tar.status().unwrap().success()))
