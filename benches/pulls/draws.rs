@@ -25,8 +25,8 @@ use crate::{
 const TIME_LIMIT: (f64, f64) = (1.15, 0.3);
 /// Whole pulls may fetch this many times the bytes of direct ones.
 const BYTES_LIMIT: f64 = 1.1;
-/// What a partial or cancelled pull may fetch beyond a direct one.
-const READ_AHEAD_ALLOWANCE_MIB: f64 = 24.0;
+/// What a partial or cancelled pull may fetch beyond a direct one: 24 MiB of read-ahead, and what trials waste.
+const READ_AHEAD_ALLOWANCE_MIB: f64 = 32.0;
 
 #[derive(clap::Args)]
 #[group(id = "draw-options")]

@@ -5,7 +5,7 @@ use nearpull_testkit::{Authority, Fault, Image, KIB, MIB, Port, Registry, When};
 use crate::scene::*;
 
 const FROM_MIRROR: &str = "nearpull; fwd=miss; stored; detail=mirror";
-const IMPATIENT: &str = "timeout = '1s'";
+const SHORT_TIMEOUT: &str = "timeout = '1s'";
 
 fn mirror_of(image: &Image) -> Registry {
     let mirror = Registry::start();
@@ -114,7 +114,7 @@ fn a_mirror_that_fails_or_hangs_is_skipped_for_a_while() {
     for fault in [Fault::status(500), Fault::Close, Fault::Hang] {
         let ((registry, image), mirror) = (registry_with_image(&[KIB; 20]), Registry::start());
         mirror.always(When::any(), fault);
-        let daemon = with_mirror(nearpull(&registry), &mirror.url(), IMPATIENT).start();
+        let daemon = with_mirror(nearpull(&registry), &mirror.url(), SHORT_TIMEOUT).start();
 
         app(&daemon).pull("v1", &image).unwrap();
 
@@ -127,7 +127,7 @@ fn mirrors_that_cannot_be_reached_give_way_to_the_next() {
     let (registry, image) = registry_with_image(&[KIB]);
     let (closed, mut firewalled, mirror) = (Port::reserve(), Port::reserve(), mirror_of(&image));
     firewalled.black_hole();
-    let entries = [(closed.url(), ""), (firewalled.url(), IMPATIENT), (mirror.url(), "")];
+    let entries = [(closed.url(), ""), (firewalled.url(), SHORT_TIMEOUT), (mirror.url(), "")];
     let daemon =
         entries.iter().fold(nearpull(&registry), |setup, (url, more)| with_mirror(setup, url, more)).start();
 

@@ -30,6 +30,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
+use tracing::trace;
 
 use crate::{
     Stats,
@@ -75,6 +76,7 @@ struct Opening {
 impl Dispatch {
     fn plan(&mut self) {
         for order in self.scheduler.plan(Instant::now()) {
+            trace!(?order, "scheduled");
             match order {
                 Order::Close(id) => self.closers.remove(&id).iter().for_each(CancellationToken::cancel),
                 Order::Open { id, span, is_extra } => {

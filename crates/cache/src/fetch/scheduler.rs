@@ -228,6 +228,7 @@ impl Scheduler {
                 if !std::mem::take(&mut state.is_on_trust) {
                     state.limit.note_sample(sample);
                 }
+                tracing::trace!(host = %job.host.name, ?sample, limit = state.limit.connections(now), "measured");
                 (state.rate, needs_plan) = (Some(sample.rate), true);
             }
         }
