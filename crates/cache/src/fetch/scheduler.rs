@@ -22,6 +22,7 @@ use job::{BULK, Connection, Job, Pace, Progress, Wait};
 use limit::Limit;
 use meter::Meter;
 use tokio::time::Instant;
+use tracing::trace;
 
 use super::RangeSet;
 use crate::sources::Host;
@@ -228,7 +229,7 @@ impl Scheduler {
                 if !std::mem::take(&mut state.is_on_trust) {
                     state.limit.note_sample(sample);
                 }
-                tracing::trace!(host = %job.host.name, ?sample, limit = state.limit.connections(now), "measured");
+                trace!(host = %job.host.name, ?sample, limit = state.limit.connections(now), "measured");
                 (state.rate, needs_plan) = (Some(sample.rate), true);
             }
         }

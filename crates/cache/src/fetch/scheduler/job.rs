@@ -10,8 +10,8 @@ use crate::{fetch::RangeSet, sources::Host};
 /// An answer shorter than this says more about the round trip than about the link, and is not measured.
 pub const BULK: u64 = 256 << 10;
 const SHORTEST_RANGE: u64 = 1 << 20;
-/// Until extra connections have shown a gain, a blob is split only if it has this long to go, and only into so many
-/// parts that each could have this many bytes. What a failed trial fetches twice is then a few percent of it.
+/// Until extra connections have shown a gain, a blob is split only if it has this much time and this many bytes to go,
+/// and a large one into no more parts than could each have that many bytes. What a failed trial fetches twice is then a few percent of it.
 const TRIAL_NEEDS_SECONDS: f64 = 0.75;
 const TRIAL_NEEDS_BYTES: u64 = 4 << 20;
 /// A connection lags if it has less than this share of the others' rate, or less than this rate in any case.
@@ -218,12 +218,12 @@ impl Job {
         }
     }
 
-    /// The range for one more connection: the lowest that no other will bring soon.
-    pub fn next_range(&self, pace: Pace, has_gained: bool) -> Option<Range<u64>> {
+    /// The range for one more connection: the lowest that no other will bring soon. The host has `allowed` in all.
+    pub fn next_range(&self, pace: Pace, has_gained: bool, allowed: usize) -> Option<Range<u64>> {
         let left = self.left();
         let most = match has_gained {
             true => self.host.connections_per_blob,
-            false if (left as f64) < pace.rate * TRIAL_NEEDS_SECONDS => 1,
+            false if left < TRIAL_NEEDS_BYTES || (left as f64) < pace.rate * TRIAL_NEEDS_SECONDS => 1,
             false => self.host.connections_per_blob.min((left / TRIAL_NEEDS_BYTES).max(3) as usize),
         };
         if !self.is_answered || !self.takes_ranges || self.connections.len() >= most {
@@ -233,7 +233,7 @@ impl Job {
         let shortest = pace.bytes_in(pace.delay.max(Duration::from_millis(50))).max(SHORTEST_RANGE);
         let longest = pace.bytes_in((pace.delay * 8).max(Duration::from_millis(250))).max(shortest);
         let missing: u64 = self.arrived.missing(0..self.end()).map(|gap| gap.end - gap.start).sum();
-        let length = (missing / most as u64).clamp(shortest, longest);
+        let length = (missing / most.min(allowed) as u64).clamp(shortest, longest);
 
         let claim = |it: &Connection| match it.is_open_ended {
             true => {

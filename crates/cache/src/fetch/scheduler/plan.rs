@@ -212,7 +212,7 @@ impl Scheduler {
                 false if job.connections.iter().all(|it| it.is_open_ended) && self.has_backlog(host, now) => {
                     None
                 }
-                false if allowed > 1 => pace.and_then(|pace| job.next_range(pace, has_gained)),
+                false if allowed > 1 => pace.and_then(|pace| job.next_range(pace, has_gained, allowed)),
                 false => None,
             };
             match span {
