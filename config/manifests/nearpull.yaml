@@ -23,7 +23,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   hard: {pods: 1M}
   scopeSelector:
@@ -41,7 +41,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: nearpull/templates/guard.yaml
 apiVersion: v1
@@ -53,7 +53,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: guard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: nearpull/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -63,7 +63,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
@@ -77,7 +77,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull-guard
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
@@ -91,7 +91,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nearpull}
 subjects:
@@ -105,7 +105,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull-guard
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nearpull-guard}
 subjects:
@@ -119,7 +119,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull
   namespace: default
 rules:
@@ -133,7 +133,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull
   namespace: nearpull
 rules:
@@ -148,7 +148,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull-guard
   namespace: default
 rules:
@@ -162,7 +162,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull-guard
   namespace: nearpull
 rules:
@@ -179,7 +179,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull
   namespace: default
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull}
@@ -194,7 +194,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull
   namespace: nearpull
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull}
@@ -209,7 +209,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull-guard
   namespace: default
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull-guard}
@@ -224,7 +224,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: nearpull-guard
   namespace: nearpull
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull-guard}
@@ -243,7 +243,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   clusterIP: None
   selector:
@@ -262,7 +262,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -281,7 +281,7 @@ spec:
         app.kubernetes.io/name: nearpull
         app.kubernetes.io/instance: "nearpull"
         app.kubernetes.io/component: node
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
         kubectl.kubernetes.io/default-container: serve
         nearpull/config: |
@@ -322,7 +322,7 @@ spec:
       automountServiceAccountToken: false
       initContainers:
         - name: prepare
-          image: "registry.example/nearpull:0.1.0"
+          image: "registry.example/nearpull:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:
@@ -346,7 +346,7 @@ spec:
             - {name: hosts, mountPath: /run/nearpull/hosts}
       containers:
         - name: serve
-          image: "registry.example/nearpull:0.1.0"
+          image: "registry.example/nearpull:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args: [serve, --config=/etc/nearpull/config/nearpull.toml]
@@ -383,7 +383,7 @@ spec:
             - {name: hosts, mountPath: /run/nearpull/hosts, readOnly: true}
             - {name: serve-0, mountPath: "/etc/nearpull/peer", readOnly: true}
         - name: agent
-          image: "registry.example/nearpull:0.1.0"
+          image: "registry.example/nearpull:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args: [agent, --config=/etc/nearpull/config/nearpull.toml, --heartbeat=/run/agent/heartbeat]
@@ -451,7 +451,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: guard
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -467,7 +467,7 @@ spec:
         app.kubernetes.io/name: nearpull
         app.kubernetes.io/instance: "nearpull"
         app.kubernetes.io/component: guard
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
     spec:
@@ -485,7 +485,7 @@ spec:
         - {"key":"node-role.kubernetes.io/control-plane","operator":"Exists"}
       containers:
         - name: guard
-          image: "registry.example/nearpull:0.1.0"
+          image: "registry.example/nearpull:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:
@@ -517,7 +517,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -571,7 +571,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: nearpull
   validationActions: [Deny]

@@ -32,7 +32,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: prepare
-      image: &image registry.example/nearpull:0.1.0
+      image: &image registry.example/nearpull:0.2.0
       args: [pod, prepare, --user=65532]
       terminationMessagePolicy: FallbackToLogsOnError
       env: &env
