@@ -184,3 +184,14 @@ fn the_agent_writes_the_mirror_config_once_the_daemon_answers() {
     eventually("the mirror config is written", || hosts.exists());
     assert!(agent.stop().success());
 }
+
+#[test]
+fn a_warm_whose_layer_is_always_cut_at_the_same_byte_gives_up() {
+    let (registry, image) = registry_with_image(&[MIB]);
+    registry.always(When::blob(&image.layers[0]), Fault::CutAt(KIB));
+    let daemon = nearpull(&registry).start();
+
+    assert!(!ask(&daemon, &["warm", V1]).status.success());
+
+    assert!(registry.count(When::blob(&image.layers[0])) <= 10, "{}", registry.count(When::blobs()));
+}

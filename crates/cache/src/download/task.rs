@@ -249,11 +249,13 @@ impl Task<'_> {
         let is_another_next = self.sources.note_failure(&part, &error);
         drop(part);
         if connection.failed(&error) {
+            // The failure that ends some progress is not itself a retry, but it starts the next budget.
             let is_after_progress = self.budget.lock().is_none();
+            let budget = self.budget();
             let pause = if is_another_next || is_after_progress {
                 Some(Duration::ZERO)
             } else {
-                self.budget().retry(&error)
+                budget.retry(&error)
             };
             self.job.retry_after(pause.ok_or(Stop::Source(error))?);
         }
