@@ -111,8 +111,9 @@ impl Containerd {
         self.call("/containerd.services.leases.v1.Leases/Create", None, Lease { id: id.into(), labels }).await
     }
 
+    /// Also has containerd collect garbage. By itself it overlooks a deletion that comes while it is collecting.
     pub async fn delete_lease(&self, id: &str) -> Result<(), Error> {
-        let request = Lease { id: id.into(), labels: Labels::new() };
+        let request = DeleteLeaseRequest { id: id.into(), sync: true };
         found::<()>(self.call("/containerd.services.leases.v1.Leases/Delete", None, request).await).map(drop)
     }
 
@@ -146,6 +147,14 @@ impl Containerd {
         let age =
             |ingest: Ingest| now.abs_diff(Duration::from_secs(ingest.started_at.unwrap_or_default().seconds));
         Ok(list.statuses.into_iter().find(|ingest| ingest.reference == reference).map(age))
+    }
+
+    /// Whether containerd lists a download of any of these layers.
+    pub async fn lists_download_of(&self, mut layers: impl Iterator<Item = &Digest>) -> Result<bool, Error> {
+        let list: Ingests = self
+            .call("/containerd.services.content.v1.Content/ListStatuses", None, Filters::default())
+            .await?;
+        Ok(layers.any(|layer| list.statuses.iter().any(|it| it.reference == format!("layer-{layer}"))))
     }
 
     /// Whether containerd is downloading this config at this moment.

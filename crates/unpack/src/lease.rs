@@ -16,6 +16,9 @@ use crate::containerd::{Containerd, Error};
 
 /// After this, containerd removes a lease that no agent has removed.
 pub const LIFETIME: Duration = Duration::from_secs(3 * 60 * 60);
+/// The least time between the release of a pull and the deletion of its lease, unless containerd is seen to be done
+/// with it. containerd 1.6 does not lease the snapshots that it finds, and fails if one goes while it looks for the next.
+pub const TAKEOVER_GRACE: Duration = Duration::from_secs(3);
 const OUR_LABEL: &str = "nearpull/unpack";
 
 /// The leases that this process is using.
@@ -39,11 +42,15 @@ impl Leases {
 
     /// Deletes what an earlier agent left, and what this one could not delete at the time.
     pub async fn sweep(&self, containerd: &Containerd) -> Result<(), Error> {
-        for id in containerd.leases_labelled(OUR_LABEL).await? {
-            if !self.0.lock().contains(&id) {
-                containerd.delete_lease(&id).await?;
-                info!(lease = id, "removed what an interrupted unpacking left behind");
-            }
+        let in_use = self.0.lock().clone();
+        let mut left = containerd.leases_labelled(OUR_LABEL).await?;
+        left.retain(|id| !in_use.contains(id) && !self.0.lock().contains(id));
+        if !left.is_empty() {
+            tokio::time::sleep(TAKEOVER_GRACE).await;
+        }
+        for id in left {
+            containerd.delete_lease(&id).await?;
+            info!(lease = id, "removed what an interrupted unpacking left behind");
         }
         Ok(())
     }

@@ -16,6 +16,7 @@ mod lease;
 mod pull;
 mod setup;
 mod slots;
+mod tally;
 mod unpacker;
 mod watch;
 

@@ -9,10 +9,11 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use crate::{
-    containerd::{Containerd, SNAPSHOTTER},
+    containerd::{self, Containerd, SNAPSHOTTER},
     image::Image,
-    lease::{self, Lease},
-    unpacker::{Tally, Unpacker},
+    lease::{self, Lease, TAKEOVER_GRACE},
+    tally::Tally,
+    unpacker::Unpacker,
 };
 
 const CONFIRMATION_DEADLINE: Duration = FIRST_RENEWAL.saturating_sub(Duration::from_secs(1));
@@ -21,9 +22,8 @@ const RENEW_EVERY: Duration = Duration::from_secs(1);
 const LONGEST_HOLD: Duration = lease::LIFETIME.saturating_sub(Duration::from_secs(60 * 60));
 /// The daemon gives up on a registry sooner.
 const OPEN_DEADLINE: Duration = Duration::from_secs(120);
-/// How long a lease waits for containerd to take the snapshots over, usually and once the session has ended.
+/// How long a lease waits for containerd to take the snapshots over.
 const TAKEOVER: Duration = Duration::from_secs(30);
-const LAST_TAKEOVER: Duration = Duration::from_secs(1);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Pull<'a> {
@@ -41,7 +41,10 @@ impl Pull<'_> {
         let (containerd, image) =
             match timeout(CONFIRMATION_DEADLINE, self.confirm()).await.unwrap_or_else(late) {
                 Ok(confirmed) => confirmed,
-                Err(declined) => return self.release(start, tally, Some(declined)).await,
+                Err(declined) => {
+                    self.release(start, tally, Some(declined)).await;
+                    return;
+                }
             };
         let lease = self.unpacker.leases.reserve(&containerd);
         let open = async |digest: &Digest| self.open(digest).await;
@@ -51,8 +54,7 @@ impl Pull<'_> {
             declined = self.keep_holding(&containerd, &image) => Some(declined),
             result = self.unpacker.unpack(&containerd, &lease, &image, open, &tally) => result.err(),
         };
-        let reason = declined.as_ref().map(|declined| declined.reason);
-        self.release(start, tally, declined).await;
+        let reason = self.release(start, tally, declined).await;
         self.clean_up(&containerd, &image, lease, reason).await;
     }
 
@@ -121,7 +123,19 @@ impl Pull<'_> {
         }
     }
 
-    async fn release(&self, start: Instant, tally: Tally, declined: Option<Declined>) {
+    /// Lets the pull go on, and returns why it was declined if it was.
+    async fn release(
+        &self,
+        start: Instant,
+        tally: Tally,
+        mut declined: Option<Declined>,
+    ) -> Option<DeclineReason> {
+        // When the session ends, the daemon releases and records its pulls by itself.
+        if !self.session.is_cancelled()
+            && let Err(error) = self.daemon.release_hold(&self.held.id).await
+        {
+            declined.get_or_insert(self.of_daemon(error, DeclineReason::Agent));
+        }
         let record = UnpackRecord {
             image: self.held.name.clone(),
             manifest: self.held.manifest_digest.clone(),
@@ -129,16 +143,13 @@ impl Pull<'_> {
             work: tally.into_work(),
             declined,
         };
-        // When the session ends, the daemon releases and records its pulls by itself.
-        if !self.session.is_cancelled() {
-            if let Err(error) = self.daemon.release_hold(&self.held.id).await {
-                debug!(cause = %self.of_daemon(error, DeclineReason::Agent), "the hold had ended already");
-            }
-            if let Err(error) = self.daemon.report_unpacked(&record).await {
-                debug!(%error, "cannot report to the daemon");
-            }
+        if !self.session.is_cancelled()
+            && let Err(error) = self.daemon.report_unpacked(&record).await
+        {
+            debug!(%error, "cannot report to the daemon");
         }
         log(&record);
+        record.declined.map(|declined| declined.reason)
     }
 
     /// Deletes the lease once containerd no longer needs it, and with it whatever was staged and not committed.
@@ -149,23 +160,17 @@ impl Pull<'_> {
         lease: Lease,
         reason: Option<DeclineReason>,
     ) {
-        let reference = format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}");
         let taken_over = async {
-            loop {
+            let released = Instant::now();
+            while let Ok(false) = has_taken_over(containerd, image, released).await {
                 sleep(LOOK_EVERY).await;
-                match containerd.content_labels(&image.config).await {
-                    Ok(Some(labels)) if labels.contains_key(&reference) => return,
-                    Ok(_) => {}
-                    Err(_) => return,
-                }
             }
         };
-        // Layers of a pull that was given up must not stay within reach of other images. In any other pull
-        // containerd soon has its own hold on them, as the parents of the first layer that it unpacks.
-        let patience = if reason == Some(DeclineReason::Cancelled) { LAST_TAKEOVER } else { TAKEOVER };
+        // The layers of a pull that was given up must not stay within reach of other images.
+        let patience = if reason == Some(DeclineReason::Cancelled) { TAKEOVER_GRACE } else { TAKEOVER };
         let stopping = async {
             self.session.cancelled().await;
-            sleep(LAST_TAKEOVER).await;
+            sleep(TAKEOVER_GRACE).await;
         };
         tokio::select! {
             _ = timeout(patience, taken_over) => {}
@@ -173,6 +178,21 @@ impl Pull<'_> {
         }
         lease.delete().await;
     }
+}
+
+/// containerd keeps the snapshots itself once the config refers to them, or once it has begun on a layer above them.
+async fn has_taken_over(
+    containerd: &Containerd,
+    image: &Image,
+    released: Instant,
+) -> Result<bool, containerd::Error> {
+    let labels = containerd.content_labels(&image.config).await?.unwrap_or_default();
+    if labels.contains_key(&format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}")) {
+        return Ok(true);
+    }
+    // A listed download may be left over from an earlier pull, so it counts only after the grace.
+    let layers = image.layers.iter().map(|layer| &layer.digest);
+    Ok(released.elapsed() >= TAKEOVER_GRACE && containerd.lists_download_of(layers).await?)
 }
 
 fn log(UnpackRecord { image, manifest, seconds, work, declined }: &UnpackRecord) {

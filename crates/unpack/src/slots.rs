@@ -6,6 +6,8 @@ use nearpull_admin::{DeclineReason, Declined};
 use nearpull_layer::{Extractor, Slot};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
+use crate::tally::Tally;
+
 /// Fewer than the extractor has by default, so that another image can start at once.
 const SLOTS_PER_IMAGE: u32 = 3;
 /// An image waits for other images this long, and a second more for each [`BYTES_PER_SECOND_OF_WAIT`] of its layers.
@@ -33,7 +35,11 @@ impl<'a> Slots<'a> {
     }
 
     /// Waits without limit while the image's own layers are running. The caller keeps the permit as long as the slot.
-    pub async fn take(&self, layer_size: u64) -> Result<(Slot, SemaphorePermit<'_>), Declined> {
+    pub async fn take(
+        &self,
+        layer_size: u64,
+        tally: &Tally,
+    ) -> Result<(Slot, SemaphorePermit<'_>), Declined> {
         let _turn = self.turn.lock().await;
         let permit = self.running.acquire().await.map_err(|error| DeclineReason::Agent.because(error))?;
         let kept_waiting = async {
@@ -42,7 +48,7 @@ impl<'a> Slots<'a> {
         };
         tokio::select! {
             biased;
-            slot = self.extractor.slot(layer_size) => Ok((slot, permit)),
+            slot = tally.timed("queue", self.extractor.slot(layer_size)) => Ok((slot, permit)),
             () = kept_waiting => Err(DeclineReason::Busy.because("other images are using every extractor")),
         }
     }

@@ -10,6 +10,7 @@ use tracing::{debug, info, warn};
 
 use crate::{
     Settings,
+    lease::TAKEOVER_GRACE,
     pull::Pull,
     setup::{Unable, unable},
     unpacker::Unpacker,
@@ -23,7 +24,7 @@ const SELF_TEST_RETRY: Duration = Duration::from_secs(30);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 const INSPECTION_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a session's pulls may take to delete their leases. A later sweep deletes the rest.
-const WIND_DOWN: Duration = Duration::from_secs(3);
+const WIND_DOWN: Duration = TAKEOVER_GRACE.saturating_mul(2);
 
 /// Unpacks the runtime's pulls until `stopping` is cancelled.
 pub async fn run(

@@ -45,7 +45,15 @@ pub struct CommitRequest {
     pub labels: Labels,
 }
 
-/// A lease, and the requests of `Leases.Create` and `Delete`.
+#[derive(Clone, PartialEq, Message)]
+pub struct DeleteLeaseRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(bool, tag = "2")]
+    pub sync: bool,
+}
+
+/// A lease, and the request of `Leases.Create`.
 #[derive(Clone, PartialEq, Message)]
 pub struct Lease {
     #[prost(string, tag = "1")]
