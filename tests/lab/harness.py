@@ -13,7 +13,7 @@ import tarfile
 import tempfile
 import time
 import unittest
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -27,6 +27,7 @@ CONTAINERDS = {"1.6": [], "1.7": [PREFIX / "containerd/trixie/usr/bin"], "2": [P
 
 REGISTRY = "198.51.100.1:5000"
 PRIVATE_REGISTRY = "198.51.100.1:5443"
+BUSYBOX = f"{REGISTRY}/lab/busybox:1"
 LOGIN = "lab:secret"
 DOCKER_CONFIG = json.dumps({"auths": {PRIVATE_REGISTRY: {"auth": base64.b64encode(LOGIN.encode()).decode()}}})
 NAMESPACE = "nearpull"
@@ -138,8 +139,8 @@ class Lab:
 
     # Images
 
-    def push_image(self, name: str, megabytes: float = 1, private: bool = False) -> str:
-        """Pushes busybox plus a layer that no other image has, and returns the image's full name."""
+    def push_image(self, name: str, megabytes: float = 1, private: bool = False, base: str = BUSYBOX) -> str:
+        """Pushes the base image plus a layer that no other image has, and returns the image's full name."""
         image = f"{PRIVATE_REGISTRY if private else REGISTRY}/lab/{name}"
         with tempfile.NamedTemporaryFile(dir=self.dir) as layer:
             with gzip.open(layer, "wb", compresslevel=1) as packed, tarfile.open(fileobj=packed, mode="w|") as tar:
@@ -149,7 +150,7 @@ class Lab:
             layer.flush()
             (self.dir / "config.json").write_text(DOCKER_CONFIG)
             crane = ["env", f"DOCKER_CONFIG={self.dir}", "crane", "--insecure"]
-            self.on(1, *crane, "append", "-b", f"{REGISTRY}/lab/busybox:1", "-f", layer.name, "-t", image)
+            self.on(1, *crane, "append", "-b", base, "-f", layer.name, "-t", image)
         top = json.loads(self.on(1, *crane, "manifest", image))["layers"][-1]
         self.images[image] = (top["digest"], top["size"])
         return image
@@ -173,11 +174,12 @@ class Lab:
 
     # nearpull
 
-    def install(self, values: Mapping[str, Any] | None = None, wait: bool = True) -> None:
+    def install(self, values: Mapping[str, Any] | None = None, wait: bool = True, files: Sequence[Path] = ()) -> None:
         """Installs or upgrades the chart, and waits until every node runs the new pod alone."""
         ours = {"image": {"repository": f"{REGISTRY}/lab/nearpull", "tag": "1"}, "upgrade": {"minReadySeconds": 0}}
         (self.dir / "values.json").write_text(json.dumps(ours))
         command = ["helm", "upgrade", "--install", "nearpull", str(CHART), "-n", NAMESPACE, "--create-namespace"]
+        command += [f"--values={file}" for file in files]
         self.on(1, *command, "-f", str(self.dir / "values.json"), "-f", "-", stdin=json.dumps(values or {}))
         if wait:
             self.kubectl("-n", NAMESPACE, "rollout", "status", "daemonset/nearpull", "--timeout=150s")
