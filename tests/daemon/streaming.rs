@@ -78,18 +78,14 @@ fn a_large_blob_from_a_distant_registry_comes_as_parallel_ranges_after_one_plain
 }
 
 #[test]
-fn ranges_keep_to_the_connections_allowed() {
-    // A blob that a client waits for always has one connection beside the registry's extra ones.
-    for (key, most) in [("connections_per_blob", 2), ("connections", 3)] {
-        let registry = distant_registry();
-        let blob = push_blob(&registry, 48 * MIB);
-        let daemon = with_ranges(&registry).set_for(HOST, key, 2).start();
+fn with_one_connection_for_a_blob_even_a_distant_registry_gets_one_request() {
+    let registry = distant_registry();
+    let blob = push_blob(&registry, 8 * MIB);
+    let daemon = with_ranges(&registry).set_for(HOST, "connections_per_blob", 1).start();
 
-        app(&daemon).blob(&blob).open().verify_to(&blob, 3 * MIB).unwrap();
+    warm_blob(&daemon, &blob);
 
-        // The registry counts a closed connection until it next writes to it.
-        assert!((2..=most + 1).contains(&registry.most_transfers()), "{key}: {}", registry.most_transfers());
-    }
+    assert_eq!(registry.count(When::blobs()), 1);
 }
 
 #[test]

@@ -109,10 +109,14 @@ impl Simulation {
         }
     }
 
+    pub fn with_bounds(network: Network, extra_connections: usize, connections_per_blob: usize) -> Self {
+        let host = Host { name: "registry".into(), extra_connections, connections_per_blob };
+        Self { host, ..Self::new(network) }
+    }
+
     /// With no connections but the clients' own.
     pub fn direct(network: Network) -> Self {
-        let host = Host { name: "registry".into(), extra_connections: 0, connections_per_blob: 1 };
-        Self { host, reads_ahead: false, ..Self::new(network) }
+        Self { reads_ahead: false, ..Self::with_bounds(network, 0, 1) }
     }
 
     /// The scheduler keeps what it has learnt from one run to the next.

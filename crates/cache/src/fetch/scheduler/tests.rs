@@ -37,6 +37,15 @@ fn a_cap_on_each_connection_earns_more_of_them() {
 }
 
 #[test]
+fn connections_keep_to_the_configured_bounds() {
+    // A blob that a client waits for always has one connection beside the host's extra ones.
+    for (extra, per_blob, most) in [(32, 2, 2), (2, 16, 3), (32, 16, 16)] {
+        let outcome = Simulation::with_bounds(distant(), extra, per_blob).run(&[Pull::of(&[160 * MIB])]);
+        assert_eq!(outcome.most_at_once, most, "{extra} extra, {per_blob} for a blob");
+    }
+}
+
+#[test]
 fn small_layers_are_fetched_side_by_side() {
     let (ours, direct) = never_worse(distant(), &[Pull::of(&[2 * MIB, 64 << 10, 64 << 10].repeat(10))]);
     assert!(ours.seconds[0] * 4.0 < direct.seconds[0], "{ours:?} against {direct:?}");
