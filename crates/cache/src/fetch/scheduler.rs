@@ -177,6 +177,7 @@ impl Scheduler {
         job.takes_ranges = span.start == connection.span.start && span.end <= connection.span.end;
         job.host.clone_from(host);
         if !job.takes_ranges && !job.connections.is_empty() {
+            self.host(&host.name, now).extra_closed = Some(now);
             return false;
         }
 
@@ -246,7 +247,7 @@ impl Scheduler {
     /// A connection has ended with no error.
     pub fn closed(&mut self, id: ConnectionId, now: Instant) {
         let Some(host) = self.jobs.get(&id.job).map(|job| job.host.name.clone()) else { return };
-        if self.take_out(id, now).is_none_or(|connection| connection.progress.is_none()) {
+        if self.hang_up(id, now).is_none_or(|connection| connection.progress.is_none()) {
             return;
         }
         let is_next =
@@ -264,12 +265,8 @@ impl Scheduler {
         else {
             return false;
         };
-        let extra_closed = self.host(&host, now).extra_closed;
         let Some(connection) = self.take_out(id, now) else { return false };
         let had_bytes = connection.progress.is_some_and(|progress| progress.has_bytes);
-        if !had_bytes {
-            self.host(&host, now).extra_closed = extra_closed;
-        }
         let (accepted, since_extras) = (self.accepted(&host), self.since_extras(&host, now));
 
         let wait = match (failure, since_extras) {
@@ -372,20 +369,28 @@ impl Scheduler {
     fn take_out(&mut self, id: ConnectionId, now: Instant) -> Option<Connection> {
         let job = self.jobs.get_mut(&id.job)?;
         let index = job.connections.iter().position(|it| it.serial == id.serial)?;
-        let (host, is_own) = (job.host.name.clone(), job.is_clients_own(id.serial));
+        let host = job.host.name.clone();
         let connection = job.connections.remove(index);
         let state = self.host(&host, now);
         if connection.progress.as_ref().is_some_and(|progress| progress.is_measured) {
             state.meter.connection_ended();
         }
+        Some(connection)
+    }
+
+    /// Takes out a connection that this side ends.
+    fn hang_up(&mut self, id: ConnectionId, now: Instant) -> Option<Connection> {
+        let job = self.jobs.get(&id.job)?;
+        let (host, is_own) = (job.host.name.clone(), job.is_clients_own(id.serial));
+        let connection = self.take_out(id, now)?;
         if !is_own && !connection.span.is_empty() {
-            state.extra_closed = Some(now);
+            self.host(&host, now).extra_closed = Some(now);
         }
         Some(connection)
     }
 
     fn close(&mut self, id: ConnectionId, now: Instant) {
-        if self.take_out(id, now).is_some() {
+        if self.hang_up(id, now).is_some() {
             self.orders.push(Order::Close(id));
         }
     }
