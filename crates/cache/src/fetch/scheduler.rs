@@ -223,7 +223,12 @@ impl Scheduler {
         let goes_on = !job.is_redundant(&job.connections[index], pace);
 
         let mut needs_plan = false;
-        if let Some(state) = self.hosts.get_mut(&job.host.name).filter(|_| is_measured) {
+        let Some(state) = self.hosts.get_mut(&job.host.name) else {
+            return Received { new, goes_on, needs_plan };
+        };
+        if !is_measured {
+            state.meter.add_unmeasured_bytes(length);
+        } else {
             state.meter.advance(now, self.node_bytes);
             state.meter.add_bytes(length);
             if let Some(sample) = state.meter.take_sample(state.limit.shortest_sample()) {

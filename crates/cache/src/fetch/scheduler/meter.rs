@@ -41,6 +41,7 @@ struct Tally {
     seconds: f64,
     connection_seconds: f64,
     bytes: u64,
+    unmeasured_bytes: u64,
     node_bytes: u64,
 }
 
@@ -79,6 +80,11 @@ impl Meter {
         self.so_far.bytes += bytes;
     }
 
+    /// For an answer too short to be measured, which takes its share of the link all the same.
+    pub fn add_unmeasured_bytes(&mut self, bytes: u64) {
+        self.so_far.unmeasured_bytes += bytes;
+    }
+
     pub fn restart(&mut self) {
         self.so_far = Tally { began_with: self.delivering, ..Tally::default() };
     }
@@ -89,14 +95,15 @@ impl Meter {
             .then(|| self.so_far.bytes as f64 / self.so_far.connection_seconds)
     }
 
-    /// Ends the sample, if it has enough bytes and is at least that long.
+    /// Ends the sample, if it has enough bytes and is at least that long. One that was taken beside many
+    /// unmeasured bytes would understate the link, and is dropped.
     pub fn take_sample(&mut self, shortest: Duration) -> Option<Sample> {
-        let Tally { seconds, connection_seconds, bytes, node_bytes, .. } = self.so_far;
+        let Tally { seconds, connection_seconds, bytes, unmeasured_bytes, node_bytes, .. } = self.so_far;
         if bytes < LEAST_BYTES.max(BYTES_EACH * self.delivering as u64) || seconds < shortest.as_secs_f64() {
             return None;
         }
         self.restart();
-        Some(Sample {
+        (unmeasured_bytes <= bytes / 8).then(|| Sample {
             connections: connection_seconds / seconds,
             rate: bytes as f64 / connection_seconds,
             elsewhere: node_bytes.saturating_sub(bytes) as f64 / seconds,
