@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     access::Access,
-    download::{Downloads, Interest, Start},
+    download::{Downloads, Interest, Start, State},
     fetch::{Demand, Priority},
     query::Query,
 };
@@ -165,11 +165,15 @@ impl ReadAhead {
             if responses == 0 && was_abandoned {
                 return;
             }
-            // The interest is kept, since the client's request may not have reached the download yet.
-            ahead
-                .iter_mut()
-                .filter(|(index, _)| is_requested[**index])
-                .for_each(|(_, (bytes, _))| *bytes = 0);
+            for (index, (bytes, interest)) in &mut ahead {
+                if is_requested[*index] {
+                    *bytes = 0;
+                }
+                // Only once the download has ended, since the client's request may not have reached it yet. Held any
+                // longer, it would keep the file open, and evicting that would free nothing.
+                interest
+                    .take_if(|it| !matches!(it.download().state(), State::Opening | State::Running { .. }));
+            }
             for (index, layer) in layers.iter().enumerate().skip_while(|(index, _)| !is_requested[*index]) {
                 let held = || ahead.values().map(|(bytes, _)| *bytes).filter(|bytes| *bytes > 0);
                 let left = ALLOWANCE - held().sum::<u64>();
