@@ -106,7 +106,12 @@ class Clients(Scenario):
     def test_5_every_containerd_takes_nearpull_first_and_falls_back(self) -> None:
         lab = self.lab
         server, host = f'server = "http://{REGISTRY}"', f'[host."http://{REGISTRY}"]'
-        shapes = [server, f"{server}\r\n# Ours.\r\n{host}\r\n", f"{server}\n[host]\n{host}\n[header]\nx = 'y'\n"]
+        # containerd 1.x ignores a file with no [host] table, so nearpull stays out of such a file.
+        shapes = [
+            f"{server}\n[host]\n",
+            f"{server}\r\n# Ours.\r\n{host}\r\n",
+            f"{server}\n[host]\n{host}\n[header]\nx = 'y'\n",
+        ]
         ctrs = [f"{folders[0]}/ctr" if folders else "/usr/bin/ctr" for folders in CONTAINERDS.values()]
         for number, (shape, ctr) in enumerate(itertools.product(shapes, ctrs)):
             with self.subTest(shape=shape, ctr=ctr):
