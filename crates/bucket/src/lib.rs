@@ -1,0 +1,1 @@
+//! Images in an object store, which outlives every node.
