@@ -16,7 +16,7 @@ use crate::{APP, HOST, IMAGE, NOWHERE, nearpull};
 
 const ALERTS: &str = "config/helm/nearpull/monitoring/alerts.yaml";
 const DASHBOARD: &str = include_str!("../../config/helm/nearpull/monitoring/dashboard.json");
-const MANUAL: &str = include_str!("../../docs/operating.md");
+const MANUAL: &str = include_str!("../../docs/metrics.md");
 
 /// A daemon with every metric that there is: it has an agent that unpacks, a peer, and a registry with a quota.
 struct Node {
