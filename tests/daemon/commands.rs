@@ -61,7 +61,8 @@ fn status_says_whether_the_runtime_asks_and_what_was_saved() {
     let status = json(&daemon, "status");
     let traffic = json!({
         "requests": 4, "hits": 3, "hit_ratio": 0.75, "stale": 0, "served": 4 * MIB, "saved": 3 * MIB,
-        "from_registry": MIB, "from_mirrors": 0, "from_peers": 0, "resumes": 0, "digest_mismatches": 0,
+        "from_registry": MIB, "from_mirrors": 0, "from_peers": 0, "from_bucket": 0,
+        "resumes": 0, "digest_mismatches": 0,
     });
     assert_eq!((&status["traffic"], &status["registries"][0]["traffic"]), (&traffic, &traffic));
     assert_eq!(status["listen"], json!([daemon.address()]));

@@ -49,6 +49,7 @@ pub struct Traffic {
     pub from_registry: u64,
     pub from_mirrors: u64,
     pub from_peers: u64,
+    pub from_bucket: u64,
     pub resumes: u64,
     pub digest_mismatches: u64,
 }

@@ -5,16 +5,18 @@ pub enum SourceKind {
     Registry,
     Mirror,
     Peer,
+    Bucket,
 }
 
 impl SourceKind {
-    pub const ALL: [Self; 3] = [Self::Registry, Self::Mirror, Self::Peer];
+    pub const ALL: [Self; 4] = [Self::Registry, Self::Mirror, Self::Peer, Self::Bucket];
 
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Registry => "registry",
             Self::Mirror => "mirror",
             Self::Peer => "peer",
+            Self::Bucket => "bucket",
         }
     }
 }
@@ -37,13 +39,14 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Hit,
         Self::Revalidated,
         Self::Stale,
         Self::Stored(SourceKind::Registry),
         Self::Stored(SourceKind::Mirror),
         Self::Stored(SourceKind::Peer),
+        Self::Stored(SourceKind::Bucket),
         Self::Collapsed,
         Self::Passed,
         Self::Bypassed,

@@ -37,6 +37,7 @@ fn cache_status(outcome: Outcome) -> &'static str {
         Outcome::Stored(SourceKind::Registry) => "nearpull; fwd=miss; stored",
         Outcome::Stored(SourceKind::Mirror) => "nearpull; fwd=miss; stored; detail=mirror",
         Outcome::Stored(SourceKind::Peer) => "nearpull; fwd=miss; stored; detail=peer",
+        Outcome::Stored(SourceKind::Bucket) => "nearpull; fwd=miss; stored; detail=bucket",
         Outcome::Collapsed => "nearpull; fwd=miss; collapsed",
         Outcome::Passed => "nearpull; fwd=miss",
         Outcome::Bypassed => "nearpull; fwd=bypass",

@@ -77,6 +77,7 @@ fn traffic<'a>(all: impl Iterator<Item = &'a Counters>) -> Traffic {
         sum.from_registry += counters.fetched(SourceKind::Registry);
         sum.from_mirrors += counters.fetched(SourceKind::Mirror);
         sum.from_peers += counters.fetched(SourceKind::Peer);
+        sum.from_bucket += counters.fetched(SourceKind::Bucket);
         sum.resumes += counters.resumes.load(Relaxed);
         sum.digest_mismatches += counters.mismatches.load(Relaxed);
     }
