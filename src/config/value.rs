@@ -10,7 +10,7 @@ use std::{
 
 use bytesize::ByteSize;
 use ipnet::IpNet;
-use nearpull_oci::{Registry, RegistryPattern};
+use nearpull_oci::{Registry, RegistryPattern, RepositoryPattern};
 use nearpull_store::Amount;
 
 /// Longer than any wait makes sense for, and far from where clock arithmetic overflows.
@@ -162,6 +162,14 @@ fn without_api_path(text: &str) -> &str {
 impl Value for Registry {
     fn parse(text: &str) -> Result<Self, String> {
         without_api_path(text).parse::<Self>().map_err(|error| error.to_string())
+    }
+}
+
+impl Value for RepositoryPattern {
+    fn parse(text: &str) -> Result<Self, String> {
+        // A repository's path may end in /v2 as well.
+        let host = Some(without_api_path(text)).filter(|host| host.parse::<RegistryPattern>().is_ok());
+        host.unwrap_or(text).parse::<Self>().map_err(|error| error.to_string())
     }
 }
 

@@ -19,6 +19,7 @@ mod pool;
 mod scan;
 mod space;
 mod staging;
+mod statement;
 mod store;
 mod verifier;
 
@@ -29,5 +30,6 @@ pub use notes::{BlobLink, ManifestLink, Note, Public, PublicProof, Seen, SeenBy,
 pub use pins::{Pin, PinError};
 pub use space::{Amount, Usage};
 pub use staging::Staging;
+pub use statement::{Said, Statement, Topic};
 pub use store::{Settings, Store};
 pub use verifier::{Mismatch, Verified, Verifier};
