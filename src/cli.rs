@@ -17,7 +17,10 @@ const EXAMPLES: &[&str] = &[
     "serve --config /etc/nearpull/nearpull.toml",
     "serve --listen 127.0.0.1:5000 --cache-dir /mnt/nvme/nearpull",
     "status",
-    "status --json | jq .traffic.hit_ratio",
+    "status --json | jq .pulls.day",
+    "pulls",
+    "pulls --pod shop/web-0",
+    "pulls ghcr.io/org/app:1.4 --json",
     "ls",
     "ls --quiet | grep ^ghcr.io/ | xargs nearpull rm",
     "doctor",
@@ -60,6 +63,7 @@ pub struct Cli {
 enum Command {
     Serve(commands::serve::Serve),
     Status(commands::status::Status),
+    Pulls(commands::pulls::Pulls),
     Ls(commands::ls::Ls),
     Doctor(commands::doctor::Doctor),
     /// Fetch images into this node's cache
@@ -96,6 +100,7 @@ impl Cli {
         match self.command {
             Command::Serve(command) => command.run(),
             Command::Status(command) => command.run(),
+            Command::Pulls(command) => command.run(),
             Command::Ls(command) => command.run(),
             Command::Doctor(command) => command.run(),
             Command::Warm(command) => command.warm(),

@@ -8,6 +8,7 @@ pub mod install;
 mod kubernetes;
 pub mod ls;
 pub mod pod;
+pub mod pulls;
 pub mod serve;
 pub mod status;
 mod table;

@@ -1,3 +1,4 @@
+pub mod totals;
 mod unpacking;
 
 use std::{
@@ -9,13 +10,13 @@ use nearpull_admin::{AgentReport, Client, Disk, Fill, ImageState, Peers, Registr
 
 use super::{
     block_on, print_json,
-    table::{Table, count, from_now, size, span},
+    table::{Table, count, from_now, percent, size, span},
 };
 use crate::cli::ConfigArgs;
 
-/// Show whether nearpull is in the path, what it has saved, and what it is doing now
+/// Show where the bytes came from, how long pulls took, and what nearpull is doing now
 ///
-/// Counts are since the daemon started.
+/// The first table is kept across restarts and upgrades. The other counts are since the daemon started.
 #[derive(clap::Args)]
 pub struct Status {
     #[command(flatten)]
@@ -33,9 +34,10 @@ impl Status {
             return print_json(&status);
         }
         let sections = [
+            Some(totals::table(&status.pulls)),
             Some(summary(&status).to_string()),
             section(
-                ["REGISTRY", "REQUESTS", "HITS", "SERVED", "SAVED", "RATE LIMIT", "HEALTH"],
+                ["REGISTRY", "REQUESTS", "SERVED", "NOT FROM REGISTRY", "RATE LIMIT", "HEALTH"],
                 status.registries.iter().flat_map(registry_rows),
             ),
             section(
@@ -82,8 +84,7 @@ fn summary(status: &nearpull_admin::Status) -> Table<2> {
         ("Daemon", Some(format!("{version} ({commit}), started {}, on {listen}", from_now(status.started)))),
         ("Off switch", status.bypass.then(|| "ON: pulls go to their registries".into())),
         ("Runtime", Some(asked)),
-        ("Requests", Some(format!("{}, hit ratio {}", traffic.requests, hit_ratio(traffic)))),
-        ("Served", Some(format!("{}, of which {} saved", size(traffic.served), size(traffic.saved)))),
+        ("Served", Some(format!("{} in {}", size(traffic.served), count(traffic.requests, "request")))),
         (
             "Downloaded",
             Some(format!(
@@ -100,8 +101,11 @@ fn summary(status: &nearpull_admin::Status) -> Table<2> {
     lines.into_iter().filter_map(|(name, text)| Some([name.into(), text?])).collect()
 }
 
-fn hit_ratio(traffic: &Traffic) -> String {
-    traffic.hit_ratio.map_or("-".into(), |ratio| format!("{:.0}%", ratio * 100.0))
+fn not_from_registry(traffic: &Traffic) -> String {
+    match traffic.served {
+        0 => "-".into(),
+        served => format!("{} ({})", size(traffic.saved), percent(traffic.saved as f64 / served as f64)),
+    }
 }
 
 fn faults(traffic: &Traffic, disk: &Disk) -> Option<String> {
@@ -144,16 +148,15 @@ fn warm_lists(agent: &AgentReport) -> String {
 }
 
 /// The registry, and under it its mirrors.
-fn registry_rows(registry: &RegistryStatus) -> impl Iterator<Item = [String; 7]> {
-    let row = |name: String, [requests, hits, served, saved]: [String; 4], server: &Server| {
+fn registry_rows(registry: &RegistryStatus) -> impl Iterator<Item = [String; 6]> {
+    let row = |name: String, [requests, served, saved]: [String; 3], server: &Server| {
         let quota =
             server.rate_limit.map_or("-".into(), |it| format!("{} of {} left", it.remaining, it.limit));
         let well = if server.url.is_some() { "ok" } else { "not asked" };
-        [name, requests, hits, served, saved, quota, server.problem.as_deref().unwrap_or(well).into()]
+        [name, requests, served, saved, quota, server.problem.as_deref().unwrap_or(well).into()]
     };
     let traffic = &registry.traffic;
-    let figures =
-        [traffic.requests.to_string(), hit_ratio(traffic), size(traffic.served), size(traffic.saved)];
+    let figures = [traffic.requests.to_string(), size(traffic.served), not_from_registry(traffic)];
     let mirrors = registry.mirrors.iter().map(move |mirror| {
         row(format!("  via {}", mirror.url.as_deref().unwrap_or_default()), Default::default(), mirror)
     });

@@ -41,6 +41,17 @@ pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
 }
 
+/// A share from 0 to 1. Only the whole reads 100%.
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", if share < 1.0 { (share * 100.0).min(99.0) } else { 100.0 })
+}
+
+/// With about three digits.
+pub fn seconds(seconds: f64) -> String {
+    let decimals = [10.0, 100.0].into_iter().filter(|limit| seconds < *limit).count();
+    format!("{seconds:.decimals$}s")
+}
+
 /// `1 image`, `2 images`.
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

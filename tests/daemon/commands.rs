@@ -67,7 +67,7 @@ fn status_says_whether_the_runtime_asks_and_what_was_saved() {
     assert_eq!((&status["traffic"], &status["registries"][0]["traffic"]), (&traffic, &traffic));
     assert_eq!(status["listen"], json!([daemon.address()]));
     assert!(status["last_request"].as_u64() >= status["started"].as_u64());
-    assert_eq!(line(&daemon, "status", HOST), "registry.test 4 75% 4.0 MiB 3.0 MiB - ok");
+    assert_eq!(line(&daemon, "status", HOST), "registry.test 4 4.0 MiB 3.0 MiB (75%) - ok");
     eventually("the blob is counted", || json(&daemon, "status")["disk"]["stored"].as_u64() >= Some(MIB));
 }
 

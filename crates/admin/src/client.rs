@@ -1,5 +1,6 @@
 //! The client. Each call has a deadline and a connection of its own, so it reaches whichever daemon is current.
 
+mod history;
 mod unpacking;
 
 use std::{

@@ -4,6 +4,7 @@
 //! unknown fields are ignored, and a field added later needs a default.
 
 mod client;
+mod pulls;
 pub mod route;
 mod status;
 mod unpacking;
@@ -12,6 +13,7 @@ mod wire;
 use std::path::{Path, PathBuf};
 
 pub use client::{Client, Error, Pulls, Warming, probe};
+pub use pulls::*;
 pub use status::*;
 pub use unpacking::*;
 pub use wire::*;

@@ -10,6 +10,12 @@ pub const STATUS: &str = "/v1/status";
 /// `GET` → a list of [`CachedImage`](crate::CachedImage), by name. Asking is not a use.
 pub const IMAGES: &str = "/v1/images";
 
+/// `POST` [`PullQuery`](crate::PullQuery) → a list of [`PullRecord`](crate::PullRecord), oldest first.
+pub const HISTORY: &str = "/v1/history";
+
+/// `GET` → [`PullTimeline`](crate::PullTimeline), of this process and those before it.
+pub const TOTALS: &str = "/v1/history/totals";
+
 /// `POST` [`WarmRequest`](crate::WarmRequest) → one [`WarmEvent`](crate::WarmEvent) a line.
 ///
 /// Resolves the image with the node's credentials and stores what is missing of it. A `progress` line comes at

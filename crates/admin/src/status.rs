@@ -7,20 +7,22 @@ use std::net::SocketAddr;
 use nearpull_oci::{Digest, ImageRef, Name, Registry};
 use serde::{Deserialize, Serialize};
 
-use crate::{AgentReport, Owner, Unpacking};
+use crate::{AgentReport, Owner, PullPeriods, Unpacking};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
     pub version: String,
     pub commit: String,
-    /// Every count is from this time on.
+    /// Every count but those in `pulls` is from this time on.
     pub started: u64,
     /// The bound addresses of the runtime's listener.
     pub listen: Vec<SocketAddr>,
     /// When a pull request last came there.
     pub last_request: Option<u64>,
     pub bypass: bool,
+    /// Kept across restarts and upgrades.
+    pub pulls: PullPeriods,
     /// Of all registries together.
     pub traffic: Traffic,
     pub disk: Disk,

@@ -1,0 +1,113 @@
+//! Pulls as text: a table of all, and the details of the latest.
+
+use std::time::{Duration, SystemTime};
+
+use nearpull_admin::{BySource, PullQuery, PullRecord, PullResult, Puller};
+
+use super::waterfall;
+use crate::commands::table::{Table, from_now, percent, seconds, size};
+
+/// How many waterfalls are drawn when a pod or an image was asked for.
+const WATERFALLS: usize = 5;
+/// The end of the year 9999, past which a time cannot be written.
+const LATEST_TIME: u64 = 253_402_300_799;
+
+/// `pulls` are oldest first, each with the name of its node if there are several nodes.
+pub fn report(pulls: &[(Option<&str>, &PullRecord)], query: &PullQuery) -> String {
+    if pulls.is_empty() {
+        return nothing_found(query);
+    }
+    let header = ["STARTED", "IMAGE", "POD", "RESULT", "TIME", "MOSTLY", "SIZE", "FROM"];
+    let table = if pulls.iter().any(|(node, _)| node.is_some()) {
+        let rows = pulls.iter().map(|(node, pull)| prepend(node.unwrap_or_default().into(), row(pull)));
+        Table::new(prepend("NODE", header), rows).to_string()
+    } else {
+        Table::new(header, pulls.iter().map(|(_, pull)| row(pull))).to_string()
+    };
+    let drawn = if query.pod.is_some() || query.image.is_some() { WATERFALLS } else { 1 };
+    let latest = pulls[pulls.len().saturating_sub(drawn)..].iter().map(|(node, pull)| details(*node, pull));
+    [table].into_iter().chain(latest).collect::<Vec<_>>().join("\n")
+}
+
+fn prepend<T>(first: T, [a, b, c, d, e, f, g, h]: [T; 8]) -> [T; 9] {
+    [first, a, b, c, d, e, f, g, h]
+}
+
+fn nothing_found(query: &PullQuery) -> String {
+    let of_image = query.image.as_ref().map(|image| format!(" of {image}")).unwrap_or_default();
+    match &query.pod {
+        Some(pod) => format!(
+            "No pull{of_image} is on record for {pod}. Its images may have been on the node already, or the agent may \
+             not be watching pods.\n"
+        ),
+        None => format!("No pull{of_image} is on record.\n"),
+    }
+}
+
+fn row(pull: &PullRecord) -> [String; 8] {
+    let pod = match &pull.pods[..] {
+        [] => "-".into(),
+        [pod] => pod.to_string(),
+        [pod, others @ ..] => format!("{pod} +{}", others.len()),
+    };
+    let longest = pull.time.iter().max_by(|a, b| a.1.total_cmp(b.1));
+    let total = pull.bytes.total();
+    [
+        from_now(pull.started as u64),
+        // Twelve digits of a digest, as in the other tables.
+        match (&pull.tag, &pull.digest) {
+            (None, Some(digest)) => format!("{}@{:.19}", pull.image, digest.to_string()),
+            _ => pull.reference(),
+        },
+        pod,
+        pull.result.as_str().into(),
+        if pull.result == PullResult::Bypassed { "-".into() } else { seconds(pull.seconds) },
+        longest.map_or("-", |(phase, _)| phase.as_str()).into(),
+        if total == 0 { "-".into() } else { size(total) },
+        sources(&pull.bytes, |name, bytes| format!("{name} {}", percent(bytes as f64 / total as f64)))
+            .unwrap_or_else(|| "-".into()),
+    ]
+}
+
+/// The sources that gave at least a thousandth of the bytes, the largest first.
+fn sources(bytes: &BySource, describe: impl Fn(&str, u64) -> String) -> Option<String> {
+    let mut named = bytes.named();
+    named.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+    let shown = named.into_iter().filter(|(_, part)| *part > bytes.total() / 1000);
+    Some(shown.map(|(name, bytes)| describe(name, bytes)).collect::<Vec<_>>().join(", "))
+        .filter(|text| !text.is_empty())
+}
+
+fn details(node: Option<&str>, pull: &PullRecord) -> String {
+    let started = SystemTime::UNIX_EPOCH + Duration::from_secs((pull.started as u64).min(LATEST_TIME));
+    let pods: Vec<_> = pull.pods.iter().map(ToString::to_string).collect();
+    let result = match pull.result {
+        PullResult::Bypassed => "reached the node without passing through nearpull".into(),
+        result => format!("{} after {}", result.as_str(), seconds(pull.seconds)),
+    };
+    let client = match pull.client {
+        Puller::Node => None,
+        Puller::Pod => Some("a pod, through the port for pods".into()),
+        Puller::Remote => Some("another machine".into()),
+    };
+    let layers = match (pull.layers, pull.layers_present) {
+        (0, _) => None,
+        (all, 0) => Some(all.to_string()),
+        (all, had) => Some(format!("{all}, of which the runtime had {had} ({})", size(pull.bytes_present))),
+    };
+    let lines = [
+        ("Image", Some(pull.reference())),
+        ("Digest", pull.tag.as_ref().and(pull.digest.as_ref()).map(ToString::to_string)),
+        ("Node", node.map(String::from)),
+        ("Pods", (!pods.is_empty()).then(|| pods.join(", "))),
+        ("Client", client),
+        ("Started", Some(humantime::format_rfc3339_seconds(started).to_string())),
+        ("Result", Some(result)),
+        ("Cause", pull.cause.clone()),
+        ("Bytes", sources(&pull.bytes, |name, bytes| format!("{} from {name}", size(bytes)))),
+        ("Layers", layers),
+        ("Retries", (pull.retries > 0).then(|| pull.retries.to_string())),
+    ];
+    let facts: Table<2> = lines.into_iter().filter_map(|(name, text)| Some([name.into(), text?])).collect();
+    if pull.steps.is_empty() { facts.to_string() } else { format!("{facts}\n{}", waterfall::draw(pull)) }
+}
