@@ -82,8 +82,16 @@ class Lab:
         """Starts another node, and returns before it registers."""
         self._cluster("join", str(node), *kubelet_flags, *([f"--register-with-taints={taint}"] if taint else []))
 
+    def add(self, node: int, *kubelet_flags: str, taint: str | None = None) -> None:
+        """Boots another node as far as containerd. `start(node, "kubelet")` then makes it join."""
+        self._cluster("add", str(node), *kubelet_flags, *([f"--register-with-taints={taint}"] if taint else []))
+
     def kill(self, node: int) -> None:
         self._cluster("kill", str(node))
+
+    def remove(self, node: int) -> None:
+        """Deletes a node with its disk, its logs, its Node and its pods. The number can then join again."""
+        self._cluster("remove", str(node))
 
     def stop(self, node: int, program: str) -> None:
         self._cluster("stop", str(node), program)
