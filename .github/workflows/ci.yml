@@ -32,6 +32,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+      - uses: azure/setup-helm@v4
+      - run: sudo apt-get update && sudo apt-get install -y docker-registry skopeo
       - run: rustup default 1.95
       - run: scripts/check-installs.sh archive cargo
       - run: docker build -t nearpull .
