@@ -39,11 +39,17 @@ impl Agent {
         let _log = logging::start(config.log);
         let stopped = CancellationToken::new();
         let (runtime, daemon) = (config.runtime.clone(), Client::new(&config.cache_dir));
+        let cri_socket = config
+            .agent
+            .runtime_socket
+            .clone()
+            .or(config.unpack.as_ref().map(|unpack| unpack.socket.clone()));
         let unpacking =
             config.unpack.map(|unpack| nearpull_unpack::run(unpack, runtime, daemon, stopped.clone()));
         let settings = agent::Settings {
             cache_dir: config.cache_dir,
             runtime: config.runtime,
+            cri_socket,
             heartbeat: self.heartbeat,
             policy: config.agent,
         };

@@ -35,6 +35,7 @@ mod peers;
 mod pods;
 mod private;
 mod protocol;
+mod pulls;
 mod quirks;
 mod ranges;
 mod read_ahead;

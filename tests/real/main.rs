@@ -4,6 +4,7 @@
 //! out; `cargo test --test real` runs them. Each test seals itself in network and mount namespaces of its own.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod accounts;
 mod containerd_config;
 mod crio_reload;
 mod defaults;

@@ -16,6 +16,14 @@ pub const HISTORY: &str = "/v1/history";
 /// `GET` → [`PullTimeline`](crate::PullTimeline), of this process and those before it.
 pub const TOTALS: &str = "/v1/history/totals";
 
+/// `POST` [`PullNotes`](crate::PullNotes) → a list of [`RuntimePull`](crate::RuntimePull).
+///
+/// While the list would be empty, the answer waits a few seconds for a pull to begin.
+pub const RUNTIME_PULLS: &str = "/v1/history/runtime";
+
+/// `PUT` a list of [`Arrival`](crate::Arrival). Those that no pull explains are recorded as bypassed.
+pub const ARRIVALS: &str = "/v1/history/arrivals";
+
 /// `POST` [`WarmRequest`](crate::WarmRequest) → one [`WarmEvent`](crate::WarmEvent) a line.
 ///
 /// Resolves the image with the node's credentials and stores what is missing of it. A `progress` line comes at

@@ -147,6 +147,7 @@ impl Fetcher {
         let mut sending = Sending { attempt: budget.first_attempt(), deadline: budget.deadline() };
         let mut may_give_back = true;
         loop {
+            let asked = Instant::now();
             let error = match attempt(sending).await {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
@@ -157,6 +158,7 @@ impl Fetcher {
             } else {
                 budget.retry(&error).ok_or(error)?
             };
+            self.stats.transfers().note_retry(name, asked..Instant::now() + pause);
             sleep(pause).await;
         }
     }

@@ -25,6 +25,7 @@ mod query;
 mod sharing;
 mod sources;
 mod stats;
+mod transfers;
 mod warm;
 
 pub use cache::{Cache, Settings};
@@ -36,4 +37,5 @@ pub use outcome::{Outcome, SourceKind};
 pub use query::{Caller, Origin};
 pub use sharing::{Shared, Sharing};
 pub use stats::{Counters, Stats};
+pub use transfers::{Activity, TransferReport, Transfers};
 pub use warm::{WarmError, WarmProgress, Warmed};

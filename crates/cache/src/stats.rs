@@ -9,7 +9,7 @@ use std::{
 use nearpull_oci::Registry;
 use parking_lot::RwLock;
 
-use crate::{Outcome, SourceKind};
+use crate::{Outcome, SourceKind, Transfers};
 
 /// Requests choose registries, so there must be an end to them.
 const REGISTRIES: usize = 32;
@@ -56,9 +56,14 @@ impl Counters {
 pub struct Stats {
     named: RwLock<HashMap<Registry, Arc<Counters>>>,
     others: Arc<Counters>,
+    transfers: Arc<Transfers>,
 }
 
 impl Stats {
+    pub fn transfers(&self) -> &Arc<Transfers> {
+        &self.transfers
+    }
+
     /// Only for a registry that has answered, so that made-up names take no place.
     pub fn of(&self, registry: &Registry) -> Arc<Counters> {
         if let Some(counters) = self.named.read().get(registry) {

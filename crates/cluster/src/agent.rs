@@ -9,11 +9,13 @@
 //! | [`warmer`] | the warm lists | the daemon's pins, the runtime's images |
 //! | [`node_writer`] | all of it | the Node's taints and condition |
 
+mod arrivals;
 mod facts;
 mod heartbeat;
 mod host;
 mod image;
 mod node_writer;
+mod pulls;
 mod readiness;
 mod warmer;
 mod watches;
@@ -21,6 +23,7 @@ mod watches;
 use std::{convert::Infallible, path::PathBuf, time::Duration};
 
 use nearpull_admin::Client;
+use nearpull_node::cri::Runtime;
 use tracing::warn;
 
 use self::{
@@ -38,6 +41,8 @@ pub struct Settings {
     /// The daemon's cache folder.
     pub cache_dir: PathBuf,
     pub runtime: nearpull_node::Settings,
+    /// The runtime's CRI socket, if warming or unpacking has given it to the agent. The account of pulls only reads there.
+    pub cri_socket: Option<PathBuf>,
     /// The file that [`check`] reads.
     pub heartbeat: Option<PathBuf>,
     pub policy: Policy,
@@ -89,6 +94,7 @@ pub async fn run(
 ) -> Result<(), HostsFolderReplaced> {
     let shared = SharedFacts::new(Facts::default());
     let daemon = Client::new(&settings.cache_dir);
+    let cri = settings.cri_socket.clone().map(Runtime::new);
     let heartbeat = Heartbeat::new(settings.heartbeat.clone());
 
     let in_cluster = async {
@@ -103,6 +109,8 @@ pub async fn run(
         replaced = host::run(&daemon, &settings, node.is_some(), &shared, heartbeat.pulse()) => return Err(replaced),
         never = in_cluster => match never {},
         never = heartbeat.run() => match never {},
+        never = pulls::run(&daemon, cri.as_ref()) => match never {},
+        never = arrivals::run(&daemon, cri.as_ref(), node.is_some(), &shared) => match never {},
         () = stop => {}
     }
 

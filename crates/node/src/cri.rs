@@ -1,4 +1,4 @@
-//! The two calls of the runtime's image service (CRI `runtime.v1`) that warming needs.
+//! The calls of the runtime's image service (CRI `runtime.v1`) that warming and the account of pulls need.
 //!
 //! The messages are written out here, with only the fields in use, so that building needs no `protoc`.
 
@@ -23,6 +23,21 @@ pub enum Error {
     Failed { method: &'static str, status: Status },
 }
 
+/// An image that the runtime has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredImage {
+    /// Its tags and digests.
+    pub names: Vec<ImageRef>,
+    pub size: u64,
+}
+
+impl StoredImage {
+    /// Names such as `<none>@<none>` are left out.
+    pub fn new<'a>(names: impl IntoIterator<Item = &'a String>, size: u64) -> Self {
+        Self { names: names.into_iter().filter_map(|name| name.parse().ok()).collect(), size }
+    }
+}
+
 /// A container runtime's socket. Each call connects anew, so a restart of the runtime needs no care.
 #[derive(Clone, Debug)]
 pub struct Runtime {
@@ -36,7 +51,8 @@ impl Runtime {
 
     /// The manifest digests by which the runtime knows `image`, or `None` if it does not have it.
     pub async fn image_digests(&self, image: &ImageRef) -> Result<Option<Vec<Digest>>, Error> {
-        let status = match self.call::<ImageStatusResponse>("ImageStatus", image, STATUS_DEADLINE).await {
+        let status = match self.call::<ImageStatusResponse>("ImageStatus", Some(image), STATUS_DEADLINE).await
+        {
             Err(Error::Failed { status, .. }) if status.code() == Code::NotFound => return Ok(None),
             other => other?,
         };
@@ -44,12 +60,24 @@ impl Runtime {
         Ok(status.image.map(|image| image.repo_digests.iter().filter_map(digest).collect()))
     }
 
-    /// Pulls and unpacks `image` as the kubelet would for a pod with no pull secret.
-    pub async fn pull(&self, image: &ImageRef) -> Result<(), Error> {
-        self.call("PullImage", image, PULL_DEADLINE).await
+    pub async fn images(&self) -> Result<Vec<StoredImage>, Error> {
+        let list: ListImagesResponse = self.call("ListImages", None, STATUS_DEADLINE).await?;
+        let describe =
+            |image: &Image| StoredImage::new(image.repo_tags.iter().chain(&image.repo_digests), image.size);
+        Ok(list.images.iter().map(describe).collect())
     }
 
-    async fn call<R>(&self, method: &'static str, image: &ImageRef, deadline: Duration) -> Result<R, Error>
+    /// Pulls and unpacks `image` as the kubelet would for a pod with no pull secret.
+    pub async fn pull(&self, image: &ImageRef) -> Result<(), Error> {
+        self.call("PullImage", Some(image), PULL_DEADLINE).await
+    }
+
+    async fn call<R>(
+        &self,
+        method: &'static str,
+        image: Option<&ImageRef>,
+        deadline: Duration,
+    ) -> Result<R, Error>
     where
         R: Message + Default + 'static,
     {
@@ -60,7 +88,9 @@ impl Runtime {
             grpc.ready().await.map_err(|e| self.unreachable(&e))?;
             let path =
                 format!("/runtime.v1.ImageService/{method}").parse().map_err(|e| self.unreachable(&e))?;
-            let request = Request::new(ImageRequest { image: Some(ImageSpec { image: image.to_string() }) });
+            let request = Request::new(ImageRequest {
+                image: image.map(|image| ImageSpec { image: image.to_string() }),
+            });
             let response = grpc.unary(request, path, ProstCodec::default()).await;
             response.map(tonic::Response::into_inner).map_err(|status| Error::Failed { method, status })
         };
@@ -75,7 +105,7 @@ impl Runtime {
     }
 }
 
-/// `ImageStatusRequest` and `PullImageRequest` both begin so.
+/// `ImageStatusRequest` and `PullImageRequest` both begin so. Left empty, it is also a `ListImagesRequest`.
 #[derive(Clone, PartialEq, Message)]
 struct ImageRequest {
     #[prost(message, optional, tag = "1")]
@@ -95,7 +125,17 @@ struct ImageStatusResponse {
 }
 
 #[derive(Clone, PartialEq, Message)]
+struct ListImagesResponse {
+    #[prost(message, repeated, tag = "1")]
+    images: Vec<Image>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 struct Image {
+    #[prost(string, repeated, tag = "2")]
+    repo_tags: Vec<String>,
     #[prost(string, repeated, tag = "3")]
     repo_digests: Vec<String>,
+    #[prost(uint64, tag = "4")]
+    size: u64,
 }

@@ -27,6 +27,7 @@ use crate::{
     Role,
     body::{self, JSON, Response, respond, whole},
     connection::speak_http,
+    ledger,
     run_dir::Claim,
     state::State,
 };
@@ -59,6 +60,16 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::GET, route::HELLO) => json(&hello(state)),
         (Method::GET, route::STATUS) => json(&status::status(state).await),
         (Method::GET, route::IMAGES) => json(&status::images(state).await.map_err(unavailable)?),
+        (Method::POST, route::HISTORY) => json(&state.ledger.history(read(body).await?).await),
+        (Method::GET, route::TOTALS) => json(&state.ledger.timeline()),
+        (Method::POST, route::RUNTIME_PULLS) => {
+            let pulls = state.draining.run_until_cancelled(state.ledger.exchange(read(body).await?));
+            json(&pulls.await.unwrap_or_default())
+        }
+        (Method::PUT, route::ARRIVALS) => {
+            ledger::note_arrivals(state, read(body).await?).await;
+            Ok(done())
+        }
         (Method::POST, route::WARM) => warm::start(state.clone(), read(body).await?),
         (Method::GET, route::PINS) => json(
             &state.cache.store().pins().await.map_err(unavailable)?.iter().map(listed).collect::<Vec<_>>(),

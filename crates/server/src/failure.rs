@@ -1,10 +1,14 @@
 //! The one place where an error becomes an OCI response.
 
 use http::{StatusCode, header};
+use hyper::ext::ReasonPhrase;
 use nearpull_cache::Error;
-use nearpull_oci::{ErrorBody, ErrorCode, Resource, RouteError};
+use nearpull_oci::{ErrorBody, ErrorCode, Registry, Resource, RouteError};
+use nearpull_upstream::Side;
 
 use crate::body::{JSON, Response, respond, set, whole};
+
+const LONGEST_REASON: usize = 400;
 
 pub fn error(status: StatusCode, code: ErrorCode, message: &str) -> Response {
     respond(status, JSON, whole(ErrorBody::render(code, message)))
@@ -79,4 +83,25 @@ pub fn of_cache(failure: &Error, resource: &Resource, has_credential: bool) -> R
         _ => {}
     }
     response
+}
+
+/// Names the registry and the cause in the status line. When every host has failed, containerd reports the first
+/// one's address and status line, and that is all that the pod's event shows: the answer to a HEAD has no body.
+pub fn explain(response: &mut Response, registry: &Registry, failure: &Error) {
+    let status = response.status();
+    // containerd words these two itself, and they are part of many a good pull.
+    if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::NOT_FOUND) {
+        return;
+    }
+    let summary = match failure.side() {
+        Side::Upstream => format!("the registry {registry} is unavailable"),
+        Side::Caller => format!("the registry {registry} refused the request"),
+        Side::Nearpull => format!("nearpull did not ask the registry {registry}"),
+    };
+    // The usual words come first, for those who search events for them. The cause may hold the registry's own text.
+    let text = format!("{}: {summary}: {failure}", status.canonical_reason().unwrap_or("Error"));
+    let printable = text.chars().map(|it| if it.is_ascii_graphic() { it } else { ' ' });
+    if let Ok(reason) = ReasonPhrase::try_from(printable.take(LONGEST_REASON).collect::<String>()) {
+        response.extensions_mut().insert(reason);
+    }
 }

@@ -9,6 +9,7 @@ mod response;
 
 use std::{
     collections::BTreeMap,
+    convert::Infallible,
     num::NonZeroUsize,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -28,7 +29,10 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
-use crate::state::State;
+use crate::{
+    ledger::{self, Ask},
+    state::State,
+};
 
 const MOST_HOLDS: usize = 32;
 const MANIFESTS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
@@ -240,6 +244,13 @@ fn offer(
     Some(hold)
 }
 
+/// Counts the time from the agent's first renewal as unpacking, until this is dropped.
+async fn account_for(state: &State, hold: &Hold) -> Infallible {
+    let _ = hold.renewed.subscribe().wait_for(Option::is_some).await;
+    let _entry = state.ledger.enter(ledger::Client::RUNTIME, &hold.name, Ask::Unpacking(&hold.config_digest));
+    std::future::pending().await
+}
+
 /// Ends the hold if the agent does not.
 async fn supervise(state: Arc<State>, number: u64, hold: Arc<Hold>, watcher_gone: CancellationToken) {
     let fault = tokio::select! {
@@ -251,6 +262,7 @@ async fn supervise(state: Arc<State>, number: u64, hold: Arc<Hold>, watcher_gone
             watcher_gone.cancel();
             Some("the agent stopped answering")
         }
+        never = account_for(&state, &hold) => match never {},
     };
     hold.release();
     state.holds.0.lock().held.remove(&number);

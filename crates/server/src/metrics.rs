@@ -1,6 +1,7 @@
 //! What the server counts for Prometheus. Labels are bounded, and hold no repository's name.
 
 mod page;
+mod pulls;
 
 use std::time::{Duration, SystemTime};
 
@@ -8,6 +9,7 @@ use http::StatusCode;
 use nearpull_cache::Outcome;
 pub use page::page;
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
+pub use pulls::PullMetrics;
 
 const ANSWER_BUCKETS: [f64; 12] = [0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0];
 

@@ -9,8 +9,9 @@ use std::{
 };
 
 use http::{HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
+use nearpull_admin::Puller;
 use nearpull_cache::{BlobAnswer, Caller, Error, Origin, Outcome, SourceKind};
-use nearpull_oci::{Accept, Digest, ErrorCode, Name, Resource, Route};
+use nearpull_oci::{Accept, ByteRange, Digest, ErrorCode, Name, Resource, Route};
 use nearpull_upstream::{Credential, Side};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
@@ -19,6 +20,7 @@ use crate::{
     body::{self, JSON, Response, respond, set, whole},
     content::{blob_headers, blob_response, manifest_response, ranges_of},
     failure, hold,
+    ledger::{Ask, Client, Entry},
     metrics::Refusal,
     socket::Files,
     state::State,
@@ -100,19 +102,45 @@ impl Pull<'_> {
         {
             return rest;
         }
-        let (outcome, mut response) = match self.look_up().await {
+        let ranges = ranges_of(self.request);
+        let mut entry = self.enter(&ranges);
+        let (outcome, mut response) = match self.look_up(&ranges, &mut entry).await {
             Ok((outcome, response)) => {
                 self.state.cache.stats().of(&self.name.registry).add_served(outcome, 1, 0);
                 self.state.metrics.note_answer(outcome, self.started.elapsed());
                 (outcome, response)
             }
-            Err(error) => (Outcome::Passed, self.fail(&error)),
+            Err(error) => {
+                entry.note_failure(&error);
+                (Outcome::Passed, self.fail(&error))
+            }
         };
         response.headers_mut().insert(CACHE_STATUS, HeaderValue::from_static(cache_status(outcome)));
         if self.ns().is_some() {
             set(&mut response, NAMESPACE, &self.name.registry);
         }
         response
+    }
+
+    /// Enters the request in the account of the image pull that it is part of.
+    fn enter(&self, ranges: &[ByteRange]) -> Entry {
+        let is_get = self.request.method == Method::GET;
+        let ask = match &self.resource {
+            Resource::Manifest(reference) => Ask::Manifest { reference, with_body: is_get },
+            Resource::Blob(digest) if is_get => {
+                Ask::Blob { digest, is_whole: matches!(ranges, [] | [ByteRange::From(0)]) }
+            }
+            _ => return Entry::default(),
+        };
+        let puller = match self.caller.origin {
+            Origin::Node => Puller::Node,
+            Origin::Pod => Puller::Pod,
+            _ => Puller::Remote,
+        };
+        let agent = self.request.headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
+        let is_runtime =
+            puller == Puller::Node && (agent.starts_with(b"containerd/") || agent.starts_with(b"cri-o/"));
+        self.state.ledger.enter(Client { puller, is_runtime }, &self.name, ask)
     }
 
     fn query(&self) -> impl Iterator<Item = &str> {
@@ -181,12 +209,13 @@ impl Pull<'_> {
     }
 
     fn fail(&self, error: &Error) -> Response {
-        let response = if matches!(error, Error::Refused(_)) && self.may_mean_another_registry() {
+        let mut response = if matches!(error, Error::Refused(_)) && self.may_mean_another_registry() {
             let advice = "name the registry in the path, as in /v2/registry.example/team/app/";
             failure::not_found(&self.resource, &format!("{error}; if another registry is meant, {advice}"))
         } else {
             failure::of_cache(error, &self.resource, self.caller.credential.is_some())
         };
+        failure::explain(&mut response, &self.name.registry, error);
         let (image, status) = (&self.name, response.status().as_u16());
         self.state.metrics.note_error(response.status());
         match error {
@@ -203,7 +232,7 @@ impl Pull<'_> {
         response
     }
 
-    async fn look_up(&self) -> Result<(Outcome, Response), Error> {
+    async fn look_up(&self, ranges: &[ByteRange], entry: &mut Entry) -> Result<(Outcome, Response), Error> {
         let (cache, caller, name, headers) =
             (&self.state.cache, &self.caller, &self.name, &self.request.headers);
         let is_get = self.request.method == Method::GET;
@@ -218,17 +247,23 @@ impl Pull<'_> {
                     0,
                     if is_get { answer.size } else { 0 },
                 );
+                entry.note_manifest(&answer, is_get);
                 self.state.holds.note_manifest(caller, name, answer.manifest.as_ref());
                 Ok((answer.outcome, manifest_response(&answer)))
             }
             Resource::Blob(digest) if is_get => {
-                let answer = cache.blob(caller, name, digest, &ranges_of(self.request)).await?;
+                let answer = cache.blob(caller, name, digest, ranges).await?;
                 let outcome = answer.outcome;
+                entry.note_answer(outcome, answer.size);
                 Ok((
                     outcome,
                     match self.state.holds.manifest_of(caller, name, digest, answer.size) {
-                        Some(manifest) => hold::begin(self.state, caller, name, digest, manifest, answer),
-                        None => self.blob(digest, answer),
+                        Some(manifest) => {
+                            // The time for which the config is held counts as unpacking, not as its download.
+                            entry.note_bytes(answer.size.unwrap_or_default());
+                            hold::begin(self.state, caller, name, digest, manifest, answer)
+                        }
+                        None => self.blob(digest, answer, std::mem::take(entry)),
                     },
                 ))
             }
@@ -240,7 +275,7 @@ impl Pull<'_> {
         }
     }
 
-    fn blob(&self, digest: &Digest, answer: BlobAnswer) -> Response {
+    fn blob(&self, digest: &Digest, answer: BlobAnswer, mut entry: Entry) -> Response {
         let (outcome, counters) = (answer.outcome, self.state.cache.stats().of(&self.name.registry));
         // A download writes its own line.
         let is_logged = matches!(outcome, Outcome::Hit | Outcome::Passed);
@@ -254,6 +289,7 @@ impl Pull<'_> {
         });
         blob_response(digest, answer, Some(self.files.clone()), move |length| {
             counters.add_served(outcome, 0, length as u64);
+            entry.note_bytes(length as u64);
             receipt.iter_mut().for_each(|receipt| receipt.bytes += length as u64);
         })
     }

@@ -21,6 +21,7 @@ use tracing::{info, warn};
 
 use crate::{
     Listeners, Role, Settings, accept, admin, handover,
+    ledger::{self, Ledger},
     listeners::Listener,
     metrics::Metrics,
     probe,
@@ -48,6 +49,7 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
     let mut loops = start_loops(&state, &listeners.0)?;
     watchdog::start(state.pulse.clone())?;
     loops.spawn(probe::answer(state.clone()));
+    loops.spawn(ledger::run(state.clone()));
     if let Some(peers) = state.cache.peers() {
         loops.spawn(peers.clone().run());
     }
@@ -76,13 +78,15 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
 
 fn new_state(listeners: &Listeners, settings: Settings, cache: Arc<Cache>) -> State {
     let (bound, upstream) = (listeners.addresses(), cache.catalog().settings());
+    let instance = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
     State {
         naming: Naming {
             default_registry: settings.default_registry.clone(),
             configured: upstream.registries.keys().cloned().collect(),
             own: upstream.own.clone(),
         },
-        instance: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
+        ledger: Ledger::new(cache.clone(), &instance),
+        instance,
         pulse: Pulse::new(bound.len(), settings.watchdog),
         draining: Default::default(),
         connections: Default::default(),
@@ -149,5 +153,5 @@ async fn drain(state: &State) {
             "the grace period is over; their clients will resume elsewhere"
         );
     }
-    let _ = timeout(LAST_WRITES, state.cache.settle()).await;
+    let _ = timeout(LAST_WRITES, async { tokio::join!(state.cache.settle(), state.ledger.finish()) }).await;
 }

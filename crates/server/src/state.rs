@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Role, hold::Holds, metrics::Metrics, peer::Uploads, quiet::Quiet, unpack_history::UnpackHistory,
-    watchdog::Pulse,
+    Role, hold::Holds, ledger::Ledger, metrics::Metrics, peer::Uploads, quiet::Quiet,
+    unpack_history::UnpackHistory, watchdog::Pulse,
 };
 
 #[derive(Debug, Clone)]
@@ -68,6 +68,7 @@ pub struct State {
     pub last_request: AtomicU64,
     pub agent: Mutex<Option<AgentReport>>,
     pub holds: Holds,
+    pub ledger: Ledger,
     pub unpack_history: UnpackHistory,
     pub uploads: Uploads,
     /// Bytes of blobs sent to peers.

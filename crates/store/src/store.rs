@@ -150,6 +150,12 @@ impl Store {
         self.0.space.usage()
     }
 
+    /// The place for the history of pulls, which the store neither counts nor evicts. It may not exist yet, and
+    /// this call may block.
+    pub fn history_dir(&self) -> io::Result<PathBuf> {
+        self.0.folder.path("history")
+    }
+
     /// How many stored blobs were found damaged.
     pub fn damaged(&self) -> u64 {
         self.0.damaged.load(Relaxed)

@@ -1,7 +1,7 @@
 //! The calls about the account of pulls.
 
 use super::{Client, Error};
-use crate::{PullQuery, PullRecord, PullTimeline, route};
+use crate::{Arrival, PullNotes, PullQuery, PullRecord, PullTimeline, RuntimePull, route};
 
 impl Client {
     pub async fn history(&self, query: &PullQuery) -> Result<Vec<PullRecord>, Error> {
@@ -10,5 +10,13 @@ impl Client {
 
     pub async fn totals(&self) -> Result<PullTimeline, Error> {
         self.get(route::TOTALS).await
+    }
+
+    pub async fn runtime_pulls(&self, notes: &PullNotes) -> Result<Vec<RuntimePull>, Error> {
+        self.post(route::RUNTIME_PULLS, notes).await
+    }
+
+    pub async fn report_arrivals(&self, arrivals: &[Arrival]) -> Result<(), Error> {
+        self.put(route::ARRIVALS, &arrivals).await
     }
 }

@@ -16,6 +16,7 @@ use crate::{
     access::{Access, Grant, Sending},
     query::Query,
     sources::{Choice, Extent, Host, Miss, Opened, Source, Wanted},
+    transfers::{Activity, Stage},
 };
 
 const SUSPECT_FOR: Duration = Duration::from_secs(3600);
@@ -27,6 +28,7 @@ pub struct Failover {
     access: Arc<Access>,
     stats: Arc<Stats>,
     suspects: Arc<Suspects>,
+    transfer: Stage,
     state: Mutex<State>,
 }
 
@@ -46,12 +48,16 @@ pub struct Part {
     pub host: Host,
     source: usize,
     counters: Arc<Counters>,
+    receiving: Stage,
 }
 
 impl Part {
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         let bytes = self.opened.next().await?;
-        bytes.iter().for_each(|bytes| self.counters.add_fetched(self.kind, bytes.len()));
+        if let Some(bytes) = &bytes {
+            self.counters.add_fetched(self.kind, bytes.len());
+            self.receiving.note_bytes(self.kind, bytes.len());
+        }
         Ok(bytes)
     }
 }
@@ -65,7 +71,17 @@ impl Failover {
         stats: Arc<Stats>,
         suspects: Arc<Suspects>,
     ) -> Self {
-        Self { query: query.clone(), sources, choice, access, stats, suspects, state: Mutex::default() }
+        let transfer = stats.transfers().begin(&query.name.registry, query.digest());
+        Self {
+            query: query.clone(),
+            sources,
+            choice,
+            access,
+            stats,
+            suspects,
+            transfer,
+            state: Mutex::default(),
+        }
     }
 
     /// The kind and the host of the source that is asked next.
@@ -92,6 +108,7 @@ impl Failover {
         sending: Sending,
     ) -> Result<Part, Error> {
         let mut wanted = Wanted { access: &self.access, query, grant, ranges, accept, sending };
+        let _asking = self.transfer.enter(Activity::Asking);
         loop {
             let index = self.state.lock().current;
             let source = self.sources.get(index).ok_or_else(|| Error::broken("no source is left"))?;
@@ -99,7 +116,8 @@ impl Failover {
             match opened {
                 Ok(opened) => {
                     let (kind, host) = (source.kind(), self.host_of(&**source));
-                    return Ok(Part { opened, kind, host, source: index, counters: self.counters() });
+                    let (counters, receiving) = (self.counters(), self.transfer.enter(Activity::Receiving));
+                    return Ok(Part { opened, kind, host, source: index, counters, receiving });
                 }
                 Err(Miss::Unavailable(_)) if self.leave(index) => {}
                 // A server that mishandles ranges may still send the whole.
@@ -108,7 +126,17 @@ impl Failover {
                 {
                     wanted.ranges = &[];
                 }
-                Err(miss) => return Err(miss.into_error()),
+                Err(miss) => {
+                    let error = miss.into_error();
+                    // What is not kept is retried by `Fetcher::retrying`, which counts for itself.
+                    if error.is_retryable()
+                        && sending.attempt != Attempt::Optional
+                        && self.choice != Choice::NoPeers
+                    {
+                        self.transfer.note_failure();
+                    }
+                    return Err(error);
+                }
             }
         }
     }
@@ -116,6 +144,7 @@ impl Failover {
     /// An answer has broken off or made no sense. Returns whether another server is next, so that trying again is
     /// no retry.
     pub fn note_failure(&self, part: &Part, error: &Error) -> bool {
+        self.transfer.note_failure();
         let Some(source) = self.sources.get(part.source) else { return false };
         if !source.note_failure(error) {
             self.leave(part.source);

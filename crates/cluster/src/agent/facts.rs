@@ -7,6 +7,7 @@ use std::{
 };
 
 use nearpull_admin::{AgentReport, ImageState, ListedImage};
+use nearpull_node::cri::StoredImage;
 use nearpull_oci::ImageRef;
 use tokio::{sync::watch, time::Instant};
 
@@ -19,6 +20,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 #[derive(Debug, Default)]
 pub struct Facts {
     pub node: Option<NodeView>,
+    /// The images in the Node's status.
+    pub node_images: Option<Vec<StoredImage>>,
     /// The off switch of the whole cluster.
     pub cluster_bypass: Option<bool>,
     /// By namespace.

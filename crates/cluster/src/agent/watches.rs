@@ -24,9 +24,11 @@ pub async fn run(node: &OwnNode, policy: &Policy, shared: &SharedFacts) -> Infal
     let own = follow(
         cluster.nodes(),
         named(&node.name),
-        |node| Some(node.into()),
+        |node| Some((super::arrivals::listed_by(&node), node.into())),
         |mut nodes| {
-            shared.set(|facts| &mut facts.node, nodes.pop());
+            let (images, node) = nodes.pop().unzip();
+            shared.set(|facts| &mut facts.node, node);
+            shared.set(|facts| &mut facts.node_images, images);
         },
     );
     let switch = bypass::watch(cluster, |is_on| shared.set(|facts| &mut facts.cluster_bypass, Some(is_on)));

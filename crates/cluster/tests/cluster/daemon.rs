@@ -84,6 +84,7 @@ impl Daemon {
                 let disk = Disk { incomplete_pins: state.evicted.clone(), ..Disk::default() };
                 return reply(200, &Status { disk, ..Status::default() });
             }
+            route::RUNTIME_PULLS => return reply(200, &[(); 0]),
             route::WARM => return state.warm(from_value(body).unwrap()),
             route::PINS => return reply(200, &state.pins.iter().cloned().map(pin).collect::<Vec<_>>()),
             route::UNPIN => {

@@ -52,6 +52,7 @@ impl World {
                 ..Default::default()
             },
             heartbeat: None,
+            cri_socket: None,
             policy: Policy { deadlines: Deadlines { stall: NEVER, total: NEVER }, ..Policy::default() },
         };
         let world = Self { api, daemon, settings, dir };

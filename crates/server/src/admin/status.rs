@@ -32,7 +32,7 @@ pub async fn status(state: &State) -> Status {
         listen: hello.listen,
         last_request: hello.last_request,
         bypass: hello.bypass,
-        pulls: Default::default(),
+        pulls: state.ledger.timeline().periods(unix_time(SystemTime::now())),
         traffic: traffic(all.iter().map(|(_, counters)| &**counters)),
         disk: disk(state, &all).await,
         registries: registries(state, &all),

@@ -12,6 +12,7 @@ use crate::{
     body::{Response, respond, streamed},
     content::blob_response,
     hold::Hold,
+    ledger::{Ask, Client},
     state::State,
 };
 
@@ -54,10 +55,15 @@ pub async fn layer(state: &State, LayerRequest { id, digest }: LayerRequest) -> 
     if !hold.manifest.contents().layers.iter().any(|layer| layer.digest == digest) {
         return Err(invalid(format_args!("{digest} is not a layer of the image that is being pulled")));
     }
+    let mut entry = state.ledger.enter(Client::RUNTIME, &hold.name, Ask::LayerToUnpack(&digest));
     let answer = state.cache.blob(&hold.caller(), &hold.name, &digest, &[]).await.map_err(unavailable)?;
     let (outcome, counters) = (answer.outcome, state.cache.stats().of(&hold.name.registry));
     counters.add_served(outcome, 1, 0);
-    Ok(blob_response(&digest, answer, None, move |length| counters.add_served(outcome, 0, length as u64)))
+    entry.note_answer(outcome, answer.size);
+    Ok(blob_response(&digest, answer, None, move |length| {
+        counters.add_served(outcome, 0, length as u64);
+        entry.note_bytes(length as u64);
+    }))
 }
 
 fn find(state: &State, id: &HoldId) -> Result<Arc<Hold>, Failure> {

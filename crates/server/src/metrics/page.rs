@@ -50,6 +50,7 @@ impl Page {
 
 pub fn page(state: &State) -> Response {
     let mut page = Page(Registry::with_prefix("nearpull"));
+    state.ledger.metrics.register(&mut page.0);
     add_requests(&mut page, state);
     add_registries(&mut page, state);
     add_disk(&mut page, state);

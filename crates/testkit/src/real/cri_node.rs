@@ -99,6 +99,10 @@ impl CriNode {
         super::containerd::write_hosts(self.dir.path(), name, mirror, server);
     }
 
+    pub fn socket(&self) -> PathBuf {
+        self.dir.path().join("socket")
+    }
+
     /// Has the agent of `setup` unpack for this containerd, and leave its mirrors to [`Self::route`].
     pub fn with_unpacking(&self, setup: Setup) -> Setup {
         setup

@@ -1,0 +1,210 @@
+//! The account of image pulls: requests are grouped into pulls, and each pull that ends becomes a record, a line in
+//! the log and a part of the totals.
+//!
+//! - A request only notes its start and its end in a table in memory. All else happens on a timer.
+//! - Nothing here can fail or delay a pull. What does not fit a bound goes unrecorded.
+
+mod arrivals;
+mod entry;
+mod files;
+mod history;
+mod open_pull;
+mod step;
+mod summary;
+mod table;
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+pub use arrivals::note_arrivals;
+pub use entry::Entry;
+use history::History;
+use nearpull_admin::{
+    BySource, Phase, PullNotes, PullQuery, PullRecord, PullResult, PullTimeline, RuntimePull,
+};
+use nearpull_cache::{Cache, Outcome, SourceKind};
+use nearpull_oci::Name;
+use parking_lot::Mutex;
+pub use step::Ask;
+pub use table::Client;
+use table::{Ending, Table};
+use tokio::time::{sleep, timeout};
+use tracing::info;
+
+use crate::{metrics::PullMetrics, quiet::Quiet, state::State};
+
+const CLOSE_EVERY: Duration = Duration::from_millis(500);
+const SAVE_EVERY: Duration = Duration::from_secs(2);
+/// How long the agent's question waits for a pull to begin.
+const LONG_POLL: Duration = Duration::from_secs(3);
+/// A pull that only checked a tag gets a record if it took this many seconds. Quicker ones are only counted, since
+/// every start of a pod with `imagePullPolicy: Always` makes one.
+const SLOW_CHECK: f64 = 1.0;
+
+pub struct Ledger {
+    cache: Arc<Cache>,
+    table: Arc<Table>,
+    history: Arc<History>,
+    /// The bytes served and downloaded that the totals have already.
+    counted: Mutex<(u64, BySource)>,
+    log: Quiet,
+    pub metrics: PullMetrics,
+}
+
+impl Ledger {
+    pub fn new(cache: Arc<Cache>, instance: &str) -> Self {
+        Self {
+            table: Arc::new(Table::new(cache.stats().transfers().clone(), instance)),
+            history: Arc::new(History::new(cache.clone())),
+            counted: Mutex::default(),
+            log: Quiet::new(200, Duration::from_secs(5)),
+            metrics: PullMetrics::default(),
+            cache,
+        }
+    }
+
+    pub fn enter(&self, client: Client, name: &Name, ask: Ask<'_>) -> Entry {
+        Entry::new(&self.table, client, name, ask)
+    }
+
+    /// Ends every pull and saves all, as the process ends.
+    pub async fn finish(&self) {
+        self.close(Ending::All);
+        self.history.save().await;
+    }
+
+    /// Oldest first, with the pulls that are under way.
+    pub async fn history(&self, query: PullQuery) -> Vec<PullRecord> {
+        let open = self.table.records().into_iter().filter(is_worth_a_record).collect();
+        self.history.read(query, open).await
+    }
+
+    /// Waits for no disk.
+    pub fn timeline(&self) -> PullTimeline {
+        self.count_bytes();
+        self.history.timeline()
+    }
+
+    /// Takes what the agent knows, and returns the runtime's pulls once there are any, or after a while.
+    pub async fn exchange(&self, notes: PullNotes) -> Vec<RuntimePull> {
+        self.table.annotate(notes);
+        timeout(LONG_POLL, self.table.runtime_pulls()).await.unwrap_or_default()
+    }
+
+    fn close(&self, ending: Ending) {
+        self.count_bytes();
+        self.table.take_begun().into_iter().for_each(|record| self.history.add(record));
+        self.table.take_ended(ending).into_iter().for_each(|record| self.add(record));
+    }
+
+    fn add(&self, record: PullRecord) {
+        self.metrics.note(&record);
+        self.history.count(|totals| match record.result {
+            PullResult::Complete => totals.times.observe(record.seconds),
+            PullResult::Checked => totals.checked += 1,
+            PullResult::Failed => totals.failed += 1,
+            PullResult::Bypassed => totals.bypassed += 1,
+            PullResult::Interrupted | PullResult::Running => totals.interrupted += 1,
+        });
+        if is_worth_a_record(&record) {
+            self.log.admit().into_iter().for_each(|left_out| log(&record, left_out));
+            self.history.add(record);
+        }
+    }
+
+    /// The totals take their bytes from the counters, not from records, so that they include what belongs to no pull.
+    fn count_bytes(&self) {
+        let mut counted = self.counted.lock();
+        let (mut served, mut downloaded) = (0, BySource::default());
+        for (_, counters) in self.cache.stats().all() {
+            served += Outcome::ALL.into_iter().map(|outcome| counters.served(outcome).1).sum::<u64>();
+            for source in SourceKind::ALL {
+                *bytes_of(&mut downloaded, Some(source)) += counters.fetched(source);
+            }
+        }
+        let before = std::mem::replace(&mut *counted, (served, downloaded));
+        if before != *counted {
+            self.history.count(|totals| {
+                totals.served += served.saturating_sub(before.0);
+                totals.downloaded.add(&downloaded.since(&before.1));
+            });
+        }
+    }
+}
+
+pub async fn run(state: Arc<State>) {
+    let close = async {
+        loop {
+            sleep(CLOSE_EVERY).await;
+            state.ledger.close(Ending::IfOver);
+        }
+    };
+    let save = async {
+        loop {
+            state.ledger.history.save().await;
+            sleep(SAVE_EVERY).await;
+        }
+    };
+    tokio::join!(close, save);
+}
+
+fn is_worth_a_record(record: &PullRecord) -> bool {
+    record.result != PullResult::Checked || record.seconds >= SLOW_CHECK
+}
+
+/// No source stands for the cache.
+fn bytes_of(bytes: &mut BySource, source: Option<SourceKind>) -> &mut u64 {
+    match source {
+        None => &mut bytes.cache,
+        Some(SourceKind::Peer) => &mut bytes.peer,
+        Some(SourceKind::Bucket) => &mut bytes.bucket,
+        Some(SourceKind::Mirror) => &mut bytes.mirror,
+        Some(SourceKind::Registry) => &mut bytes.registry,
+    }
+}
+
+/// The present, in seconds since the Unix epoch.
+fn unix_time() -> f64 {
+    seconds(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+/// To the millisecond.
+fn seconds(duration: Duration) -> f64 {
+    duration.as_millis() as f64 / 1000.0
+}
+
+/// Figures that are zero are left out.
+fn log(record: &PullRecord, left_out: Option<u64>) {
+    let some = |number: u64| (number > 0).then_some(number);
+    let time: BTreeMap<_, _> = record.time.iter().filter(|(_, seconds)| **seconds > 0.0).collect();
+    let pods: Vec<_> = record.pods.iter().map(ToString::to_string).collect();
+    info!(
+        image = %record.reference(),
+        digest = record.digest.as_ref().map(tracing::field::display),
+        pods = (!pods.is_empty()).then(|| tracing::field::display(pods.join(","))),
+        result = %record.result.as_str(),
+        seconds = record.seconds,
+        from_cache = some(record.bytes.cache),
+        from_peer = some(record.bytes.peer),
+        from_bucket = some(record.bytes.bucket),
+        from_mirror = some(record.bytes.mirror),
+        from_registry = some(record.bytes.registry),
+        layers = some(record.layers),
+        layers_present = some(record.layers_present),
+        registry_seconds = time.get(&Phase::Registry),
+        waiting_seconds = time.get(&Phase::Waiting),
+        download_seconds = time.get(&Phase::Download),
+        unpacking_seconds = time.get(&Phase::Unpacking),
+        retries_seconds = time.get(&Phase::Retries),
+        retries = some(record.retries),
+        cause = record.cause.as_deref(),
+        left_out,
+        "image pull"
+    );
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,249 @@
+//! The pulls that have not ended. This is the only part of the account that requests touch.
+
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use nearpull_admin::{PullNotes, PullRecord, PullResult, Puller, RuntimePull};
+use nearpull_cache::Transfers;
+use nearpull_oci::{ImageRef, Name};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{
+    open_pull::{Fit, OpenPull},
+    seconds,
+    step::{Ask, Exchange},
+    summary,
+};
+
+/// For each kind of client, so that pods cannot crowd out the runtime.
+const MOST_OPEN: usize = 128;
+/// Pulls that were ended early to make room, and wait for the timer.
+const MOST_DISPLACED: usize = 512;
+const MOST_PODS: usize = 32;
+/// An agent that has not asked for this long is no longer expected to report the end of a pull.
+const AGENT_GONE: Duration = Duration::from_secs(15);
+const STOPPED: &str = "nearpull stopped before the pull had ended";
+
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub puller: Puller,
+    /// Whether it says that it is containerd or CRI-O.
+    pub is_runtime: bool,
+}
+
+impl Client {
+    pub const RUNTIME: Self = Self { puller: Puller::Node, is_runtime: true };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    IfOver,
+    All,
+}
+
+pub struct Table {
+    transfers: Arc<Transfers>,
+    instance: String,
+    next_number: AtomicU64,
+    state: Mutex<State>,
+    runtime_pull_began: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// Oldest first.
+    open: Vec<(Puller, OpenPull)>,
+    displaced: Vec<(Puller, OpenPull)>,
+    /// When an agent that can see the runtime's images last asked.
+    watched: Option<Instant>,
+}
+
+impl State {
+    fn is_watched(&self) -> bool {
+        self.watched.is_some_and(|time| time.elapsed() < AGENT_GONE)
+    }
+
+    fn find(&mut self, number: u64) -> Option<&mut OpenPull> {
+        let index = self.open.binary_search_by_key(&number, |(_, pull)| pull.number).ok()?;
+        Some(&mut self.open[index].1)
+    }
+
+    /// Returns whether there is room for another of `puller`'s pulls.
+    fn make_room(&mut self, puller: Puller) -> bool {
+        if self.open.iter().filter(|(own, _)| *own == puller).count() < MOST_OPEN {
+            return true;
+        }
+        let idle = self.open.iter().position(|(own, pull)| *own == puller && pull.requests_running == 0);
+        let Some(index) = idle.filter(|_| puller == Puller::Node || self.displaced.len() < MOST_DISPLACED)
+        else {
+            return false;
+        };
+        self.displaced.truncate(MOST_DISPLACED - 1);
+        self.displaced.push(self.open.remove(index));
+        true
+    }
+}
+
+/// Where in the table a running request is counted.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pull: u64,
+    step: usize,
+}
+
+impl Table {
+    pub fn new(transfers: Arc<Transfers>, instance: &str) -> Self {
+        Self {
+            transfers,
+            instance: instance.into(),
+            next_number: AtomicU64::new(0),
+            state: Mutex::default(),
+            runtime_pull_began: Notify::new(),
+        }
+    }
+
+    /// Adds the request to the latest of the pulls that it fits best. Only a request for a manifest begins one.
+    pub fn enter(&self, client: Client, name: &Name, ask: Ask<'_>) -> Option<Place> {
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        let mut best = None;
+        for (index, (puller, pull)) in state.open.iter().enumerate().rev() {
+            let is_same =
+                *puller == client.puller && pull.is_by_runtime == client.is_runtime && pull.name == *name;
+            match is_same.then(|| pull.fit(ask, now)).flatten() {
+                Some(Fit::Sure) => {
+                    best = Some(index);
+                    break;
+                }
+                Some(Fit::Likely) => best = best.or(Some(index)),
+                None => {}
+            }
+        }
+        let index = match (best, ask) {
+            (Some(index), _) => index,
+            (None, Ask::Manifest { reference, .. }) if state.make_room(client.puller) => {
+                let pull = OpenPull::new(
+                    self.next_number(),
+                    name.clone(),
+                    reference.clone(),
+                    client.is_runtime,
+                    now,
+                );
+                state.open.push((client.puller, pull));
+                if client.is_runtime {
+                    self.runtime_pull_began.notify_waiters();
+                }
+                state.open.len() - 1
+            }
+            _ => return None,
+        };
+        let (_, pull) = state.open.get_mut(index)?;
+        Some(Place { step: pull.begin_request(ask, now)?, pull: pull.number })
+    }
+
+    pub fn leave(&self, place: Place, exchange: Exchange) {
+        if let Some(pull) = self.state.lock().find(place.pull) {
+            pull.end_request(place.step, exchange, &self.transfers);
+        }
+    }
+
+    fn next_number(&self) -> u64 {
+        self.next_number.fetch_add(1, Relaxed)
+    }
+
+    fn id(&self, number: u64) -> String {
+        format!("{}-{number}", self.instance)
+    }
+
+    /// For a record that stands for no requests.
+    pub fn new_id(&self) -> String {
+        self.id(self.next_number())
+    }
+
+    /// The open pulls as they stand.
+    pub fn records(&self) -> Vec<PullRecord> {
+        let state = self.state.lock();
+        let (pulls, is_watched) = ([&state.displaced[..], &state.open[..]].concat(), state.is_watched());
+        drop(state);
+        let record = |(puller, pull): &(Puller, OpenPull)| {
+            let result =
+                if pull.is_running(Instant::now(), is_watched) { PullResult::Running } else { pull.result() };
+            summary::record(self.id(pull.number), *puller, pull, result, &self.transfers, false)
+        };
+        pulls.iter().map(record).collect()
+    }
+
+    /// A record for each pull that has reached its blobs since the last call. It stands if this process dies, and
+    /// tells the other process of an upgrade that the image is passing through nearpull.
+    pub fn take_begun(&self) -> Vec<PullRecord> {
+        let mut state = self.state.lock();
+        let is_new = |pull: &OpenPull| !pull.is_announced && pull.is_by_runtime && pull.has_blobs();
+        let begun = state.open.iter_mut().filter(|(_, pull)| is_new(pull)).map(|(puller, pull)| {
+            pull.is_announced = true;
+            let heading = summary::heading(self.id(pull.number), *puller, pull, PullResult::Interrupted);
+            PullRecord { cause: Some(STOPPED.into()), ..heading }
+        });
+        begun.collect()
+    }
+
+    pub fn take_ended(&self, ending: Ending) -> Vec<PullRecord> {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        let (mut ended, is_watched) = (std::mem::take(&mut state.displaced), state.is_watched());
+        ended.extend(
+            state.open.extract_if(.., |(_, pull)| ending == Ending::All || pull.is_over(now, is_watched)),
+        );
+        drop(state);
+        let record = |(puller, pull): &(Puller, OpenPull)| {
+            let record =
+                summary::record(self.id(pull.number), *puller, pull, pull.result(), &self.transfers, true);
+            match ending == Ending::All && pull.is_running(now, false) {
+                true => PullRecord { result: PullResult::Interrupted, cause: Some(STOPPED.into()), ..record },
+                false => record,
+            }
+        };
+        ended.iter().map(record).collect()
+    }
+
+    pub fn annotate(&self, PullNotes { sees_runtime, notes }: PullNotes) {
+        let (mut state, now) = (self.state.lock(), Instant::now());
+        state.watched = sees_runtime.then_some(now);
+        for note in notes {
+            // The agent may have had the number from the process before this one.
+            let Some(pull) = state.find(note.number).filter(|pull| pull.name == note.name) else { continue };
+            pull.pods.extend(note.pods);
+            pull.pods.sort();
+            pull.pods.dedup();
+            pull.pods.truncate(MOST_PODS);
+            if note.has_arrived && pull.requests_running == 0 {
+                pull.arrived.get_or_insert(now);
+            }
+        }
+    }
+
+    /// Waits until the runtime has a pull whose image has not arrived.
+    pub async fn runtime_pulls(&self) -> Vec<RuntimePull> {
+        let describe = |(_, pull): &(Puller, OpenPull)| {
+            (pull.is_by_runtime && pull.arrived.is_none()).then(|| RuntimePull {
+                number: pull.number,
+                image: ImageRef { name: pull.name.clone(), reference: pull.reference.clone() },
+                digest: pull.digest.clone(),
+                silent_seconds: pull.silence(Instant::now()).map(seconds),
+            })
+        };
+        loop {
+            let began = pin!(self.runtime_pull_began.notified());
+            let pulls: Vec<_> = self.state.lock().open.iter().filter_map(describe).collect();
+            if !pulls.is_empty() {
+                return pulls;
+            }
+            began.await;
+        }
+    }
+}
