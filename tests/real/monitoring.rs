@@ -104,6 +104,28 @@ fn each_alert_fires_when_it_should_and_only_then() {
 }
 
 #[test]
+fn the_dashboards_lead_counts_a_node_that_pulled_before_its_first_scrape_and_is_gone() {
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    let query = dashboard["panels"][1]["targets"][0]["expr"].as_str().unwrap();
+    let query = query.replace("$node", ".*").replace("$registry", ".*").replace("$__range", "1h");
+    let series = |metric: &str, labels: &str, values: &str| json!({"series": format!("nearpull_{metric}_bytes_total{{{labels}}}"), "values": values});
+    // The old node's bytes are all from before the period.
+    let input = [
+        series("served", "instance='old'", "5000x120"),
+        series("fetched", "instance='old',source='registry'", "5000x120"),
+        series("served", "instance='gone'", "_x80 1000x10 stale"),
+        series("fetched", "instance='gone',source='registry'", "_x80 250x10 stale"),
+    ];
+    let expected =
+        json!({"expr": query, "eval_time": "2h", "exp_samples": [{"labels": "{}", "value": 0.75}]});
+    let test = json!({"tests": [{"interval": "1m", "input_series": input, "promql_expr_test": [expected]}]});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, test.to_string()).unwrap();
+
+    promtool(&["test", "rules", file.path().to_str().unwrap()], Stdio::null());
+}
+
+#[test]
 fn every_query_of_the_dashboard_finds_data() {
     let sandbox = Sandbox::enter();
     let node = Node::start(&sandbox);
@@ -136,7 +158,7 @@ fn every_query_of_the_dashboard_finds_data() {
 
     for query in queries {
         let query = query.replace("$node", "127.0.0.1:7442").replace("$registry", HOST);
-        let query = query.replace("$__rate_interval", "5m");
+        let query = query.replace("$__rate_interval", "5m").replace("$__range", "6h");
         eventually(&format!("{query} finds data"), || {
             node.pull();
             finds_data(&query)
