@@ -33,6 +33,7 @@ mod ordinary_client;
 mod outages;
 mod peers;
 mod pods;
+mod prefetch;
 mod private;
 mod protocol;
 mod pulls;

@@ -1,6 +1,7 @@
 //! The client. Each call has a deadline and a connection of its own, so it reaches whichever daemon is current.
 
 mod history;
+mod prefetch;
 mod unpacking;
 
 use std::{

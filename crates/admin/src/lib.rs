@@ -4,6 +4,7 @@
 //! unknown fields are ignored, and a field added later needs a default.
 
 mod client;
+mod prefetch;
 mod pulls;
 pub mod route;
 mod status;
@@ -13,6 +14,7 @@ mod wire;
 use std::path::{Path, PathBuf};
 
 pub use client::{Client, Error, Pulls, Warming, probe};
+pub use prefetch::*;
 pub use pulls::*;
 pub use status::*;
 pub use unpacking::*;

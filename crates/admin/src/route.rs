@@ -32,6 +32,28 @@ pub const ARRIVALS: &str = "/v1/history/arrivals";
 /// a warm that fails or whose caller hangs up leaves the pins as they were.
 pub const WARM: &str = "/v1/warm";
 
+/// `POST` [`PrefetchRequest`](crate::PrefetchRequest) → the digest that the name has now. It spends no quota.
+///
+/// Like the next three, it fails with `denied` where the runtime would not get the image from nearpull.
+pub const PREFETCH_RESOLVE: &str = "/v1/prefetch/resolve";
+
+/// `POST` [`PrefetchRequest`](crate::PrefetchRequest) → [`ImageDescription`](crate::ImageDescription).
+///
+/// Stores the manifests and the config.
+pub const PREFETCH_DESCRIBE: &str = "/v1/prefetch/describe";
+
+/// `POST` [`PrefetchLayersRequest`](crate::PrefetchLayersRequest) → events, as for [`WARM`].
+///
+/// Stores the layers. The node's credentials may open them for a bound pod, but never for a guess.
+pub const PREFETCH_LAYERS: &str = "/v1/prefetch/layers";
+
+/// `POST` [`PrefetchStreamRequest`](crate::PrefetchStreamRequest) → the layer's bytes, if a caller on loopback could
+/// read them with no credential.
+pub const PREFETCH_STREAM: &str = "/v1/prefetch/stream";
+
+/// `PUT` [`PrefetchRecord`](crate::PrefetchRecord). Counted in memory, for `status` and the metrics.
+pub const PREFETCHED: &str = "/v1/prefetch/record";
+
 /// `GET` → a list of [`Pin`](crate::Pin).
 pub const PINS: &str = "/v1/pins";
 

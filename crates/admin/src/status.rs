@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use nearpull_oci::{Digest, ImageRef, Name, Registry};
 use serde::{Deserialize, Serialize};
 
-use crate::{AgentReport, Owner, PullPeriods, Unpacking};
+use crate::{AgentReport, Owner, Prefetching, PullPeriods, Unpacking};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -31,6 +31,8 @@ pub struct Status {
     pub fills: Vec<Fill>,
     pub peers: Option<Peers>,
     pub agent: Option<AgentReport>,
+    /// Absent until an agent has reported a prefetch.
+    pub prefetch: Option<Prefetching>,
     /// Absent until an agent that unpacks has reported.
     pub unpacking: Option<Unpacking>,
 }

@@ -7,6 +7,7 @@ mod decision;
 mod evidence;
 mod mirror_backoff;
 mod probe;
+mod quota;
 mod records;
 
 use std::{sync::Arc, time::Duration};

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::HeaderMap;
 use nearpull_oci::{
-    Accept, ByteRange, Digest, ImageRef, MAX_MANIFEST_SIZE, Name, Platform, Reference, RegistryPattern,
-    Resource,
+    Accept, ByteRange, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Name, Platform, Reference,
+    RegistryPattern, Resource,
 };
 use nearpull_peers::Peers;
 use nearpull_store::Store;
@@ -20,7 +20,8 @@ use crate::{
     download::{Downloads, Limits},
     fetch::Fetcher,
     lookup::{Blobs, Manifests, ReadAhead},
-    query::Query,
+    prefetch::{self, Expedited, Prefetcher},
+    query::{Origin, Prefetch, Query},
     warm::Warmer,
 };
 
@@ -193,6 +194,18 @@ impl Cache {
     ) -> Result<Warmed, WarmError> {
         self.check_allowed(name)?;
         self.warmer.warm(image, name, platform, owner, progress).await
+    }
+
+    pub fn prefetcher<'a>(&'a self, name: &'a Name, prefetch: Prefetch) -> Result<Prefetcher<'a>, Error> {
+        self.check_allowed(name)?;
+        let Self { access, manifests, blobs, warmer, .. } = self;
+        let caller = Caller::anonymous(Origin::Prefetch(prefetch));
+        Ok(Prefetcher { access, manifests, blobs, warmer, name, caller })
+    }
+
+    /// For a pull that waits for prefetched layers to be unpacked, and so does not ask for them itself.
+    pub fn expedite(&self, name: &Name, manifest: &Manifest) -> Expedited {
+        prefetch::expedite(&self.downloads, name, manifest)
     }
 
     /// Waits for the blobs that have arrived whole to be committed, and for the disk to have them.

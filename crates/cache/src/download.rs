@@ -26,7 +26,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::{
     SourceKind,
     access::Grant,
-    fetch::{Demand, Failover, Part},
+    fetch::{Demand, Failover, Part, Priority},
     query::Query,
 };
 
@@ -149,6 +149,11 @@ impl Download {
     pub fn want(self: &Arc<Self>, demand: Demand) -> Interest {
         self.demands.send_modify(|demands| demands.push(demand));
         Interest { download: self.clone(), demand }
+    }
+
+    /// Whether a prefetch is among those who want it.
+    pub fn is_prefetched(&self) -> bool {
+        self.demands.borrow().iter().any(|it| matches!(it.priority, Priority::Prefetch | Priority::Guess))
     }
 
     pub fn state(&self) -> State {

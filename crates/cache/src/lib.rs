@@ -3,7 +3,7 @@
 //! Each module owns its state and imports only from those after it:
 //!
 //! ```text
-//! cache ─▶ warm, sharing, images ─▶ lookup ─▶ download ─▶ fetch ─▶ sources ─▶ access
+//! cache ─▶ prefetch ─▶ warm, sharing, images ─▶ lookup ─▶ download ─▶ fetch ─▶ sources ─▶ access
 //! ```
 //!
 //! - Content is handed out only against a grant for that caller, repository and object, which only
@@ -21,6 +21,7 @@ mod fetch;
 mod images;
 mod lookup;
 mod outcome;
+mod prefetch;
 mod query;
 mod sharing;
 mod sources;
@@ -34,7 +35,8 @@ pub use images::{Images, StoredImage};
 pub use lookup::{BlobAnswer, BlobBody, BlobContent, ManifestAnswer, Piece};
 pub use nearpull_upstream::Error;
 pub use outcome::{Outcome, SourceKind};
-pub use query::{Caller, Origin};
+pub use prefetch::{Expedited, Prefetcher};
+pub use query::{Caller, Origin, Prefetch};
 pub use sharing::{Shared, Sharing};
 pub use stats::{Counters, Stats};
 pub use transfers::{Activity, TransferReport, Transfers};

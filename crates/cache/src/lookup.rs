@@ -2,12 +2,13 @@
 
 mod blobs;
 mod body;
+mod manifest_locks;
 mod manifests;
 mod pass_through;
 mod read_ahead;
 mod tags;
 
-pub use blobs::{BlobAnswer, BlobContent, Blobs};
+pub use blobs::{BlobAnswer, BlobContent, Blobs, demand_of};
 pub use body::{BlobBody, Piece};
 pub use manifests::{ManifestAnswer, Manifests};
 pub use read_ahead::ReadAhead;

@@ -33,6 +33,18 @@ pub enum Origin {
     Operator,
     /// Another node, which has shown the cluster's certificate.
     Peer,
+    /// The agent, for a pod whose image the runtime has yet to pull.
+    Prefetch(Prefetch),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Prefetch {
+    /// Into the cache, where every reader is authorized again. It may use the node's identity.
+    Cache,
+    /// Into the runtime, where any pod can use it. It may read only what the runtime could with no credential.
+    Unpack,
+    /// For a pod that may never come. It uses no identity.
+    Guess,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

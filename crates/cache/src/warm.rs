@@ -12,9 +12,8 @@ use tokio::time::{Instant, timeout};
 use crate::{
     access::Access,
     download::{Download, Downloads, Start, State},
-    fetch::{Demand, Priority},
     images::files_of,
-    lookup::{Blobs, Manifests},
+    lookup::{Blobs, Manifests, demand_of},
     query::{Caller, Origin, Query},
 };
 
@@ -23,7 +22,6 @@ const DEEPEST_INDEX: usize = 4;
 /// A warm waits behind pulls, but not for ever.
 const LONGEST_QUEUE: Duration = Duration::from_secs(600);
 const OPERATOR: Caller = Caller::anonymous(Origin::Operator);
-const DEMAND: Demand = Demand { priority: Priority::Warm, until: u64::MAX };
 
 #[derive(Debug, thiserror::Error)]
 pub enum WarmError {
@@ -101,7 +99,7 @@ impl Warmer {
         owner: Option<&str>,
         progress: &WarmProgress,
     ) -> Result<Warmed, WarmError> {
-        let (digest, manifests) = self.resolve(name, &image.reference, &platform).await?;
+        let (digest, manifests) = self.resolve(&OPERATOR, name, &image.reference, &platform).await?;
         let mut files: Vec<(Key, u64)> =
             manifests.iter().flat_map(|manifest| files_of(name, manifest)).collect();
         files.push((Public::key_of(name), 0));
@@ -119,19 +117,9 @@ impl Warmer {
 
         let blobs: Vec<_> =
             manifests.iter().flat_map(|manifest| manifest.contents().blobs()).cloned().collect();
-        blobs.iter().for_each(|blob| progress.set(blob, Stage::Waiting));
         // The second time is for what other pulls have evicted meanwhile.
         for _ in 0..2 {
-            let fetch = |blob: Descriptor| async move {
-                self.keep_blob(&Query::blob(&OPERATOR, name, &blob.digest), &blob, progress).await?;
-                progress.set(&blob, Stage::Stored);
-                Ok::<_, WarmError>(())
-            };
-            stream::iter(blobs.clone())
-                .map(fetch)
-                .buffer_unordered(BLOBS_AT_ONCE)
-                .try_collect::<()>()
-                .await?;
+            self.keep_blobs(&OPERATOR, name, &blobs, progress).await?;
         }
         if owner.is_some() {
             self.store.pin(pin).await?;
@@ -140,15 +128,16 @@ impl Warmer {
     }
 
     /// What `reference` means, and the manifests from there to the one for `platform`.
-    async fn resolve(
+    pub(crate) async fn resolve(
         &self,
+        caller: &Caller,
         name: &Name,
         reference: &Reference,
         platform: &Platform,
     ) -> Result<(Digest, Vec<Arc<Manifest>>), WarmError> {
         let (mut reference, mut root, mut chain) = (reference.clone(), None, Vec::new());
         while chain.len() <= DEEPEST_INDEX {
-            let answer = self.manifests.get(&OPERATOR, name, &reference, Accept::anything(), true).await?;
+            let answer = self.manifests.get(caller, name, &reference, Accept::anything(), true).await?;
             let manifest = answer.manifest.ok_or_else(|| Error::broken("no manifest came"))?;
             let root = root.get_or_insert(answer.digest).clone();
             chain.push(manifest.clone());
@@ -167,6 +156,24 @@ impl Warmer {
         Err(WarmError::TooDeep)
     }
 
+    pub(crate) async fn keep_blobs(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        blobs: &[Descriptor],
+        progress: &WarmProgress,
+    ) -> Result<(), WarmError> {
+        for blob in blobs {
+            progress.0.lock().entry(blob.digest.clone()).or_insert((blob.size, Stage::Waiting));
+        }
+        let fetch = |blob: Descriptor| async move {
+            self.keep_blob(&Query::blob(caller, name, &blob.digest), &blob, progress).await?;
+            progress.set(&blob, Stage::Stored);
+            Ok(())
+        };
+        stream::iter(blobs.to_vec()).map(fetch).buffer_unordered(BLOBS_AT_ONCE).try_collect().await
+    }
+
     async fn keep_blob(
         &self,
         query: &Query,
@@ -177,7 +184,7 @@ impl Warmer {
         loop {
             let (looked, budget) = (Instant::now(), self.blobs.budget(query));
             let (interest, is_own) = if let Some(download) = self.downloads.get(&query.key()) {
-                (download.want(DEMAND), false)
+                (download.want(demand_of(query)), false)
             } else if budget.within(&query.name.registry, self.blobs.stored(query, &budget)).await?.is_some()
             {
                 return Ok(());
@@ -186,12 +193,12 @@ impl Warmer {
             } else {
                 let start = Start {
                     query: query.clone(),
-                    demand: DEMAND,
+                    demand: demand_of(query),
                     claimed_size: Some(blob.size),
                     tuning: self.blobs.tuning(query),
                     budget: None,
                     looked,
-                    slot: self.downloads.slot(Origin::Operator, LONGEST_QUEUE).await?,
+                    slot: self.downloads.slot(query.caller.origin, LONGEST_QUEUE).await?,
                 };
                 let Some(interest) = self.downloads.start(start) else { continue };
                 (interest, true)

@@ -1,6 +1,7 @@
 //! The admin API, on a Unix socket that only the daemon's user can reach. `nearpull_admin::route` says what each
 //! call means.
 
+mod prefetch;
 mod status;
 mod unpacking;
 mod warm;
@@ -15,8 +16,8 @@ use std::{
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use nearpull_admin::{
-    Bypass, Failure, FailureKind, Hello, Membership, Owner, Pin, RemoveRequest, Removed, UnpinRequest,
-    Unpinned, route,
+    Bypass, Failure, FailureKind, Hello, Membership, Owner, Pin, PrefetchRecord, RemoveRequest, Removed,
+    UnpinRequest, Unpinned, route,
 };
 use nearpull_oci::ImageRef;
 use serde::{Serialize, de::DeserializeOwned};
@@ -71,6 +72,18 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
             Ok(done())
         }
         (Method::POST, route::WARM) => warm::start(state.clone(), read(body).await?),
+        (Method::POST, route::PREFETCH_RESOLVE) => json(&prefetch::resolve(state, read(body).await?).await?),
+        (Method::POST, route::PREFETCH_DESCRIBE) => {
+            json(&prefetch::describe(state, read(body).await?).await?)
+        }
+        (Method::POST, route::PREFETCH_LAYERS) => Ok(prefetch::layers(state.clone(), read(body).await?)),
+        (Method::POST, route::PREFETCH_STREAM) => prefetch::stream(state, read(body).await?).await,
+        (Method::PUT, route::PREFETCHED) => {
+            let record: PrefetchRecord = read(body).await?;
+            state.unpack_history.add_work(&record.unpacking);
+            state.prefetch_history.add(record);
+            Ok(done())
+        }
         (Method::GET, route::PINS) => json(
             &state.cache.store().pins().await.map_err(unavailable)?.iter().map(listed).collect::<Vec<_>>(),
         ),

@@ -18,7 +18,7 @@ use std::{
 use bytes::Bytes;
 use lru::LruCache;
 use nearpull_admin::{DeclineReason, FIRST_RENEWAL, HeldPull, HoldId, RENEWAL, UnpackRecord};
-use nearpull_cache::{Caller, Origin};
+use nearpull_cache::{Caller, Expedited, Origin};
 use nearpull_oci::{Digest, Manifest, Name};
 use parking_lot::Mutex;
 pub use response::{begin, resume};
@@ -37,8 +37,8 @@ use crate::{
 const MOST_HOLDS: usize = 32;
 const MANIFESTS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// Both are far above any real image's, and bound what is kept in memory.
-const LARGEST_MANIFEST: usize = 128 << 10;
-const LARGEST_CONFIG: u64 = 1 << 20;
+pub const LARGEST_MANIFEST: usize = 128 << 10;
+pub const LARGEST_CONFIG: u64 = 1 << 20;
 /// For this long after a request for a manifest, its pull may be waiting for one of the runtime's download slots.
 const PULL_STARTING: Duration = Duration::from_secs(10);
 /// After a cut, the runtime may have to wait behind other pulls for a download slot.
@@ -71,6 +71,8 @@ pub struct Watch {
 pub struct Hold {
     pub name: Name,
     pub manifest: Arc<Manifest>,
+    /// The layers that a prefetch had begun, and that this pull now waits for.
+    pub expedited: Mutex<Expedited>,
     config_digest: Digest,
     config: Bytes,
     started: Instant,
@@ -231,6 +233,7 @@ fn offer(
     let hold = Arc::new(Hold {
         name,
         manifest,
+        expedited: Mutex::default(),
         config_digest,
         config,
         started: Instant::now(),

@@ -16,6 +16,7 @@ mod ledger;
 mod listeners;
 mod metrics;
 mod peer;
+mod prefetch_history;
 mod probe;
 mod pull;
 mod quiet;

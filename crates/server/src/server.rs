@@ -93,6 +93,7 @@ fn new_state(listeners: &Listeners, settings: Settings, cache: Arc<Cache>) -> St
         bypass: Default::default(),
         last_request: Default::default(),
         agent: Default::default(),
+        prefetch_history: Default::default(),
         holds: Default::default(),
         unpack_history: Default::default(),
         uploads: Default::default(),

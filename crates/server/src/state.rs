@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Role, hold::Holds, ledger::Ledger, metrics::Metrics, peer::Uploads, quiet::Quiet,
-    unpack_history::UnpackHistory, watchdog::Pulse,
+    Role, hold::Holds, ledger::Ledger, metrics::Metrics, peer::Uploads, prefetch_history::PrefetchHistory,
+    quiet::Quiet, unpack_history::UnpackHistory, watchdog::Pulse,
 };
 
 #[derive(Debug, Clone)]
@@ -67,6 +67,7 @@ pub struct State {
     /// In seconds since the Unix epoch, or 0.
     pub last_request: AtomicU64,
     pub agent: Mutex<Option<AgentReport>>,
+    pub prefetch_history: PrefetchHistory,
     pub holds: Holds,
     pub ledger: Ledger,
     pub unpack_history: UnpackHistory,

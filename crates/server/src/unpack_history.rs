@@ -1,6 +1,6 @@
 //! What the agent has unpacked, for `status` and the metrics.
 
-use nearpull_admin::{UnpackReadiness, UnpackRecord, Unpacking};
+use nearpull_admin::{UnpackReadiness, UnpackRecord, UnpackWork, Unpacking};
 use parking_lot::Mutex;
 
 use crate::hold::Holds;
@@ -28,6 +28,11 @@ impl UnpackHistory {
             history.recent.remove(0);
         }
         history.recent.push(record);
+    }
+
+    /// For what was unpacked outside any pull.
+    pub fn add_work(&self, work: &UnpackWork) {
+        self.0.lock().iter_mut().for_each(|history| history.work.add(work));
     }
 
     pub fn status(&self, holds: &Holds) -> Option<Unpacking> {

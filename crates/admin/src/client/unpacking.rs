@@ -27,9 +27,13 @@ impl Client {
     /// Returns a blocking socket whose next byte is the layer's first, so that another process can read the layer
     /// with no copy through this one. The caller sets the deadline.
     pub async fn open_layer(&self, id: &HoldId, digest: &Digest) -> Result<OwnedFd, Error> {
-        let body = encode(&LayerRequest { id: id.clone(), digest: digest.clone() })?;
+        self.open_stream(route::LAYER, encode(&LayerRequest { id: id.clone(), digest: digest.clone() })?)
+            .await
+    }
+
+    pub(super) async fn open_stream(&self, route: &str, body: Bytes) -> Result<OwnedFd, Error> {
         // With HTTP/1.0 the answer is never chunked, and the daemon takes no further request on the connection.
-        let request = format!("POST {} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", route::LAYER, body.len());
+        let request = format!("POST {route} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len());
         let mut stream = self.connect().await?;
         stream.write_all(&[request.as_bytes(), &body].concat()).await.map_err(broken)?;
         let mut head = Vec::new();

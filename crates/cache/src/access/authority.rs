@@ -10,8 +10,8 @@ use nearpull_upstream::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::{Settings, Witness, mirror_backoff::MirrorBackoff, records::Records};
-use crate::query::{Caller, Origin};
+use super::{Settings, Witness, mirror_backoff::MirrorBackoff, quota, records::Records};
+use crate::query::{Caller, Origin, Prefetch};
 
 /// How long a credential helper may hold up a public image, and a caller who may have a login of its own.
 const LOGIN_FOR_QUOTA: Duration = Duration::from_secs(1);
@@ -89,9 +89,11 @@ impl Authorities {
     /// Whether the node's identity may open private content to this caller.
     pub fn may_use_node(&self, caller: &Caller, name: &Name) -> bool {
         match caller.origin {
-            Origin::Operator => true,
-            Origin::Node => self.catalog.settings().of(&name.registry).share_private,
-            Origin::Remote | Origin::Pod | Origin::Peer => false,
+            Origin::Operator | Origin::Prefetch(Prefetch::Cache) => true,
+            Origin::Node | Origin::Prefetch(Prefetch::Unpack) => {
+                self.catalog.settings().of(&name.registry).share_private
+            }
+            Origin::Remote | Origin::Pod | Origin::Peer | Origin::Prefetch(Prefetch::Guess) => false,
         }
     }
 
@@ -107,6 +109,9 @@ impl Authorities {
         name: &Name,
         request: &Request,
     ) -> Result<Answer, Error> {
+        if let Authority::Registry(registry) = authority {
+            quota::check(&self.catalog, registry, caller, name, request)?;
+        }
         let ask = |server| Ask { authorities: self, server, caller, name, request };
         let answer = match (authority, &caller.credential) {
             (Authority::Mirror(mirror), _) => ask(&mirror.endpoint).of_mirror().await,
@@ -139,7 +144,8 @@ impl Authorities {
         request: impl FnOnce() -> Request,
     ) -> Result<(), Error> {
         let settings = self.catalog.settings().of(&name.registry);
-        if !settings.challenge_first || caller.credential.is_some() || caller.origin == Origin::Operator {
+        let has_no_credential_to_bring = matches!(caller.origin, Origin::Operator | Origin::Prefetch(_));
+        if !settings.challenge_first || caller.credential.is_some() || has_no_credential_to_bring {
             return Ok(());
         }
         let challenge = async { self.upstream(name).await.ok()?.registry.challenge(&request()).await };
@@ -272,6 +278,7 @@ impl Ask<'_> {
     async fn on_the_nodes_quota(&self) -> Option<Answer> {
         let Resource::Manifest(Reference::Digest(digest)) = &self.request.resource else { return None };
         if self.request.method != Method::GET
+            || self.caller.origin == Origin::Prefetch(Prefetch::Guess)
             || !self.server.has_login(&self.name.repository, Some(LOGIN_FOR_QUOTA)).await
         {
             return None;

@@ -12,7 +12,7 @@ use nearpull_upstream::{Error, ExpiringMap, Tuning};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -31,6 +31,7 @@ use crate::{
 const ENDED_REMEMBERED: usize = 1024;
 /// Longer than anyone takes between looking for a blob and starting its download.
 const ENDED_FOR: Duration = Duration::from_secs(60);
+const LOOK_FOR_SPARE_SLOT: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub struct DownloadStatus {
@@ -134,16 +135,29 @@ impl Downloads {
     }
 
     pub async fn slot(&self, origin: Origin, patience: Duration) -> Result<Slot, Error> {
+        if let Origin::Prefetch(_) = origin {
+            return timeout(patience, self.wait_for_spare_slot(origin)).await.map_err(|_| Error::Busy);
+        }
         self.is_full(origin);
         let permit = timeout(patience, self.slots(origin).0.clone().acquire_owned()).await;
         permit.ok().and_then(Result::ok).map(|permit| Slot { _permit: permit }).ok_or(Error::Busy)
     }
 
-    /// A slot for read-ahead, which leaves half of them to clients.
+    /// A slot for read-ahead or a prefetch, which leave half of them to clients.
     pub fn spare_slot(&self, origin: Origin) -> Option<Slot> {
         let (slots, count) = self.slots(origin);
         let permit = slots.clone().try_acquire_owned().ok()?;
         (slots.available_permits() >= count.div_ceil(2)).then_some(Slot { _permit: permit })
+    }
+
+    /// It does not queue for one, since a client that came later would then wait behind it.
+    async fn wait_for_spare_slot(&self, origin: Origin) -> Slot {
+        loop {
+            match self.spare_slot(origin) {
+                Some(slot) => return slot,
+                None => sleep(LOOK_FOR_SPARE_SLOT).await,
+            }
+        }
     }
 
     /// If so, the downloads that nobody wants just now are also told to give up their slots.

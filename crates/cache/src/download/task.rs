@@ -308,8 +308,8 @@ impl Task<'_> {
 
     /// Lets the download go on after a request of its own has failed, if anything may change the answer.
     async fn recover(&self, query: &Query, error: Error, was_extra: bool) -> Result<(), Stop> {
-        let is_awaited = self.download.demands.borrow().iter().any(|it| it.priority < Priority::ReadAhead);
-        let has_client = self.download.demands.borrow().iter().any(|it| it.priority < Priority::Warm);
+        let is_awaited = self.download.demands.borrow().iter().any(|it| it.priority != Priority::ReadAhead);
+        let has_client = self.download.demands.borrow().iter().any(|it| it.priority.has_client());
         let pause = match &error {
             // A client has come meanwhile, and is owed a request of its own.
             _ if was_extra && has_client => Duration::ZERO,

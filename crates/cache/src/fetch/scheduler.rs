@@ -41,8 +41,19 @@ pub enum Priority {
     /// The node's runtime, or a peer's, is waiting for it.
     Runtime,
     Pod,
+    /// A pod on this node will need it.
+    Prefetch,
     Warm,
     ReadAhead,
+    /// A pod that may come to this node would need it.
+    Guess,
+}
+
+impl Priority {
+    /// Whether a client is waiting, and so is owed a connection of its own.
+    pub fn has_client(self) -> bool {
+        matches!(self, Self::Runtime | Self::Pod)
+    }
 }
 
 /// How much a blob is wanted, and up to which offset.

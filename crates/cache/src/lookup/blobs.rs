@@ -14,7 +14,7 @@ use crate::{
     budget::Budget,
     download::{Download, Downloads, Interest, Reader, Slot, Start, State},
     fetch::{Demand, Fetcher, Priority},
-    query::{Origin, Query},
+    query::{Origin, Prefetch, Query},
 };
 
 /// A range that starts further than this beyond what a download has is fetched by itself.
@@ -88,8 +88,15 @@ impl BlobAnswer {
     }
 }
 
-fn demand_of(query: &Query) -> Demand {
-    let priority = if query.caller.origin == Origin::Pod { Priority::Pod } else { Priority::Runtime };
+/// How much the caller of `query` wants the whole blob.
+pub fn demand_of(query: &Query) -> Demand {
+    let priority = match query.caller.origin {
+        Origin::Node | Origin::Remote | Origin::Peer => Priority::Runtime,
+        Origin::Pod => Priority::Pod,
+        Origin::Prefetch(Prefetch::Cache | Prefetch::Unpack) => Priority::Prefetch,
+        Origin::Operator => Priority::Warm,
+        Origin::Prefetch(Prefetch::Guess) => Priority::Guess,
+    };
     Demand { priority, until: u64::MAX }
 }
 

@@ -8,7 +8,7 @@ use nearpull_oci::{Accept, Digest, MAX_MANIFEST_SIZE, Manifest, Name, Reference}
 use nearpull_store::Store;
 use nearpull_upstream::{Catalog, Error, Memo, Request};
 
-use super::tags::Tags;
+use super::{manifest_locks::ManifestLocks, tags::Tags};
 use crate::{
     Outcome, SourceKind, Stats,
     access::{Access, Basis, Description, Grant, Sending},
@@ -50,6 +50,7 @@ pub struct ByDigest {
     fetcher: Arc<Fetcher>,
     stats: Arc<Stats>,
     downloads: Memo<Query, ManifestAnswer>,
+    locks: ManifestLocks,
 }
 
 pub struct Manifests {
@@ -76,6 +77,7 @@ impl Manifests {
             fetcher: fetcher.clone(),
             stats,
             downloads: Memo::default(),
+            locks: ManifestLocks::default(),
         });
         let tags =
             Arc::new(Tags::new(store.clone(), catalog.clone(), access.clone(), fetcher, by_digest.clone()));
@@ -207,6 +209,7 @@ impl ByDigest {
         grant: Option<Grant>,
         form: &Form,
     ) -> Result<ManifestAnswer, Error> {
+        let _guard = self.locks.lock(query).await;
         // The download that this request would have shared may have ended just now.
         if self.store.peek_manifest(&query.key()).await.is_some() {
             let grant = self.authorize(query, form, |sending| Basis::Records(&[], sending)).await?;

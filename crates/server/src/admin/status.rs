@@ -39,6 +39,7 @@ pub async fn status(state: &State) -> Status {
         fills: state.cache.downloads().into_iter().map(fill).collect(),
         peers: peers(state),
         agent: hello.agent,
+        prefetch: state.prefetch_history.status(),
         unpacking: state.unpack_history.status(&state.holds),
     }
 }

@@ -39,6 +39,7 @@ pub fn renew(state: &State, id: &HoldId) -> Result<Response, Failure> {
         "the runtime has not asked for the rest of the config"
     } else {
         hold.renew();
+        *hold.expedited.lock() = state.cache.expedite(&hold.name, &hold.manifest);
         return Ok(done());
     };
     hold.release();

@@ -19,41 +19,39 @@ use crate::{
 pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failure> {
     let name = upstream_name(&state, &request.image)?.name;
     let progress = Arc::new(WarmProgress::default());
-    let warming = Box::pin({
-        let progress = progress.clone();
-        async move {
-            let (platform, owner) =
-                (request.platform.unwrap_or_else(Platform::host), request.pin.map(owner_name));
-            // The runtime would not take this image from the cache, and may mean another one by its name.
-            if request.image.name == name
-                && let Some(step_aside) = state.cache.catalog().step_aside(name.registry.as_str()).await
-                && step_aside.scope == Scope::All
-            {
-                return WarmEvent::Failed(Failure {
-                    kind: FailureKind::Denied,
-                    message: step_aside.to_string(),
-                });
-            }
-            let is_shared = state.cache.catalog().settings().of(&name.registry).share_private;
-            match state.cache.warm(&request.image, &name, platform, owner, &progress).await {
-                Ok(it) => WarmEvent::Done(Warmed {
-                    digest: it.digest,
-                    size: it.size,
-                    public: it.is_public,
-                    anonymous: it.is_public || is_shared,
-                }),
-                Err(error) => {
-                    WarmEvent::Failed(Failure { kind: kind_of(&error), message: error.to_string() })
-                }
-            }
+    Ok(report_progress(progress.clone(), async move {
+        let (platform, owner) =
+            (request.platform.unwrap_or_else(Platform::host), request.pin.map(owner_name));
+        // The runtime would not take this image from the cache, and may mean another one by its name.
+        if request.image.name == name
+            && let Some(step_aside) = state.cache.catalog().step_aside(name.registry.as_str()).await
+            && step_aside.scope == Scope::All
+        {
+            return Err(Failure { kind: FailureKind::Denied, message: step_aside.to_string() });
         }
-    });
-    let events = stream::unfold(Some(warming), move |warming| {
+        let is_shared = state.cache.catalog().settings().of(&name.registry).share_private;
+        let it =
+            state.cache.warm(&request.image, &name, platform, owner, &progress).await.map_err(failure_of)?;
+        Ok(Warmed {
+            digest: it.digest,
+            size: it.size,
+            public: it.is_public,
+            anonymous: it.is_public || is_shared,
+        })
+    }))
+}
+
+/// A response that does `work`, and tells of its progress and its end.
+pub fn report_progress(
+    progress: Arc<WarmProgress>,
+    work: impl Future<Output = Result<Warmed, Failure>> + Send + 'static,
+) -> Response {
+    let events = stream::unfold(Some(Box::pin(work)), move |warming| {
         let progress = progress.clone();
         async move {
             let mut warming = warming?;
             Some(match tokio::time::timeout(PROGRESS_INTERVAL / 5, &mut warming).await {
-                Ok(last) => (last, None),
+                Ok(last) => (last.map_or_else(WarmEvent::Failed, WarmEvent::Done), None),
                 Err(_) => {
                     let (bytes, total) = progress.read();
                     (WarmEvent::Progress(Progress { bytes, total }), Some(warming))
@@ -62,7 +60,12 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
         }
     });
     let lines = events.map(|event| Ok((serde_json::to_string(&event).map_err(Error::broken)? + "\n").into()));
-    Ok(respond(StatusCode::OK, "application/x-ndjson", streamed(lines)))
+    respond(StatusCode::OK, "application/x-ndjson", streamed(lines))
+}
+
+pub fn failure_of(error: impl Into<WarmError>) -> Failure {
+    let error = error.into();
+    Failure { kind: kind_of(&error), message: error.to_string() }
 }
 
 fn kind_of(error: &WarmError) -> FailureKind {

@@ -132,7 +132,7 @@ impl Job {
     }
 
     pub fn has_client(&self) -> bool {
-        matches!(self.priority(), Some(Priority::Runtime | Priority::Pod))
+        self.priority().is_some_and(Priority::has_client)
     }
 
     /// The first byte that is missing.

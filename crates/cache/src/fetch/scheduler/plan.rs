@@ -226,8 +226,7 @@ impl Scheduler {
                 // What a client waits for takes the place of what none does.
                 Some(_) if job.has_client() && has_gained && count.all <= allowed => {
                     let least = self.sheddable(host, true).into_iter().next();
-                    if let Some((_, least)) = least.filter(|(priority, _)| *priority >= Some(Priority::Warm))
-                    {
+                    if let Some((_, least)) = least.filter(|(priority, _)| *priority > Some(Priority::Pod)) {
                         self.close(least, now);
                         count = self.count(host);
                         continue;

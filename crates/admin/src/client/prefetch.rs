@@ -1,0 +1,48 @@
+//! The calls with which the agent prefetches.
+
+use std::{os::fd::OwnedFd, time::Duration};
+
+use http::Method;
+use nearpull_oci::Digest;
+use serde::de::DeserializeOwned;
+
+use super::{Client, DEADLINE, Error, Lines, Warming, decode, encode, within};
+use crate::{
+    ImageDescription, PrefetchLayersRequest, PrefetchRecord, PrefetchRequest, PrefetchStreamRequest, route,
+};
+
+/// These calls wait for a registry, and behind the runtime's pulls.
+const REGISTRY_DEADLINE: Duration = Duration::from_secs(300);
+
+impl Client {
+    pub async fn prefetch_resolve(&self, request: &PrefetchRequest) -> Result<Digest, Error> {
+        self.ask_registry(route::PREFETCH_RESOLVE, request).await
+    }
+
+    pub async fn prefetch_describe(&self, request: &PrefetchRequest) -> Result<ImageDescription, Error> {
+        self.ask_registry(route::PREFETCH_DESCRIBE, request).await
+    }
+
+    pub async fn prefetch_layers(&self, request: &PrefetchLayersRequest) -> Result<Warming, Error> {
+        let answer = within(DEADLINE, self.send(Method::POST, route::PREFETCH_LAYERS, encode(request)?));
+        Ok(Warming(Lines::new(answer.await?)))
+    }
+
+    /// Returns a blocking socket whose next byte is the layer's first.
+    pub async fn prefetch_stream(&self, request: &PrefetchStreamRequest) -> Result<OwnedFd, Error> {
+        within(REGISTRY_DEADLINE, self.open_stream(route::PREFETCH_STREAM, encode(request)?)).await
+    }
+
+    pub async fn report_prefetched(&self, record: &PrefetchRecord) -> Result<(), Error> {
+        self.put(route::PREFETCHED, record).await
+    }
+
+    async fn ask_registry<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        request: &PrefetchRequest,
+    ) -> Result<T, Error> {
+        let call = async { self.send(Method::POST, route, encode(request)?).await?.bytes().await };
+        decode(&within(REGISTRY_DEADLINE, call).await?)
+    }
+}

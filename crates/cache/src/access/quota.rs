@@ -1,0 +1,33 @@
+//! A prefetch spends no registry quota that the pull would not have spent. Registries count GETs of manifests.
+
+use http::Method;
+use nearpull_oci::{Name, Resource};
+use nearpull_upstream::{Catalog, Endpoint, Error, Request};
+
+use crate::query::{Caller, Origin, Prefetch};
+
+/// Refuses a request to the registry that a prefetch must leave to the pull. The cache, peers and mirrors may still
+/// supply the manifest.
+pub fn check(
+    catalog: &Catalog,
+    registry: &Endpoint,
+    caller: &Caller,
+    name: &Name,
+    request: &Request,
+) -> Result<(), Error> {
+    let (Origin::Prefetch(prefetch), &Method::GET, Resource::Manifest(_)) =
+        (caller.origin, &request.method, &request.resource)
+    else {
+        return Ok(());
+    };
+    // A registry states its quota in its answer to a HEAD too, and a HEAD has come first.
+    let has_quota = || name.registry.is_docker_hub() || registry.health().rate_limit.is_some();
+    let cause = if catalog.settings().of(&name.registry).challenge_first {
+        "with challenge_first, a manifest is downloaded on the quota of the pod's own credentials"
+    } else if prefetch == Prefetch::Guess && has_quota() {
+        "the registry counts downloads of manifests, and a guess spends no quota"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Forbidden(cause.into()))
+}

@@ -1,0 +1,212 @@
+//! What the daemon lets a prefetch read, with which credentials, on whose quota, and how a pull joins it.
+
+use std::{fs::File, io::Read, thread};
+
+use nearpull_admin::{
+    Client, Error, Failure, FailureKind, ImageDescription,
+    PrefetchKind::{self, Bound, Guess},
+    PrefetchLayersRequest, PrefetchRequest, PrefetchStreamRequest, Warmed,
+};
+use nearpull_testkit::{Blob, Daemon, Fault, Gate, Image, KIB, MIB, Registry, When, eventually};
+
+use crate::scene::*;
+
+/// The agent's calls for one image.
+struct Prefetch {
+    daemon: Client,
+    request: PrefetchRequest,
+}
+
+fn call<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Failure> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(call)?)
+}
+
+impl Prefetch {
+    fn new(daemon: &Daemon, kind: PrefetchKind, tag: &str) -> Self {
+        let daemon = Client::new(daemon.setup.cache_dir());
+        eventually("the admin socket opens", || call(daemon.hello()).is_ok());
+        Self {
+            daemon,
+            request: PrefetchRequest { image: format!("{HOST}/{APP}:{tag}").parse().unwrap(), kind },
+        }
+    }
+
+    fn describe(&self) -> Result<ImageDescription, Failure> {
+        call(self.daemon.prefetch_describe(&self.request))
+    }
+
+    fn layers(&self, skip: usize) -> Result<Warmed, Failure> {
+        let request = PrefetchLayersRequest { of: self.request.clone(), skip };
+        call(async { self.daemon.prefetch_layers(&request).await?.finish(|_| {}).await })
+    }
+
+    fn all(&self) -> Result<Warmed, Failure> {
+        self.describe().and_then(|_| self.layers(0))
+    }
+
+    fn stream(&self, layer: &Blob) -> Result<usize, Failure> {
+        let request =
+            PrefetchStreamRequest { of: self.request.clone(), layer: layer.digest().parse().unwrap() };
+        let socket = call(self.daemon.prefetch_stream(&request))?;
+        Ok(File::from(socket).read_to_end(&mut Vec::new()).unwrap())
+    }
+}
+
+fn manifest_downloads(registry: &Registry) -> Vec<Option<String>> {
+    let gets = registry.requests(When::manifests().method("GET"));
+    gets.into_iter().filter(|get| get.status == 200).map(|get| get.user).collect()
+}
+
+fn state_a_quota(registry: &Registry) {
+    let headers = Fault::edit(|_, reply| {
+        reply.header("ratelimit-limit", "100;w=21600").header("ratelimit-remaining", "50;w=21600")
+    });
+    registry.always(When::manifests(), headers);
+}
+
+#[test]
+fn a_prefetch_and_its_pull_together_cost_what_the_pull_alone_would() {
+    let (registry, image) = (hub(), Image::new(&[MIB, KIB]).multi_platform());
+    registry.push(APP, "v1", &image);
+    state_a_quota(&registry);
+    let daemon = nearpull(&registry).start();
+    let prefetch = Prefetch::new(&daemon, Bound, "v1");
+
+    assert_eq!(
+        call(prefetch.daemon.prefetch_resolve(&prefetch.request)).unwrap().to_string(),
+        image.digest()
+    );
+    assert_eq!(manifest_downloads(&registry).len(), 0);
+    prefetch.all().unwrap();
+    app(&daemon).pull("v1", &image).unwrap();
+
+    assert_eq!(manifest_downloads(&registry).len(), 2, "the index and one manifest");
+    assert_eq!(registry.bytes_sent_of(&image.layers[0]), MIB);
+}
+
+#[test]
+fn layers_that_the_runtime_has_are_not_fetched() {
+    let (registry, image) = registry_with_image(&[KIB, 2 * KIB]);
+    let daemon = nearpull(&registry).start();
+    assert_eq!(Prefetch::new(&daemon, Bound, "v1").layers(1).unwrap().size, 2 * KIB);
+    assert_eq!(registry.count(When::blob(&image.layers[0])), 0);
+}
+
+#[test]
+fn a_prefetch_waits_for_the_manifest_that_a_pull_is_downloading() {
+    let (registry, image) = registry_with_image(&[KIB]);
+    let gate = Gate::closed();
+    registry.always(When::manifests().method("GET"), Fault::HoldAt(1, gate.clone()));
+    let daemon = nearpull(&registry).start();
+    thread::scope(|scope| {
+        scope.spawn(|| app(&daemon).pull("v1", &image).unwrap());
+        gate.wait_for(1);
+        let heads = registry.count(When::manifests().method("HEAD"));
+        scope.spawn(|| Prefetch::new(&daemon, Bound, "v1").all().unwrap());
+        eventually("the prefetch has the tag", || registry.count(When::manifests().method("HEAD")) > heads);
+        registry.wait_until_quiet(std::time::Duration::from_millis(200));
+        gate.open();
+    });
+    assert_eq!(manifest_downloads(&registry).len(), 1);
+}
+
+#[test]
+fn a_pull_joins_a_guess_and_takes_the_layers_that_wait_behind_another_guess() {
+    let (registry, stuck) = registry_with_image(&[4 * MIB]);
+    let (image, gate) = (Image::new(&[MIB, MIB]), Gate::closed());
+    registry.push(APP, "v2", &image);
+    registry.always(When::blob(&stuck.layers[0]), Fault::HoldAt(KIB, gate.clone()));
+    let daemon = nearpull(&registry).set("upstream.connections", 1).start();
+    let [first, second] = ["v1", "v2"].map(|tag| Prefetch::new(&daemon, Guess, tag));
+    second.describe().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| first.all().unwrap());
+        gate.wait_for(1);
+        let second = scope.spawn(|| second.layers(0).unwrap());
+        eventually("both are under way", || call(first.daemon.status()).unwrap().fills.len() == 3);
+        assert_eq!(registry.count(When::blob(&image.layers[0])), 0, "a guess has only spare capacity");
+
+        app(&daemon).pull("v2", &image).unwrap();
+
+        second.join().unwrap();
+        gate.open();
+    });
+    assert_eq!(image.layers.iter().map(|layer| registry.bytes_sent_of(layer)).sum::<u64>(), 2 * MIB);
+}
+
+#[test]
+fn the_nodes_credentials_open_an_image_to_the_cache_and_only_with_share_private_to_the_runtime() {
+    let registry = hub();
+    let image = push_private_image(&registry);
+    for is_shared in [false, true] {
+        let daemon = with_node_login(nearpull(&registry)).set_for(HOST, "share_private", is_shared).start();
+        let prefetch = Prefetch::new(&daemon, Bound, "v1");
+        prefetch.all().unwrap();
+        daemon.wait_until_stored(HOST, image.blobs());
+
+        assert_eq!(prefetch.describe().unwrap().anonymous, is_shared);
+        let expected = if is_shared { Ok(64 << 10) } else { Err(FailureKind::Denied) };
+        assert_eq!(prefetch.stream(&image.layers[0]).map_err(|failure| failure.kind), expected);
+        assert_eq!(app(&daemon).pull("v1", &image).is_ok(), is_shared);
+        let guess = Prefetch::new(&daemon, Guess, "v1");
+        assert_eq!(guess.stream(&image.layers[0]).unwrap_err().kind, FailureKind::Denied);
+    }
+}
+
+#[test]
+fn a_guess_never_shows_the_nodes_credentials() {
+    let registry = hub();
+    let image = push_private_image(&registry);
+    let daemon = with_node_login(nearpull(&registry)).set_for(HOST, "share_private", true).start();
+    let guess = Prefetch::new(&daemon, Guess, "v1");
+    assert_eq!(guess.all().unwrap_err().kind, FailureKind::Denied);
+
+    registry.make_public(APP);
+    guess.all().unwrap();
+    assert_eq!(guess.stream(&image.layers[0]), Ok(64 << 10));
+    assert!(registry.requests(When::any()).iter().all(|request| request.user.is_none()));
+}
+
+#[test]
+fn a_guess_downloads_no_manifest_from_a_registry_that_counts_them() {
+    let (registry, image) = registry_with_image(&[KIB]);
+    state_a_quota(&registry);
+    let daemon = nearpull(&registry).start();
+    let guess = Prefetch::new(&daemon, Guess, "v1");
+
+    let refusal = guess.all().unwrap_err();
+    assert!(refusal.kind == FailureKind::Denied && refusal.message.contains("quota"), "{refusal}");
+    assert_eq!(manifest_downloads(&registry).len(), 0);
+
+    app(&daemon).manifest("v1").get().assert_status(200);
+    guess.all().unwrap();
+    daemon.wait_until_stored(HOST, image.blobs());
+    assert_eq!(manifest_downloads(&registry).len(), 1);
+}
+
+#[test]
+fn with_challenge_first_the_manifest_is_left_to_the_pods_own_credentials() {
+    let registry = hub();
+    let image = push_image(&registry, &[KIB]);
+    registry.set_user("alice", &password("alice"));
+    let daemon = nearpull(&registry).set_for(HOST, "challenge_first", true).start();
+
+    assert_eq!(Prefetch::new(&daemon, Bound, "v1").all().unwrap_err().kind, FailureKind::Denied);
+
+    app_as(&daemon, "alice").pull("v1", &image).unwrap();
+    assert_eq!(manifest_downloads(&registry), [Some("alice".into())]);
+}
+
+#[test]
+fn nothing_is_asked_of_a_registry_that_the_runtime_would_reach_by_itself() {
+    let (registry, _) = registry_with_image(&[KIB]);
+    for (key, registries) in [("runtime.direct", [HOST]), ("allowed_registries", ["other.test"])] {
+        let daemon = nearpull(&registry).set(key, registries).start();
+        assert_eq!(Prefetch::new(&daemon, Bound, "v1").all().unwrap_err().kind, FailureKind::Denied, "{key}");
+    }
+    let daemon = nearpull(&registry).start();
+    let prefetch = Prefetch::new(&daemon, Bound, "v1");
+    call(prefetch.daemon.set_bypass(true)).unwrap();
+    assert_eq!(prefetch.all().unwrap_err().kind, FailureKind::Denied);
+    assert_eq!(registry.count(When::any()), 0);
+}
