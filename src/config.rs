@@ -3,6 +3,7 @@
 mod agent;
 mod daemon;
 mod peers;
+mod prefetch;
 mod reader;
 mod runtime;
 mod source;
@@ -39,6 +40,7 @@ pub struct Config {
     pub agent: nearpull_cluster::agent::Policy,
     pub runtime: nearpull_node::Settings,
     pub unpack: Option<nearpull_unpack::Settings>,
+    pub prefetch: Option<prefetch::Prefetch>,
 }
 
 impl Config {
@@ -66,6 +68,7 @@ impl Config {
                 agent: agent::read(top.table("agent")),
                 runtime: runtime::read(top.table("runtime"), &listen),
                 unpack: unpack::read(top.table("unpack")),
+                prefetch: prefetch::read(top.table("prefetch")),
                 daemon: daemon::read(top, &mut cache),
                 peers: peers::read(top.table("peers"), upstream.defaults.tuning),
                 upstream,

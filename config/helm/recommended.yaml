@@ -1,6 +1,10 @@
-# What most clusters want beyond the chart's defaults. Each item gives nearpull more access to the node, so it has
-# to be asked for.
+# What most clusters want beyond the chart's defaults. Each item gives nearpull more access, so it has to
+# be asked for.
 
 # Unpack images while they download (docs/unpacking.md). The agent gets containerd's socket, which is root on the node.
 unpack:
+  enabled: true
+
+# Fetch pods' images before the kubelet asks for them (docs/prefetch.md). The agent may read every pod's spec.
+prefetch:
   enabled: true

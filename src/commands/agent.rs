@@ -3,6 +3,10 @@ use std::path::PathBuf;
 use futures_util::future::OptionFuture;
 use nearpull_admin::Client;
 use nearpull_cluster::{ObjectName, agent};
+use nearpull_node::cri;
+use nearpull_prefetch::Prefetcher;
+use nearpull_unpack::Unpacker;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
@@ -12,7 +16,7 @@ use super::{
 };
 use crate::{cli::ConfigArgs, logging};
 
-/// Look after this node: the runtime's mirror config, unpacking and, in Kubernetes, warm lists, the taint and the peers
+/// Look after this node: the runtime's mirror config, unpacking and, in Kubernetes, prefetch, warm lists, the taint and the peers
 #[derive(clap::Args)]
 pub struct Agent {
     #[command(flatten)]
@@ -38,20 +42,27 @@ impl Agent {
         let config = self.config.load()?;
         let _log = logging::start(config.log);
         let stopped = CancellationToken::new();
-        let (runtime, daemon) = (config.runtime.clone(), Client::new(&config.cache_dir));
-        let cri_socket = config
-            .agent
-            .runtime_socket
-            .clone()
-            .or(config.unpack.as_ref().map(|unpack| unpack.socket.clone()));
-        let unpacking =
-            config.unpack.map(|unpack| nearpull_unpack::run(unpack, runtime, daemon, stopped.clone()));
+        let daemon = Client::new(&config.cache_dir);
+        let cri_socket =
+            config.agent.runtime_socket.clone().or(config.unpack.as_ref().map(|it| it.socket.clone()));
+        let cri = cri_socket.clone().map(cri::Runtime::new);
+        let unpacker = config.unpack.map(|unpack| Unpacker::new(unpack, config.runtime.clone()));
+        let (plan, plans) = watch::channel(agent::Plan::default());
+        let prefetcher = (config.prefetch.as_ref())
+            .map(|it| Prefetcher::new(it.limits, daemon.clone(), plans, cri, unpacker.as_ref()));
+        let prefetching = prefetcher.as_ref().map(|it| it.run(stopped.clone()));
+        let unpacking = unpacker.as_ref().map(|it| nearpull_unpack::run(it, daemon, stopped.clone()));
         let settings = agent::Settings {
             cache_dir: config.cache_dir,
             runtime: config.runtime,
             cri_socket,
             heartbeat: self.heartbeat,
             policy: config.agent,
+            prefetch: (config.prefetch).map(|it| agent::Planning {
+                guess_for: it.guess_for,
+                startup_taints: it.startup_taints,
+                plan,
+            }),
         };
         block_on(async {
             let stop = stop_signal()?;
@@ -68,7 +79,7 @@ impl Agent {
                 let _stop_unpacking = stopped.drop_guard();
                 agent::run(settings, node, stop).await
             };
-            Ok(tokio::join!(agent, OptionFuture::from(unpacking)).0?)
+            Ok(tokio::join!(agent, OptionFuture::from(unpacking), OptionFuture::from(prefetching)).0?)
         })
     }
 }

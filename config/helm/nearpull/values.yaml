@@ -47,6 +47,19 @@ unpack:
   resources:
     requests: {cpu: 250m, memory: 64Mi}
 
+# Fetch pods' images before the kubelet asks for them (docs/prefetch.md).
+prefetch:
+  # Turns prefetch on, and lets the agent list and watch pods in every namespace.
+  enabled: false
+  # How long a new node also fetches for unscheduled pods that it would admit; 0s turns that off.
+  guessFor: 5m
+  # The compressed size of all that a node may fetch for unscheduled pods.
+  guessBudget: 10GiB
+  # Keys of taints that are lifted as a node starts, besides the well-known ones.
+  startupTaints: []
+  # Images are unpacked ahead of their pulls only while containerd's disk has this much free.
+  minFree: 20%
+
 warm:
   # Images to keep on every node. Other warm lists are ConfigMaps labelled nearpull/warm=true.
   images: []

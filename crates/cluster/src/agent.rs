@@ -1,12 +1,13 @@
 //! The agent, one to a node.
 //!
-//! Watches of the API server and three loops share one set of [`Facts`]. No loop waits for another, so a silent
+//! Watches of the API server and its loops share one set of [`Facts`]. No loop waits for another, so a silent
 //! API server never delays the mirror config, and a silent daemon or registry never delays a deadline.
 //!
 //! | Loop | Reads | Acts on |
 //! |---|---|---|
 //! | [`host`] | the off switch, the members | the daemon, the runtime's mirror config |
 //! | [`warmer`] | the warm lists | the daemon's pins, the runtime's images |
+//! | [`prefetch`] | the pods | the [`Plan`] of what to prefetch |
 //! | [`node_writer`] | all of it | the Node's taints and condition |
 
 mod arrivals;
@@ -15,8 +16,11 @@ mod heartbeat;
 mod host;
 mod image;
 mod node_writer;
+mod pods;
+mod prefetch;
 mod pulls;
 mod readiness;
+mod unscheduled;
 mod warmer;
 mod watches;
 
@@ -29,8 +33,13 @@ use tracing::warn;
 use self::{
     facts::{Facts, SharedFacts},
     heartbeat::Heartbeat,
+    pods::BoundPods,
 };
-pub use self::{heartbeat::check, host::HostsFolderReplaced};
+pub use self::{
+    heartbeat::check,
+    host::HostsFolderReplaced,
+    prefetch::{Plan, Planning, Wanted},
+};
 use crate::{Cluster, Deadlines, ObjectName, TaintKey, taint};
 
 /// How long a stopping agent tries to lift its own taint. The guard covers a failure.
@@ -46,6 +55,8 @@ pub struct Settings {
     /// The file that [`check`] reads.
     pub heartbeat: Option<PathBuf>,
     pub policy: Policy,
+    /// With it, the agent watches pods.
+    pub prefetch: Option<Planning>,
 }
 
 /// What the agent does in a cluster.
@@ -93,6 +104,7 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), HostsFolderReplaced> {
     let shared = SharedFacts::new(Facts::default());
+    let pods = BoundPods::default();
     let daemon = Client::new(&settings.cache_dir);
     let cri = settings.cri_socket.clone().map(Runtime::new);
     let heartbeat = Heartbeat::new(settings.heartbeat.clone());
@@ -102,6 +114,7 @@ pub async fn run(
         tokio::select! {
             never = watches::run(node, &settings.policy, &shared) => never,
             never = warmer::run(&daemon, &settings.policy, &shared, heartbeat.pulse()) => never,
+            never = prefetch::run(node, &settings, &shared, &pods) => never,
             never = node_writer::run(node, &settings.policy, &shared, heartbeat.pulse()) => never,
         }
     };

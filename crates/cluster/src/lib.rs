@@ -16,6 +16,8 @@ pub mod guard;
 mod list;
 mod name;
 mod node;
+mod placement;
+mod pod;
 mod selector;
 mod taint;
 

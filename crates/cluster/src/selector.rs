@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, str::FromStr};
 
+use k8s_openapi::api::core::v1::NodeSelectorRequirement;
+
 use crate::name::{is_key, is_name};
 
 /// Requirements that must all hold. The empty selector matches everything.
@@ -19,6 +21,24 @@ enum Test {
 }
 
 impl Selector {
+    /// Returns nothing if one of them is malformed, or has an operator that is not known.
+    pub(crate) fn of_node_requirements(requirements: &[NodeSelectorRequirement]) -> Option<Self> {
+        let read = |it: &NodeSelectorRequirement| {
+            let values = it.values.as_deref().unwrap_or_default();
+            let test = match (it.operator.as_str(), values) {
+                ("Exists", _) => Test::Exists,
+                ("DoesNotExist", _) => Test::Absent,
+                ("In", _) => Test::In(values.to_vec()),
+                ("NotIn", _) => Test::NotIn(values.to_vec()),
+                ("Gt", [limit]) => Test::Above(limit.parse().ok()?),
+                ("Lt", [limit]) => Test::Below(limit.parse().ok()?),
+                _ => return None,
+            };
+            Some((it.key.clone(), test))
+        };
+        requirements.iter().map(read).collect::<Option<_>>().map(Self)
+    }
+
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|(key, test)| {
             let value = labels.get(key);

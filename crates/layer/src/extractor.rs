@@ -49,6 +49,13 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// How many large layers can run at once with all the threads that they can use.
+    pub fn large_layers(&self) -> usize {
+        self.threads.min(MAX_THREADS) / STAGES
+    }
+}
+
 pub type Permits = Vec<OwnedSemaphorePermit>;
 
 #[derive(Clone)]

@@ -20,11 +20,14 @@ pub struct ChainGuard {
 impl ChainLocks {
     /// The holder of a lock waits only for layers lower in the same chain, so pulls cannot deadlock.
     pub async fn lock(&self, chain_id: &Digest) -> ChainGuard {
-        let lock = self.entry(chain_id);
-        match lock.clone().try_lock_owned() {
-            Ok(_guard) => ChainGuard { has_waited: false, _guard },
-            Err(_) => ChainGuard { has_waited: true, _guard: lock.lock_owned().await },
+        match self.try_lock(chain_id) {
+            Some(guard) => guard,
+            None => ChainGuard { has_waited: true, _guard: self.entry(chain_id).lock_owned().await },
         }
+    }
+
+    pub fn try_lock(&self, chain_id: &Digest) -> Option<ChainGuard> {
+        Some(ChainGuard { has_waited: false, _guard: self.entry(chain_id).try_lock_owned().ok()? })
     }
 
     fn entry(&self, chain_id: &Digest) -> Arc<Mutex<()>> {

@@ -137,6 +137,12 @@ impl Containerd {
         Ok(found(info.await)?.map(|response| response.info.unwrap_or_default().labels))
     }
 
+    /// Whether containerd has this config and keeps its image's snapshots for it, as it does from the end of a pull.
+    pub async fn refers_to_snapshots(&self, config: &Digest) -> Result<bool, Error> {
+        let labels = self.content_labels(config).await?.unwrap_or_default();
+        Ok(labels.contains_key(&format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}")))
+    }
+
     /// How long ago containerd began to download this config, if it lists that download.
     pub async fn config_download_age(&self, digest: &Digest) -> Result<Option<Duration>, Error> {
         let reference = download_of(digest);

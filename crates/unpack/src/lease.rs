@@ -28,6 +28,7 @@ pub struct Leases(Arc<Mutex<HashSet<String>>>);
 /// If it is dropped rather than deleted, the next sweep deletes it.
 pub struct Lease {
     pub id: String,
+    lifetime: Duration,
     containerd: Containerd,
     in_use: Arc<Mutex<HashSet<String>>>,
 }
@@ -35,9 +36,13 @@ pub struct Lease {
 impl Leases {
     /// Picks a name. The lease exists in containerd only after [`Lease::create`].
     pub fn reserve(&self, containerd: &Containerd) -> Lease {
+        self.reserve_for(containerd, LIFETIME)
+    }
+
+    pub fn reserve_for(&self, containerd: &Containerd, lifetime: Duration) -> Lease {
         let id = format!("nearpull-{:016x}", RandomState::new().hash_one(SystemTime::now()));
         self.0.lock().insert(id.clone());
-        Lease { id, containerd: containerd.clone(), in_use: self.0.clone() }
+        Lease { id, lifetime, containerd: containerd.clone(), in_use: self.0.clone() }
     }
 
     /// Deletes what an earlier agent left, and what this one could not delete at the time.
@@ -58,7 +63,7 @@ impl Leases {
 
 impl Lease {
     pub async fn create(&self) -> Result<(), Error> {
-        let expiry = humantime::format_rfc3339_seconds(SystemTime::now() + LIFETIME).to_string();
+        let expiry = humantime::format_rfc3339_seconds(SystemTime::now() + self.lifetime).to_string();
         let labels = [("containerd.io/gc.expire".into(), expiry), (OUR_LABEL.into(), "true".into())];
         self.containerd.create_lease(&self.id, labels.into()).await
     }

@@ -1,7 +1,8 @@
 //! Unpacks an image's layers side by side as they arrive, and commits them as containerd's own overlayfs snapshots.
 //! containerd then finds every layer present, and neither downloads nor unpacks any.
 //!
-//! [`run`] does this for each pull that the daemon holds. `Unpacker` does it for one image, and needs no pull.
+//! [`run`] does this for each pull that the daemon holds. [`Snapshots`] does it for an image that the
+//! runtime has yet to pull.
 //!
 //! - containerd trusts a snapshot by its name. So a layer is committed only once its diffID has been computed from
 //!   the extracted bytes, and only onto the chain that its name stands for.
@@ -13,16 +14,21 @@ mod chain_locks;
 mod containerd;
 mod image;
 mod lease;
+mod prefetch;
 mod pull;
 mod setup;
 mod slots;
 mod tally;
+mod turns;
 mod unpacker;
 mod watch;
 
 use std::path::PathBuf;
 
 use nearpull_store::Amount;
+pub use prefetch::Snapshots;
+pub use turns::Rank;
+pub use unpacker::Unpacker;
 pub use watch::run;
 
 #[derive(Clone, Debug)]

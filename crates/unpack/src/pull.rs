@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use crate::{
-    containerd::{self, Containerd, SNAPSHOTTER},
+    containerd::{self, Containerd},
     image::Image,
     lease::{self, Lease, TAKEOVER_GRACE},
     tally::Tally,
@@ -52,7 +52,7 @@ impl Pull<'_> {
             biased;
             () = self.session.cancelled() => Some(DeclineReason::Agent.because("the agent or the daemon stopped")),
             declined = self.keep_holding(&containerd, &image) => Some(declined),
-            result = self.unpacker.unpack(&containerd, &lease, &image, open, &tally) => result.err(),
+            result = self.unpacker.unpack(&containerd, &lease, &image, None, open, &tally) => result.err(),
         };
         let reason = self.release(start, tally, declined).await;
         self.clean_up(&containerd, &image, lease, reason).await;
@@ -140,7 +140,7 @@ impl Pull<'_> {
             image: self.held.name.clone(),
             manifest: self.held.manifest_digest.clone(),
             seconds: start.elapsed().as_millis() as f64 / 1000.0,
-            work: tally.into_work(),
+            work: tally.work(),
             declined,
         };
         if !self.session.is_cancelled()
@@ -186,8 +186,7 @@ async fn has_taken_over(
     image: &Image,
     released: Instant,
 ) -> Result<bool, containerd::Error> {
-    let labels = containerd.content_labels(&image.config).await?.unwrap_or_default();
-    if labels.contains_key(&format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}")) {
+    if containerd.refers_to_snapshots(&image.config).await? {
         return Ok(true);
     }
     // A listed download may be left over from an earlier pull, so it counts only after the grace.

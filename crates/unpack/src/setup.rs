@@ -51,6 +51,7 @@ pub struct Setup {
     pub syncs: bool,
     /// The free space to leave, in bytes.
     pub min_free: u64,
+    pub disk_size: u64,
     /// The snapshotter's folder as the node spells it, and where this process finds it.
     on_node: PathBuf,
     here: PathBuf,
@@ -131,8 +132,16 @@ impl Setup {
             // containerd 2 does not tell, and its files are out of reach. Syncing is the safe choice.
             (None, None) => true,
         };
-        let min_free = settings.min_free.of(disk.f_blocks.saturating_mul(disk.f_frsize));
-        Ok(Self { syncs: settings.sync.unwrap_or(containerd_syncs), min_free, on_node, here })
+        let disk_size = disk.f_blocks.saturating_mul(disk.f_frsize);
+        let min_free = settings.min_free.of(disk_size);
+        Ok(Self { syncs: settings.sync.unwrap_or(containerd_syncs), min_free, disk_size, on_node, here })
+    }
+
+    /// Of the snapshots' disk, as the kubelet counts it.
+    pub async fn free_space(&self) -> Option<u64> {
+        let here = self.here.clone();
+        let disk = tokio::task::spawn_blocking(move || rustix::fs::statvfs(here)).await.ok()?.ok()?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
     /// Where this process finds a folder that containerd has named.

@@ -28,7 +28,7 @@ impl Tally {
         result
     }
 
-    pub fn into_work(self) -> UnpackWork {
-        self.0.into_inner()
+    pub fn work(&self) -> UnpackWork {
+        self.0.lock().clone()
     }
 }

@@ -22,6 +22,7 @@ use crate::{
     setup::{Setup, Unable, unable},
     slots::Slots,
     tally::Tally,
+    turns::{Rank, Turns},
 };
 
 /// The daemon downloads a layer while its stream is open, so streams are opened before their extractors are free.
@@ -29,6 +30,15 @@ use crate::{
 const STREAMS_PER_IMAGE: usize = 12;
 const EARLY_STREAMS: usize = 48;
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(10);
+/// As many as one pull gets.
+const MOST_PREFETCHED_LAYERS: usize = 3;
+
+/// What differs for an image that is unpacked ahead of its pull.
+pub(crate) struct Ahead {
+    pub rank: watch::Receiver<Rank>,
+    /// The free space to leave, in bytes.
+    pub min_free: u64,
+}
 
 /// What all images share.
 pub struct Unpacker {
@@ -37,7 +47,10 @@ pub struct Unpacker {
     extractor: Extractor,
     chains: ChainLocks,
     early_streams: Semaphore,
-    pub leases: Leases,
+    turns: Turns,
+    pub(crate) leases: Leases,
+    /// Whether this node can unpack, once that has been tested.
+    pub(crate) is_ready: watch::Sender<Option<bool>>,
 }
 
 impl Unpacker {
@@ -49,23 +62,26 @@ impl Unpacker {
         Self {
             settings,
             runtime,
+            // Prefetches leave one extractor to the runtime's pulls, unless there is only one.
+            turns: Turns::new(extractor.large_layers().saturating_sub(1).clamp(1, MOST_PREFETCHED_LAYERS)),
             extractor: Extractor::new(extractor),
             chains: ChainLocks::default(),
             early_streams: Semaphore::new(EARLY_STREAMS),
             leases: Leases::default(),
+            is_ready: watch::Sender::new(None),
         }
     }
 
-    pub async fn connect(&self) -> Result<Containerd, Unable> {
+    pub(crate) async fn connect(&self) -> Result<Containerd, Unable> {
         Ok(Containerd::connect(&self.settings.socket).await?)
     }
 
-    pub async fn setup(&self, containerd: &Containerd) -> Result<Setup, Unable> {
+    pub(crate) async fn setup(&self, containerd: &Containerd) -> Result<Setup, Unable> {
         Setup::read(containerd, &self.settings, &self.runtime).await
     }
 
     /// Extracts a built-in layer, which shows that the agent has the privileges and the mounts that it needs.
-    pub async fn self_test(&self, containerd: &Containerd, setup: &Setup) -> Result<(), Unable> {
+    pub(crate) async fn self_test(&self, containerd: &Containerd, setup: &Setup) -> Result<(), Unable> {
         let lease = self.leases.reserve(containerd);
         let result = async {
             lease.create().await?;
@@ -81,28 +97,33 @@ impl Unpacker {
 
     /// Makes containerd have a snapshot of every layer of `image`, all kept by `lease`, which this creates.
     /// `open` gives a layer's bytes. After a failure, or if this is cancelled, the committed layers stay.
-    pub async fn unpack(
+    pub(crate) async fn unpack(
         &self,
         containerd: &Containerd,
         lease: &Lease,
         image: &Image,
+        ahead: Option<Ahead>,
         open: impl AsyncFn(&Digest) -> Result<OwnedFd, Declined>,
         tally: &Tally,
     ) -> Result<(), Declined> {
         let start = Instant::now();
+        let _pull = ahead.is_none().then(|| self.turns.note_pull());
         let setup = self.setup(containerd).await?;
         lease.create().await?;
-        let present = keep_present_layers(containerd, lease, image).await?;
+        let present = keep_present_layers(containerd, lease, image, 0).await?;
         tally.add_reused(present as u64);
+        if present == image.layers.len() {
+            return Ok(());
+        }
+        let staging = setup.locate(&lease.create_staging().await?)?;
+        // A prefetch of this image may have committed more while the staging folder was made.
+        let (before, present) = (present, keep_present_layers(containerd, lease, image, present).await?);
+        tally.add_reused((present - before) as u64);
         let mut missing: Vec<usize> = (present..image.layers.len()).collect();
         // The largest layer takes longest, so it starts first. The others start in the order of their commits.
-        let Some(largest) = missing.iter().copied().min_by_key(|index| Reverse(image.layers[*index].size))
-        else {
-            return Ok(());
-        };
-        missing.sort_by_key(|index| *index != largest);
+        let largest = missing.iter().copied().min_by_key(|index| Reverse(image.layers[*index].size));
+        missing.sort_by_key(|index| Some(*index) != largest);
         let size = missing.iter().fold(0, |sum, index| image.layers[*index].size.saturating_add(sum));
-        let staging = setup.locate(&lease.create_staging().await?)?;
         tally.add_time("prepare", start.elapsed());
 
         let (slots, committed) = (Slots::new(&self.extractor, size), watch::Sender::new(present));
@@ -117,6 +138,8 @@ impl Unpacker {
             slots,
             open_streams: Semaphore::new(STREAMS_PER_IMAGE),
             committed,
+            ahead,
+            started: watch::Sender::new(present),
         };
         let outcome = unpacking.provide_all(missing, &open).await;
         if outcome.as_ref().is_err_and(|declined| declined.reason == DeclineReason::Disk) {
@@ -127,19 +150,30 @@ impl Unpacker {
     }
 }
 
-/// Returns how many of the lowest layers containerd has. The lease keeps them, should their own image be removed.
-async fn keep_present_layers(
+/// Returns how many of the lowest layers containerd has, given that it has the lowest `known`.
+pub(crate) async fn count_present_layers(
     containerd: &Containerd,
-    lease: &Lease,
     image: &Image,
+    known: usize,
 ) -> Result<usize, Declined> {
-    let mut present = 0;
+    let mut present = known;
     while let Some(layer) = image.layers.get(present)
         && containerd.has_snapshot(&layer.chain_id.to_string()).await?
     {
         present += 1;
     }
-    while present > 0 && !lease.keep(&image.layers[present - 1].chain_id).await? {
+    Ok(present)
+}
+
+/// The same, where the lease has the lowest `kept`. It keeps the others too, should their own image be removed.
+async fn keep_present_layers(
+    containerd: &Containerd,
+    lease: &Lease,
+    image: &Image,
+    kept: usize,
+) -> Result<usize, Declined> {
+    let mut present = count_present_layers(containerd, image, kept).await?;
+    while present > kept && !lease.keep(&image.layers[present - 1].chain_id).await? {
         present -= 1;
     }
     Ok(present)

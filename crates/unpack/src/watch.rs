@@ -9,15 +9,15 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use crate::{
-    Settings,
     lease::TAKEOVER_GRACE,
     pull::Pull,
     setup::{Unable, unable},
     unpacker::Unpacker,
 };
 
-/// The wait before the daemon is tried again. It may be about to start, or about to lose its last agent.
+/// The wait before the daemon is tried again. It may be about to lose its last agent.
 const DAEMON_RETRY: Duration = Duration::from_millis(200);
+const DAEMON_POLL: Duration = Duration::from_millis(25);
 const CONTAINERD_RETRY: Duration = Duration::from_secs(1);
 /// A self-test writes to containerd's database and makes it collect garbage, so a failing one is seldom repeated.
 const SELF_TEST_RETRY: Duration = Duration::from_secs(30);
@@ -27,33 +27,47 @@ const INSPECTION_DEADLINE: Duration = Duration::from_secs(30);
 const WIND_DOWN: Duration = TAKEOVER_GRACE.saturating_mul(2);
 
 /// Unpacks the runtime's pulls until `stopping` is cancelled.
-pub async fn run(
-    settings: Settings,
-    runtime: nearpull_node::Settings,
-    daemon: Client,
-    stopping: CancellationToken,
-) {
-    let mut watcher =
-        Watcher { unpacker: Unpacker::new(settings, runtime), daemon, self_test: None, logged: None };
-    watcher.run(&stopping).await;
+pub async fn run(unpacker: &Unpacker, daemon: Client, stopping: CancellationToken) {
+    Watcher { unpacker, daemon, self_test: None, logged: None }.run(&stopping).await;
 }
 
-struct Watcher {
-    unpacker: Unpacker,
+struct Watcher<'a> {
+    unpacker: &'a Unpacker,
     daemon: Client,
     /// When it was last run, and its result.
     self_test: Option<(Instant, Result<(), Unable>)>,
     logged: Option<UnpackReadiness>,
 }
 
-impl Watcher {
+impl Watcher<'_> {
     async fn run(&mut self, stopping: &CancellationToken) {
         while let Some(is_ready) = stopping.run_until_cancelled(self.report_readiness()).await {
-            if is_ready && let Err(error) = self.session(stopping.child_token()).await {
+            let ended = if is_ready { Some(self.session(stopping.child_token()).await) } else { None };
+            if let Some(Err(error)) = &ended {
                 debug!(%error, "not watching the daemon's pulls");
             }
-            stopping.run_until_cancelled(sleep(if is_ready { DAEMON_RETRY } else { CONTAINERD_RETRY })).await;
+            let pause = async {
+                match ended {
+                    Some(Err(nearpull_admin::Error::Connect { .. })) => self.wait_for_daemon().await,
+                    Some(_) => sleep(DAEMON_RETRY).await,
+                    None => sleep(CONTAINERD_RETRY).await,
+                }
+            };
+            stopping.run_until_cancelled(pause).await;
         }
+    }
+
+    /// On a new node the first pull comes soon after the daemon has started.
+    async fn wait_for_daemon(&self) {
+        let answers = async {
+            loop {
+                sleep(DAEMON_POLL).await;
+                if self.daemon.hello().await.is_ok() {
+                    return;
+                }
+            }
+        };
+        let _ = timeout(CONTAINERD_RETRY, answers).await;
     }
 
     async fn report_readiness(&mut self) -> bool {
@@ -68,9 +82,11 @@ impl Watcher {
                 UnpackReadiness::Unable { problem, fix } => warn!("cannot unpack: {problem}: {fix}"),
             }
         }
+        let is_ready = matches!(readiness, UnpackReadiness::Ready { .. });
+        self.unpacker.is_ready.send_replace(Some(is_ready));
         // If the daemon is away, this is repeated before the next attempt to watch it.
         let _ = self.daemon.report_readiness(&readiness).await;
-        matches!(readiness, UnpackReadiness::Ready { .. })
+        is_ready
     }
 
     /// Returns whether layers will be synced.
@@ -97,7 +113,7 @@ impl Watcher {
                 Some(()) = running.next() => {}
                 held = pulls.next() => match held {
                     Ok(held) => {
-                        let (unpacker, daemon, session) = (&self.unpacker, &self.daemon, session.clone());
+                        let (unpacker, daemon, session) = (self.unpacker, &self.daemon, session.clone());
                         running.push(Pull { unpacker, daemon, held, session }.run());
                     }
                     Err(error) => break Err(error),

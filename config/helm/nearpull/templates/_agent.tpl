@@ -21,6 +21,7 @@ peers:
   private: {{ .Values.peers.private }}
 {{- end }}
 {{- include "nearpull.unpackSettings" . }}
+{{- include "nearpull.prefetchSettings" . }}
 {{- end }}
 
 {{- define "nearpull.runtimeSocket" -}}

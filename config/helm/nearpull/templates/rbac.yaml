@@ -28,7 +28,9 @@ subjects:
 {{- if not $namespace }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-{{- if $.Values.taint.whileWarming }}
+{{- if include "nearpull.prefetch" $ }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+{{- else if $.Values.taint.whileWarming }}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 {{- end }}
 {{- end }}

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use bytes::Bytes;
@@ -31,6 +31,8 @@ pub struct Store {
     /// Requests whose path holds one of these fail.
     pub failing: Vec<&'static str>,
     pub refusals: usize,
+    /// Every watch on pods so far. Those that are open can be upgraded.
+    pub pod_watches: Vec<Weak<Scope>>,
     pub interference: VecDeque<Interference>,
     pub condition_writes: usize,
     pub daemon_set_patches: Vec<Value>,
@@ -146,6 +148,8 @@ impl Api {
         }
         match (head.method, path) {
             (Method::GET, [plural]) if scope.query.contains_key("watch") => {
+                let scope = Arc::new(scope);
+                store.pod_watches.extend((*plural == "pods").then(|| Arc::downgrade(&scope)));
                 self.watch(plural.to_string(), scope, store.changed.subscribe())
             }
             (Method::GET, [plural]) => {
@@ -170,7 +174,7 @@ impl Api {
         }
     }
 
-    fn watch(&self, plural: String, scope: Scope, changed: watch::Receiver<()>) -> Reply {
+    fn watch(&self, plural: String, scope: Arc<Scope>, changed: watch::Receiver<()>) -> Reply {
         let seen: usize = scope.query["resourceVersion"].parse().unwrap();
         let state = (self.clone(), plural, scope, changed, seen);
         streamed(stream::unfold(state, |(api, plural, scope, mut changed, mut seen)| async move {
@@ -180,7 +184,19 @@ impl Api {
                     continue;
                 };
                 seen += 1;
-                if of == plural && scope.holds(&object) {
+                // An object that no longer matches the selectors leaves the watch.
+                let was_held = || {
+                    let is_it = |it: &&(String, &str, Value)| {
+                        it.0 == of && it.2["metadata"]["name"] == object["metadata"]["name"]
+                    };
+                    api.store().history[..seen - 1].iter().rfind(is_it).is_some_and(|it| scope.holds(&it.2))
+                };
+                let kind = if scope.holds(&object) {
+                    Some(kind)
+                } else {
+                    (of == plural && was_held()).then_some("DELETED")
+                };
+                if let Some(kind) = kind.filter(|_| of == plural) {
                     let line = Bytes::from(format!("{}\n", json!({"type": kind, "object": object})));
                     return Some((Ok::<_, Infallible>(line), (api, plural, scope, changed, seen)));
                 }
@@ -189,7 +205,7 @@ impl Api {
     }
 }
 
-struct Scope {
+pub struct Scope {
     namespace: Option<String>,
     query: BTreeMap<String, String>,
 }
@@ -197,14 +213,17 @@ struct Scope {
 impl Scope {
     fn holds(&self, object: &Value) -> bool {
         let labels = serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default();
-        let field = self.query.get("fieldSelector").and_then(|selector| selector.split_once('='));
+        let field_holds = |requirement: &str| {
+            let (path, value) = requirement.split_once('=').unwrap();
+            let field = path.trim_end_matches('!').split('.').fold(object, |object, key| &object[key]);
+            (field.as_str().unwrap_or_default() == value) != path.ends_with('!')
+        };
         self.namespace.as_ref().is_none_or(|namespace| object["metadata"]["namespace"] == **namespace)
             && self
                 .query
                 .get("labelSelector")
                 .is_none_or(|it| it.parse::<Selector>().unwrap().matches(&labels))
-            && field
-                .is_none_or(|(path, value)| path.split('.').fold(object, |object, key| &object[key]) == value)
+            && self.query.get("fieldSelector").is_none_or(|selector| selector.split(',').all(field_holds))
     }
 }
 

@@ -7,6 +7,7 @@ mod daemon;
 mod guard;
 mod host;
 mod lists;
+mod prefetch;
 mod serve;
 mod taint;
 mod world;

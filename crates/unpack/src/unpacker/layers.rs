@@ -12,8 +12,11 @@ use tokio::{
 };
 use tonic::Code;
 
-use super::{Unpacker, of_layer};
-use crate::{containerd::Containerd, image::Image, lease::Lease, setup::Setup, slots::Slots, tally::Tally};
+use super::{Ahead, Unpacker, of_layer};
+use crate::{
+    chain_locks::ChainGuard, containerd::Containerd, image::Image, lease::Lease, setup::Setup, slots::Slots,
+    tally::Tally, turns::Entry,
+};
 
 /// The daemon closes a stream that nobody reads, by default after two minutes. An older one than this is opened anew.
 const LONGEST_UNREAD: Duration = Duration::from_secs(10);
@@ -30,6 +33,9 @@ pub struct Unpacking<'a> {
     pub open_streams: Semaphore,
     /// How many of the lowest layers have their snapshots.
     pub committed: watch::Sender<usize>,
+    pub ahead: Option<Ahead>,
+    /// In a prefetch, how many of the lowest layers have had their turns.
+    pub started: watch::Sender<usize>,
 }
 
 impl Unpacking<'_> {
@@ -63,10 +69,14 @@ impl Unpacking<'_> {
         open: &impl AsyncFn(&Digest) -> Result<OwnedFd, Declined>,
     ) -> Result<(), Declined> {
         let layer = &self.image.layers[index];
-        let guard = self.unpacker.chains.lock(&layer.chain_id).await;
-        let is_there = guard.has_waited && self.lease.keep(&layer.chain_id).await?;
+        let (guard, turn) = self.claim(index).await;
+        // A prefetch's layer has waited for its turn without the lock.
+        let may_be_there = guard.has_waited
+            || (self.ahead.is_some() && self.containerd.has_snapshot(&layer.chain_id.to_string()).await?);
+        let is_there = may_be_there && self.lease.keep(&layer.chain_id).await?;
         let named = |cause: Declined| cause.reason.because(format_args!("layer {}: {cause}", index + 1));
         let extracted = if is_there { None } else { Some(self.extract(index, open).await.map_err(named)?) };
+        drop(turn);
         let _ = self.committed.subscribe().wait_for(|count| *count == index).await;
         match extracted {
             Some(extracted) => self.commit(index, extracted).await.map_err(named)?,
@@ -74,6 +84,23 @@ impl Unpacking<'_> {
         }
         self.committed.send_replace(index + 1);
         Ok(())
+    }
+
+    /// Waits until no other image is at work on the layer.
+    ///
+    /// A prefetch starts its layers from the bottom up, and locks each only when its turn has come. So a pull waits
+    /// only for layers that are under way, and takes the others itself.
+    async fn claim(&self, index: usize) -> (ChainGuard, Option<Entry<'_>>) {
+        let (chains, chain_id) = (&self.unpacker.chains, &self.image.layers[index].chain_id);
+        if let Some(ahead) = &self.ahead {
+            let _ = self.started.subscribe().wait_for(|count| *count == index).await;
+            let turn = self.unpacker.turns.take(ahead.rank.clone()).await;
+            self.started.send_replace(index + 1);
+            if let Some(guard) = chains.try_lock(chain_id) {
+                return (guard, Some(turn));
+            }
+        }
+        (chains.lock(chain_id).await, None)
     }
 
     async fn extract(
@@ -106,7 +133,7 @@ impl Unpacking<'_> {
             diff_id: layer.diff_id.clone(),
             format: layer.format,
             base: index == 0,
-            min_free: self.setup.min_free,
+            min_free: self.ahead.as_ref().map_or(self.setup.min_free, |ahead| ahead.min_free),
         };
         let extracted = slot.start(job, stream).map_err(of_layer)?.wait().await.map_err(of_layer)?;
         let cpu = &extracted.report().cpu;

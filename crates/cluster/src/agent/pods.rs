@@ -1,0 +1,32 @@
+//! The pods that are bound to this node, from the one watch that the agent keeps on them.
+//!
+//! They are apart from the other facts, so that a busy node's pods wake only the loops that read them.
+
+use std::convert::Infallible;
+
+use k8s_openapi::api::core::v1::Pod;
+use tokio::sync::watch;
+
+use super::OwnNode;
+use crate::{
+    follow::{Filter, follow},
+    pod::PodView,
+};
+
+/// Empty unless prefetch is on, since only then may the agent read pods.
+#[derive(Clone, Default)]
+pub struct BoundPods(watch::Sender<Vec<PodView>>);
+
+impl BoundPods {
+    pub fn subscribe(&self) -> watch::Receiver<Vec<PodView>> {
+        self.0.subscribe()
+    }
+
+    /// While the API server is away, the pods stay as they last were.
+    pub async fn follow(&self, node: &OwnNode) -> Infallible {
+        let fields = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", node.name);
+        let filter = Filter::default().any_semantic().fields(&fields);
+        let publish = |pods| drop(self.0.send_replace(pods));
+        follow(node.cluster.everywhere::<Pod>(), filter, |pod| Some(pod.into()), publish).await
+    }
+}
