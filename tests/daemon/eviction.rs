@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use nearpull_testkit::{Blob, Daemon, Fault, Gate, KIB, MIB, Registry, When, eventually};
+use nearpull_testkit::{Blob, Daemon, Fault, Finish, Gate, KIB, MIB, Registry, When, eventually};
 
 use crate::{
     commands::{command, json, started},
@@ -120,13 +120,13 @@ fn a_disk_that_is_short_of_space_is_left_all_but_a_tenth_of_the_cap() {
 fn a_pin_that_is_evicted_to_keep_the_disk_free_is_no_longer_counted() {
     let (registry, _) = registry_with_image(&[3 * MIB]);
     let mut daemon = started(&nearpull(&registry).set("cache.max_size", "10MiB"));
-    assert!(command(&daemon.setup, &["pin", "registry.test/team/app:v1"]).output().unwrap().status.success());
+    assert!(command(&daemon.setup, &["pin", "registry.test/team/app:v1"]).finish().status.success());
     assert!(json(&daemon, "status")["disk"]["pinned"].as_u64() > Some(3 * MIB));
 
     daemon.stop();
     let daemon = started(&daemon.setup.clone().set("cache.min_free", "100%"));
 
     eventually("the pin is evicted", || json(&daemon, "status")["disk"]["pinned"].as_u64() < Some(MIB));
-    let status = command(&daemon.setup, &["status"]).output().unwrap().stdout;
+    let status = command(&daemon.setup, &["status"]).finish().stdout;
     assert!(String::from_utf8(status).unwrap().contains("NOT STORED WHOLE\nregistry.test/team/app:v1"));
 }

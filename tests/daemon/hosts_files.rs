@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use nearpull_testkit::{Authority, Call, Client, Fault, KIB, Port, Registry, Reply, Setup, When, eventually};
+use nearpull_testkit::{
+    Authority, Call, Client, Fault, Finish, KIB, Port, Registry, Reply, Setup, When, eventually,
+};
 
 use crate::{
     commands::{command, json, started},
@@ -180,7 +182,7 @@ fn an_unknown_key_makes_nearpull_step_aside_even_for_what_it_has_cached() {
     let why = json(&daemon, "status")["registries"][0]["stepped_aside"].to_string();
     assert!(why.contains("hosts.toml") && why.contains("rewrite"), "{why}");
     for arguments in [&["status"][..], &["doctor"], &["warm", "registry.test/team/app:v1"]] {
-        let output = command(&daemon.setup, arguments).output().unwrap();
+        let output = command(&daemon.setup, arguments).finish();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(text.contains("does not understand its key \"rewrite\""), "{text}");
     }

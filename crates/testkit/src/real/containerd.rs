@@ -9,7 +9,7 @@ use std::{
 use tempfile::TempDir;
 
 use super::sandbox::{Sandbox, command};
-use crate::{PATIENCE, Process, eventually};
+use crate::{Finish, PATIENCE, Process, eventually};
 
 /// containerd with an empty store, driven by `ctr`.
 pub struct Containerd {
@@ -83,17 +83,17 @@ impl Containerd {
 
     /// Removes the image with its content and snapshots.
     pub fn remove(&self, image: &str) {
-        assert!(self.ctr().args(["images", "remove", "--sync", image]).output().unwrap().status.success());
+        assert!(self.ctr().args(["images", "remove", "--sync", image]).finish().status.success());
     }
 
     /// The table of images, with their digests.
     pub fn images(&self) -> String {
-        String::from_utf8_lossy(&self.ctr().args(["images", "list"]).output().unwrap().stdout).into()
+        String::from_utf8_lossy(&self.ctr().args(["images", "list"]).finish().stdout).into()
     }
 
     /// Such as `1.7.24~ds1`.
     pub fn version(&self) -> String {
-        let output = command(self.programs.join("containerd")).arg("--version").output().unwrap().stdout;
+        let output = command(self.programs.join("containerd")).arg("--version").finish().stdout;
         String::from_utf8_lossy(&output).split(' ').nth(2).unwrap().trim_start_matches('v').into()
     }
 

@@ -13,7 +13,7 @@ use super::{
     cri::{CriCall, image_request},
     sandbox::{Sandbox, command},
 };
-use crate::{PATIENCE, Process, Setup, eventually};
+use crate::{Finish, PATIENCE, Process, Setup, eventually};
 
 /// The versions of containerd that `tests/lab/install.sh` installs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,7 +137,7 @@ impl CriNode {
     pub fn ctr(&self, arguments: &[&str]) -> String {
         let mut ctr = command(self.release.program("ctr"));
         ctr.arg("--address").arg(self.dir.path().join("socket")).args(["--namespace", "k8s.io"]);
-        let output = ctr.args(arguments).output().unwrap();
+        let output = ctr.args(arguments).finish();
         assert!(output.status.success(), "ctr {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8_lossy(&output.stdout).into()
     }
