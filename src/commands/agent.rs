@@ -1,5 +1,6 @@
-use std::path::PathBuf;
+use std::{fs, path::PathBuf};
 
+use anyhow::Context;
 use futures_util::future::OptionFuture;
 use nearpull_admin::Client;
 use nearpull_cluster::{ObjectName, agent};
@@ -13,6 +14,7 @@ use tracing::info;
 use super::{
     block_on,
     kubernetes::{ClusterArgs, stop_signal},
+    pod,
 };
 use crate::{cli::ConfigArgs, logging};
 
@@ -29,9 +31,18 @@ pub struct Agent {
     /// Touch this file for as long as the agent is at work
     #[arg(long, value_name = "FILE")]
     heartbeat: Option<PathBuf>,
-    /// Only check the heartbeat of a running agent, as a liveness probe
+    /// Only check the heartbeat of a running agent, as a startup or liveness probe
     #[arg(long, requires = "heartbeat")]
     check: bool,
+    /// Delay the first heartbeat until the daemon has its peer certificate, or the guard behind this Service runs
+    #[arg(long, value_name = "NAME", requires = "heartbeat")]
+    guard_service: Option<ObjectName>,
+    /// First give this user and group the cache directory, and a copy of the hosts directory
+    #[arg(long, value_name = "ID")]
+    prepare_for: Option<u32>,
+    /// Make this file when that is done, for `serve --wait-for`
+    #[arg(long, value_name = "FILE", requires = "prepare_for")]
+    prepared: Option<PathBuf>,
 }
 
 impl Agent {
@@ -40,6 +51,10 @@ impl Agent {
             return agent::check(file).map_err(anyhow::Error::msg);
         }
         let config = self.config.load()?;
+        self.prepare_for.map(|user| pod::prepare(&config, user)).transpose()?;
+        if let Some(file) = &self.prepared {
+            fs::write(file, "").with_context(|| format!("cannot write {}", file.display()))?;
+        }
         let _log = logging::start(config.log);
         let stopped = CancellationToken::new();
         let daemon = Client::new(&config.cache_dir);
@@ -57,6 +72,7 @@ impl Agent {
             runtime: config.runtime,
             cri_socket,
             heartbeat: self.heartbeat,
+            guard_service: self.guard_service,
             policy: config.agent,
             prefetch: (config.prefetch).map(|it| agent::Planning {
                 guess_for: it.guess_for,

@@ -5,14 +5,19 @@ use std::{
     io::{self, Write},
     os::unix::fs::chown,
     path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use nearpull_node::CacheFolder;
 use nearpull_store::TOP_LEVEL_NAMES;
 
 use super::{block_on, kubernetes::stop_signal};
-use crate::cli::ConfigArgs;
+use crate::{cli::ConfigArgs, config::Config};
+
+const POLL: Duration = Duration::from_millis(5);
+const PREPARED_WITHIN: Duration = Duration::from_secs(20);
 
 #[derive(clap::Subcommand)]
 pub enum Pod {
@@ -35,14 +40,9 @@ impl Pod {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Prepare { config, user, copy } => {
-                let config = config.load()?;
-                CacheFolder::new(&config.cache_dir, &TOP_LEVEL_NAMES).hand_over(user)?;
+                prepare(&config.load()?, user)?;
                 for [from, to] in copy.as_chunks().0 {
                     copy_for(user, from, to).with_context(|| format!("cannot copy {}", from.display()))?;
-                }
-                // The agent tries again, and lists nearpull as a mirror only once the copy is made.
-                if let Err(error) = nearpull_node::export_hosts(&config.runtime) {
-                    writeln!(io::stderr(), "warning: {error}")?;
                 }
                 Ok(())
             }
@@ -52,6 +52,33 @@ impl Pod {
             }),
         }
     }
+}
+
+/// Gives `user` the cache folder, and a copy of the hosts folder that it can read.
+pub fn prepare(config: &Config, user: u32) -> anyhow::Result<()> {
+    CacheFolder::new(&config.cache_dir, &TOP_LEVEL_NAMES).hand_over(user)?;
+    // The agent tries again, and lists nearpull as a mirror only once the copy is made.
+    if let Err(error) = nearpull_node::export_hosts(&config.runtime) {
+        writeln!(io::stderr(), "warning: {error}")?;
+    }
+    Ok(())
+}
+
+/// Waits for the file by which the agent says that it has run [`prepare`].
+///
+/// An init container would order the two as well, but the kubelet looks only once a second whether one has ended.
+pub fn wait_until_prepared(file: &Path) -> anyhow::Result<()> {
+    let started = Instant::now();
+    while !file.exists() {
+        ensure!(
+            started.elapsed() < PREPARED_WITHIN,
+            "the agent has not made {} within {} s; its log says why",
+            file.display(),
+            PREPARED_WITHIN.as_secs()
+        );
+        thread::sleep(POLL);
+    }
+    Ok(())
 }
 
 fn copy_for(user: u32, from: &Path, to: &Path) -> io::Result<()> {

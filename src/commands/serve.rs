@@ -1,4 +1,4 @@
-use std::thread;
+use std::{path::PathBuf, thread};
 
 use anyhow::Context;
 use nearpull_cache::Cache;
@@ -8,6 +8,7 @@ use nearpull_store::Store;
 use nearpull_upstream::Catalog;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::pod;
 use crate::{
     cli::ConfigArgs,
     config::{Addresses, Config, flag},
@@ -25,11 +26,16 @@ pub struct Serve {
     /// Listen here for the runtime; may be repeated [default: 127.0.0.1:7439 and [::1]:7439] [env: NEARPULL_LISTEN]
     #[arg(long, value_name = "ADDR", value_parser = flag::<Addresses>)]
     listen: Vec<Addresses>,
+    /// Before listening, wait for this file, which `agent --prepared` makes
+    #[arg(long, value_name = "FILE")]
+    wait_for: Option<PathBuf>,
 }
 
 impl Serve {
     pub fn run(self) -> anyhow::Result<()> {
-        let config = self.config.load()?.follow_runtime();
+        let config = self.config.load()?;
+        self.wait_for.as_deref().map(pod::wait_until_prepared).transpose()?;
+        let config = config.follow_runtime();
         let for_runtime =
             if self.listen.is_empty() { &config.listen } else { &Addresses::flatten(&self.listen) };
         let wanted =

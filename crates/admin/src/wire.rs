@@ -18,6 +18,10 @@ pub struct Hello {
     pub listen: Vec<SocketAddr>,
     /// The bound address of the peer listener, if there is one.
     pub peer_listen: Option<SocketAddr>,
+    /// It has a peer listener, and has not loaded a certificate for it.
+    pub lacks_peer_certificate: bool,
+    /// It asks for a [`Membership`] with nothing unlisted.
+    pub wants_everyone: bool,
     /// When a pull request last came, in seconds since the Unix epoch.
     pub last_request: Option<u64>,
     pub bypass: bool,
@@ -143,8 +147,15 @@ pub struct Removed {
 pub struct Membership {
     /// This node's zone. Each node tells the others its own.
     pub zone: Option<String>,
-    /// Sorted, each address once. This node is among them only once its pod is ready.
+    /// The nodes that coordinate downloads: all of a small cluster, and the same sample everywhere in a large one.
+    /// Sorted, each address once.
     pub members: Vec<SocketAddr>,
+    /// The other nodes, while the daemon asks for them.
+    #[serde(default)]
+    pub others: Vec<SocketAddr>,
+    /// How many nodes there may be besides.
+    #[serde(default)]
+    pub unlisted: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,9 +12,11 @@
 
 mod arrivals;
 mod facts;
+mod first_install;
 mod heartbeat;
 mod host;
 mod image;
+mod members;
 mod node_writer;
 mod pods;
 mod prefetch;
@@ -54,6 +56,8 @@ pub struct Settings {
     pub cri_socket: Option<PathBuf>,
     /// The file that [`check`] reads.
     pub heartbeat: Option<PathBuf>,
+    /// The guard's Service. With it, [`check`] fails at first, until the peers' certificate exists.
+    pub guard_service: Option<ObjectName>,
     pub policy: Policy,
     /// With it, the agent watches pods.
     pub prefetch: Option<Planning>,
@@ -118,12 +122,19 @@ pub async fn run(
             never = node_writer::run(node, &settings.policy, &shared, heartbeat.pulse()) => never,
         }
     };
+    let beating = async {
+        if let Some((node, guard)) = node.as_ref().zip(settings.guard_service.as_ref()) {
+            heartbeat.hold(first_install::WAITING).await;
+            first_install::until_certificate_exists(&daemon, &node.cluster, guard).await;
+        }
+        heartbeat.run().await
+    };
     tokio::select! {
         replaced = host::run(&daemon, &settings, node.is_some(), &shared, heartbeat.pulse()) => return Err(replaced),
         never = in_cluster => match never {},
-        never = heartbeat.run() => match never {},
         never = pulls::run(&daemon, cri.as_ref()) => match never {},
         never = arrivals::run(&daemon, cri.as_ref(), node.is_some(), &shared) => match never {},
+        never = beating => match never {},
         () = stop => {}
     }
 

@@ -8,6 +8,7 @@ use kube::{
     runtime::watcher::{self, Event, watcher},
 };
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
 use tracing::warn;
 pub use watcher::Config as Filter;
 
@@ -69,6 +70,28 @@ where
         }
     }
     unreachable!("a watcher's stream is endless")
+}
+
+/// Follows until the whole set satisfies `holds`, and then ends the watch.
+pub async fn until<K, T>(
+    api: Api<K>,
+    filter: Filter,
+    project: impl Fn(K) -> Option<T>,
+    holds: impl Fn(Vec<T>) -> bool,
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: Clone + PartialEq,
+{
+    let done = Notify::new();
+    let check = |items| {
+        if holds(items) {
+            done.notify_one();
+        }
+    };
+    tokio::select! {
+        never = follow(api, filter, project, check) => match never {},
+        () = done.notified() => {}
+    }
 }
 
 fn describe(error: watcher::Error) -> Option<String> {

@@ -14,6 +14,7 @@ mod condition;
 mod follow;
 pub mod guard;
 mod list;
+pub mod membership;
 mod name;
 mod node;
 mod placement;

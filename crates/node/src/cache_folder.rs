@@ -37,6 +37,8 @@ impl<'a> CacheFolder<'a> {
         }
         let give_all = || {
             self.names.iter().try_for_each(|name| unless_missing(give(&path.join(name), user)))?;
+            // Without CAP_FOWNER, even root may change the mode only of what it owns.
+            lchown(&path, Some(rustix::process::geteuid().as_raw()), None)?;
             fs::set_permissions(&path, Permissions::from_mode(0o700))?;
             lchown(&path, Some(user), Some(user))
         };

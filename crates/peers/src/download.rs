@@ -1,6 +1,6 @@
 //! One download's dealings with the cluster.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use http::StatusCode;
 use nearpull_upstream::{Error, Request, Response};
@@ -19,7 +19,8 @@ const MOST_SETBACKS: usize = 8;
 #[derive(Default)]
 struct Progress {
     ticket: Option<Time>,
-    coordinator: Option<SocketAddr>,
+    /// Those that have given it a place.
+    coordinators: BTreeSet<SocketAddr>,
     /// Whom it is fetching from.
     source: Option<SocketAddr>,
     avoid: Vec<SocketAddr>,
@@ -115,44 +116,32 @@ impl PeerDownload {
     }
 
     async fn source(&self) -> Option<(SocketAddr, Time)> {
+        let digest = &self.subject.digest;
         loop {
-            let (coordinator, ask) = {
+            let (coordinator, of_first_release) = {
                 let progress = self.progress.lock();
                 if let Some(current) = progress.source.zip(progress.ticket) {
                     return Some(current);
                 } else if progress.avoid.len() + progress.silent.len() >= MOST_SETBACKS {
                     return None;
                 }
-                let members = self
-                    .peers
-                    .usable()
-                    .into_iter()
-                    .map(|(member, _)| member)
-                    .filter(|it| !progress.silent.contains(it));
-                let (subject, from, zone) =
-                    (self.subject.clone(), self.peers.settings.address, self.peers.zone());
-                let ask = Ask {
-                    subject,
-                    from,
-                    zone,
-                    ticket: progress.ticket,
-                    avoid: progress.avoid.clone(),
-                    failed: progress.failed,
-                };
-                (placement::coordinator(&self.subject.digest, members)?, ask)
+                let members = self.peers.usable().into_iter().map(|(member, _)| member);
+                let members = Vec::from_iter(members.filter(|it| !progress.silent.contains(it)));
+                let of_first_release =
+                    self.peers.first_release_coordinator(digest, &members, &progress.silent);
+                let coordinator = placement::coordinator(digest, members)?;
+                (coordinator, of_first_release.filter(|other| *other != coordinator))
             };
-            let referral =
-                self.peers.call::<Referral>(coordinator, wire::REFER, &ask, self.peers.settings.timeout * 3);
-            let referral = self.peers.watching(coordinator, referral).await;
+            let mut referral = self.ask(coordinator).await;
+            // During an upgrade the object has two trees. The root of this one joins the other, or starts it.
+            if let (Some(Referral { source: None, ticket }), Some(other)) = (referral, of_first_release) {
+                self.standing.send_replace(Some(Standing::Queued(ticket)));
+                referral = self.ask(other).await;
+            }
+            let Some(Referral { source, ticket }) = referral else { continue };
 
             let mut progress = self.progress.lock();
-            let Ok(Referral { source, ticket }) = referral else {
-                self.peers.doubt(coordinator);
-                progress.silent.push(coordinator);
-                continue;
-            };
-            let ticket = *progress.ticket.get_or_insert(ticket);
-            (progress.coordinator, progress.failed) = (Some(coordinator), None);
+            progress.failed = None;
             let source = source?;
             self.standing.send_replace(Some(Standing::Queued(ticket)));
             let state = self.peers.roster.borrow().state(source);
@@ -163,19 +152,46 @@ impl PeerDownload {
         }
     }
 
+    /// `None` if the coordinator does not answer. The ticket is always the first that this download got.
+    async fn ask(&self, coordinator: SocketAddr) -> Option<Referral> {
+        let ask = {
+            let progress = self.progress.lock();
+            Ask {
+                subject: self.subject.clone(),
+                from: self.peers.settings.address,
+                zone: self.peers.zone(),
+                ticket: progress.ticket,
+                avoid: progress.avoid.clone(),
+                failed: progress.failed,
+            }
+        };
+        let referral =
+            self.peers.call::<Referral>(coordinator, wire::REFER, &ask, self.peers.settings.timeout * 3);
+        let referral = self.peers.watching(coordinator, referral).await;
+
+        let mut progress = self.progress.lock();
+        let Ok(Referral { source, ticket }) = referral else {
+            self.peers.doubt(coordinator);
+            progress.silent.push(coordinator);
+            return None;
+        };
+        progress.coordinators.insert(coordinator);
+        Some(Referral { source, ticket: *progress.ticket.get_or_insert(ticket) })
+    }
+
     /// Frees this node's place at its parent, and has it offered to others or not.
     fn report(&self, has_it: bool) {
-        let coordinator = self.progress.lock().coordinator.take();
-        let Some((coordinator, runtime)) = coordinator.zip(tokio::runtime::Handle::try_current().ok()) else {
-            return;
-        };
-        let (peers, report) = (
-            self.peers.clone(),
-            Report { subject: self.subject.clone(), from: self.peers.settings.address, has_it },
-        );
-        runtime.spawn(async move {
-            peers.call::<()>(coordinator, wire::REPORT, &report, peers.settings.timeout * 3).await
-        });
+        let coordinators = std::mem::take(&mut self.progress.lock().coordinators);
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        for coordinator in coordinators {
+            let (peers, report) = (
+                self.peers.clone(),
+                Report { subject: self.subject.clone(), from: self.peers.settings.address, has_it },
+            );
+            runtime.spawn(async move {
+                peers.call::<()>(coordinator, wire::REPORT, &report, peers.settings.timeout * 3).await
+            });
+        }
     }
 }
 

@@ -6,11 +6,14 @@
 //!
 //! - A node's place in line for an object is a ticket that never changes, and it serves an unfinished download
 //!   only to later tickets. So no nodes wait on each other, however much their coordinators disagree.
+//! - The members are the nodes that may coordinate. In a large cluster they are a sample on which all nodes agree,
+//!   and any node, member or not, can be a source.
 //! - Reachability is probed in the background. A pull waits only for a peer that answers probes.
 //! - Every doubt ends at the registry.
 
 mod coordinator;
 mod download;
+mod everyone;
 mod peers;
 pub mod placement;
 mod roster;
@@ -18,6 +21,7 @@ mod tree;
 pub mod wire;
 
 pub use download::PeerDownload;
+pub use everyone::{Everyone, Others};
 pub use peers::{Peers, Settings, Status};
 pub use roster::{Member, MemberState};
 pub use tree::{FANOUT, Tree};

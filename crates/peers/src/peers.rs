@@ -1,7 +1,7 @@
 //! This node among its peers: its certificate, its probes, and its calls.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
@@ -22,6 +22,7 @@ use tracing::{debug, info, warn};
 use crate::{
     Member,
     coordinator::Coordinator,
+    everyone::{Others, Outsiders},
     roster::Roster,
     wire::{self, Ping, Pong, Standing, Subject, Time},
 };
@@ -63,6 +64,7 @@ pub struct Peers {
     zone: Mutex<Option<String>>,
     link: Mutex<Result<Arc<PeerLink>, String>>,
     pub(crate) roster: watch::Sender<Roster>,
+    pub(crate) outsiders: Outsiders,
     probes: Memo<SocketAddr, ()>,
     pub(crate) coordinator: Coordinator,
     /// This node's own downloads. The standing is absent until a coordinator has answered.
@@ -82,6 +84,7 @@ impl Peers {
             zone: Mutex::new(settings.zone.clone()),
             link: Mutex::new(Err("it has not been read yet".into())),
             roster: watch::Sender::new(roster),
+            outsiders: Outsiders::default(),
             probes: Memo::default(),
             coordinator: Coordinator::default(),
             downloads: Mutex::default(),
@@ -107,12 +110,22 @@ impl Peers {
     }
 
     /// Replaces all members but those of the configuration, and gives their first probes a moment.
-    pub async fn set_members(&self, zone: Option<String>, members: Vec<SocketAddr>) {
+    pub async fn set_members(&self, zone: Option<String>, members: Vec<SocketAddr>, others: Others) {
         *self.zone.lock() = self.settings.zone.clone().or(zone);
-        let members: std::collections::BTreeSet<_> =
-            members.into_iter().chain(self.settings.members.clone()).collect();
-        self.roster.send_modify(|roster| roster.set(members));
-        let _ = timeout(self.settings.timeout, self.roster.subscribe().wait_for(Roster::is_settled)).await;
+        self.roster.send_modify(|roster| {
+            roster.set(BTreeSet::from_iter(members.into_iter().chain(self.settings.members.clone())));
+            roster.outsiders = others.addresses.len().saturating_add(others.unlisted);
+        });
+        self.outsiders.others.send_replace(others);
+
+        // A new node's taint waits for this, so neither a dead member nor a missing certificate may hold it up.
+        let mut roster = self.roster.subscribe();
+        let _ = timeout(FIRST_PROBES, roster.wait_for(Roster::is_settled)).await;
+        if self.link().is_ok() {
+            let is_known =
+                |roster: &Roster| roster.is_settled() || !roster.usable(self.settings.address).is_empty();
+            let _ = timeout(self.settings.timeout, roster.wait_for(is_known)).await;
+        }
     }
 
     /// The members that may coordinate, with when they started.
@@ -195,10 +208,10 @@ impl Peers {
             // A connection kept open to every member would be most of a large cluster's memory.
             let limit = peers.settings.timeout;
             let close = HeaderMap::from_iter([(header::CONNECTION, HeaderValue::from_static("close"))]);
-            let pong =
-                timeout(limit, peers.post(peer, wire::PING, close, &Ping { from: peers.settings.address }))
-                    .await;
+            let ping = Ping { from: peers.settings.address, protocol: wire::PROTOCOL };
+            let pong = timeout(limit, peers.post(peer, wire::PING, close, &ping)).await;
             let pong: Result<Pong, Error> = pong.unwrap_or_else(|_| Err(Error::timeout(peer, limit)));
+            pong.iter().for_each(|pong| peers.outsiders.note_protocol(pong.protocol));
             peers.roster.send_modify(|roster| {
                 if roster.note(peer, pong.clone().map(|pong| pong.started).map_err(|error| error.to_string()))
                 {
@@ -214,7 +227,8 @@ impl Peers {
 
     pub fn answer_ping(&self, ping: &Ping) -> Pong {
         self.roster.send_modify(|roster| roster.recheck_down(Some(ping.from)));
-        Pong { started: self.started.1 }
+        self.outsiders.note_protocol(ping.protocol);
+        Pong { started: self.started.1, protocol: wire::PROTOCOL }
     }
 
     /// Waits for `work`, which waits for `peer`, but only as long as that answers probes.

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use crate::wire::Time;
 
-/// A node makes at most about this many probes a second in a settled cluster, however large.
+/// A node makes, and gets, at most about this many probes a second in a settled cluster, however large.
 const PROBES_A_SECOND: u32 = 4;
 const RECHECK_UP: Duration = Duration::from_secs(5);
 const RECHECK_DOWN: Duration = Duration::from_secs(1);
@@ -42,6 +42,8 @@ pub struct Roster {
     members: BTreeMap<SocketAddr, Entry>,
     /// Apart from the members, since a node can be a source before it is listed.
     shunned: BTreeMap<SocketAddr, Instant>,
+    /// About how many nodes are not members. They probe the members too.
+    pub outsiders: usize,
 }
 
 impl Roster {
@@ -68,7 +70,8 @@ impl Roster {
 
     /// Records a probe. Returns whether a member that was up has gone down.
     pub fn note(&mut self, address: SocketAddr, result: Result<Time, String>) -> bool {
-        let round = Duration::from_secs(self.members.len() as u64) / PROBES_A_SECOND;
+        let nodes = u16::try_from(self.members.len().saturating_add(self.outsiders)).unwrap_or(u16::MAX);
+        let round = Duration::from_secs(nodes.into()) / PROBES_A_SECOND;
         let Some(entry) = self.members.get_mut(&address) else { return false };
         let has_fallen = matches!((&entry.probed, &result), (Some(Ok(_)), Err(_)));
         entry.failures = if result.is_ok() { 0 } else { entry.failures.saturating_add(1) };

@@ -6,6 +6,9 @@ use std::net::SocketAddr;
 use nearpull_oci::{Digest, Registry};
 use serde::{Deserialize, Serialize};
 
+/// 0.1.0 sends none, which reads as 0. It chooses coordinators among all nodes, and later versions among the members.
+pub const PROTOCOL: u32 = 1;
+
 /// [`Ping`] → [`Pong`]
 pub const PING: &str = "/peer/v1/ping";
 /// [`Ask`] → [`Referral`]
@@ -36,11 +39,15 @@ pub struct Subject {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Ping {
     pub from: SocketAddr,
+    #[serde(default)]
+    pub protocol: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Pong {
     pub started: Time,
+    #[serde(default)]
+    pub protocol: u32,
 }
 
 /// How far a node is with an object.

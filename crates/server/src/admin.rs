@@ -20,6 +20,7 @@ use nearpull_admin::{
     UnpinRequest, Unpinned, route,
 };
 use nearpull_oci::ImageRef;
+use nearpull_peers::Others;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 use tracing::{info, warn};
@@ -99,9 +100,9 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
             json(&Removed { found: was_pinned || freed.is_some(), freed: freed.unwrap_or(0) })
         }
         (Method::PUT, route::MEMBERS) => {
-            let Membership { zone, members } = read(body).await?;
+            let Membership { zone, members, others, unlisted } = read(body).await?;
             let peers = state.cache.peers().ok_or_else(|| invalid("this daemon has no [peers] listen"))?;
-            peers.set_members(zone, members).await;
+            peers.set_members(zone, members, Others { addresses: others, unlisted }).await;
             Ok(done())
         }
         (Method::PUT, route::BYPASS) => {
@@ -135,6 +136,8 @@ fn hello(state: &State) -> Hello {
         instance: state.instance.clone(),
         listen: state.addresses(Role::Node).collect(),
         peer_listen: state.addresses(Role::Peers).next(),
+        lacks_peer_certificate: state.cache.peers().is_some_and(|peers| peers.link().is_err()),
+        wants_everyone: state.cache.peers().is_some_and(|peers| peers.wants_everyone()),
         last_request: Some(state.last_request.load(Relaxed)).filter(|time| *time > 0),
         bypass: state.bypass.load(Relaxed),
         evicted_pinned_files: state.cache.store().usage().evicted_pinned_files,

@@ -14,7 +14,7 @@ use tokio::{sync::watch, time::Instant};
 use crate::{bypass, list::WarmList, node::NodeView};
 
 /// A burst of changes makes one turn of a loop.
-const SETTLE: Duration = Duration::from_millis(20);
+const SETTLE: Duration = Duration::from_millis(5);
 
 /// A fact that comes from the API server is `None` until the server has answered.
 #[derive(Debug, Default)]
@@ -26,7 +26,7 @@ pub struct Facts {
     pub cluster_bypass: Option<bool>,
     /// By namespace.
     pub lists: BTreeMap<String, Option<Vec<WarmList>>>,
-    pub endpoints: Option<Vec<Endpoint>>,
+    pub members: Option<Members>,
 
     /// It is false while an older agent still runs on this node, as during an upgrade.
     pub is_active: bool,
@@ -39,11 +39,15 @@ pub struct Facts {
     pub progressed: Option<Instant>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    pub ip: IpAddr,
-
-    pub is_own: bool,
+/// The nodes in the peers' EndpointSlices.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Members {
+    /// Those in the oldest slices.
+    pub oldest: BTreeSet<IpAddr>,
+    /// The rest, while the daemon asks for them.
+    pub others: BTreeSet<IpAddr>,
+    /// How many more the unread slices can hold.
+    pub unlisted: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -56,6 +60,8 @@ pub struct Host {
     pub mirror_ignored: bool,
     /// The daemon has been told who its peers are, or has waited long enough.
     pub peers_settled: bool,
+    /// The daemon asks for all nodes, not only the members.
+    pub wants_everyone: bool,
     pub problems: Vec<String>,
 }
 

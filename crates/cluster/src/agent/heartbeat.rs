@@ -1,4 +1,4 @@
-//! Liveness: a file that is rewritten only while every loop turns.
+//! Liveness: a file that is rewritten only while every loop turns. It is empty once the agent has started.
 //!
 //! A port would not do: on the host's network, the old pod of an upgrade would answer for the new one.
 
@@ -44,6 +44,14 @@ impl Heartbeat {
         pulse
     }
 
+    /// Makes [`check`] fail with `reason` until the first beat.
+    pub async fn hold(&self, reason: &str) {
+        if let Some(file) = &self.file {
+            // With no file the check fails too.
+            let _ = tokio::fs::write(file, reason).await;
+        }
+    }
+
     pub async fn run(&self) -> Infallible {
         loop {
             self.beat(Instant::now()).await;
@@ -63,8 +71,11 @@ impl Heartbeat {
     }
 }
 
-/// The liveness probe: whether the agent that writes `file` is at work.
+/// The startup and liveness probes: whether the agent that writes `file` is at work.
 pub fn check(file: &Path) -> Result<(), String> {
+    if let Some(reason) = std::fs::read_to_string(file).ok().filter(|reason| !reason.is_empty()) {
+        return Err(reason);
+    }
     let written = file.metadata().and_then(|metadata| metadata.modified());
     let written =
         written.map_err(|error| format!("cannot read the heartbeat {}: {error}", file.display()))?;

@@ -1,8 +1,10 @@
 //! The loop that keeps the daemon informed and the runtime's mirror config in place. It needs no API server.
 
 use std::{
+    collections::BTreeSet,
     fs::{File, TryLockError},
-    net::SocketAddr,
+    io::ErrorKind,
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
@@ -19,12 +21,14 @@ use super::{
 
 const PERIOD: Duration = Duration::from_secs(2);
 /// The period while waiting for something that is about to start, and for how long that lasts.
-const STARTUP_PERIOD: Duration = Duration::from_millis(100);
+const STARTUP_PERIOD: Duration = Duration::from_millis(10);
 const STARTUP_FOR: Duration = Duration::from_secs(30);
+/// The kubelet starts the daemon after the agent, so for this long its absence is no problem.
+const DAEMON_DUE: Duration = Duration::from_secs(5);
 /// How long a starting agent waits to hear of the off switch before it touches the mirror config.
 const SWITCH_WAIT: Duration = Duration::from_secs(2);
-/// How long a new node waits to be among the members. Nodes that join together then mostly agree on who they are.
-const PEER_WAIT: Duration = Duration::from_secs(5);
+/// How long a new node waits for the members, once the daemon and the API server have both answered.
+const PEER_WAIT: Duration = Duration::from_secs(2);
 
 /// How long the answer of `containerd --version` is used.
 const VERSION_LIFETIME: Duration = Duration::from_secs(60);
@@ -56,7 +60,9 @@ pub async fn run(
         settings,
         shared,
         lock: None,
-        first_answer: None,
+        started,
+        is_entry_due: true,
+        waiting_for_members: None,
         told: None,
         version: None,
         evicted_pinned_files: 0,
@@ -73,7 +79,10 @@ pub async fn run(
             let host = state.turn().await;
             shared.set(|facts| &mut facts.host, host);
         }
-        let is_starting = started.elapsed() < STARTUP_FOR && shared.read().host.daemon.is_none();
+        let is_starting = started.elapsed() < STARTUP_FOR && {
+            let facts = shared.read();
+            facts.host.daemon.is_none() || (facts.node.is_some() && !facts.host.peers_settled)
+        };
         changes.next_or(if is_starting { STARTUP_PERIOD } else { PERIOD }).await;
     }
 }
@@ -83,7 +92,10 @@ struct HostLoop<'a> {
     settings: &'a Settings,
     shared: &'a SharedFacts,
     lock: Option<File>,
-    first_answer: Option<Instant>,
+    started: Instant,
+    /// Whether the mirror entry has yet to be written for the first time.
+    is_entry_due: bool,
+    waiting_for_members: Option<Instant>,
     /// The members that an instance of the daemon has been given.
     told: Option<(String, Membership)>,
     /// What this machine's containerd last said, and when.
@@ -123,7 +135,14 @@ impl HostLoop<'_> {
         match self.update_daemon(switch, &mut host).await {
             Ok(()) if switch != Some(true) => self.set_mirror(&mut host).await,
             Ok(()) => {}
-            Err(error) => host.problems.push(error.to_string()),
+            Err(error) => {
+                if switch == Some(false) && self.is_entry_due && self.is_port_closed().await {
+                    self.set_mirror(&mut host).await;
+                }
+                if !matches!(error, Error::Connect { .. }) || self.started.elapsed() >= DAEMON_DUE {
+                    host.problems.push(error.to_string());
+                }
+            }
         }
 
         if host.bypass != before.bypass {
@@ -142,6 +161,13 @@ impl HostLoop<'_> {
         host
     }
 
+    /// The runtime passes over a closed port at once, so the entry can be in place before the daemon listens.
+    /// Whatever else holds the port could hang pulls, or ask for their credentials.
+    async fn is_port_closed(&self) -> bool {
+        let answer = nearpull_admin::probe(self.settings.runtime.mirror).await;
+        matches!(answer, Err(Error::Connect { cause, .. }) if cause.kind() == ErrorKind::ConnectionRefused)
+    }
+
     async fn update_daemon(&mut self, switch: Option<bool>, host: &mut Host) -> Result<(), Error> {
         let hello = self.daemon.hello().await?;
         // While the API server is silent, the switch stays as the daemon remembers it.
@@ -157,12 +183,14 @@ impl HostLoop<'_> {
         nearpull_admin::probe(mirror).await?;
         host.daemon = Some(hello.instance.clone());
 
-        let waited = self.first_answer.get_or_insert_with(Instant::now).elapsed();
-        let is_member = self.tell_members(&hello).await.unwrap_or_else(|error| {
+        host.wants_everyone = hello.wants_everyone;
+        let knows_members = self.tell_members(&hello).await.unwrap_or_else(|error| {
             host.problems.push(format!("cannot give the daemon its peers: {error}"));
             false
         });
-        host.peers_settled |= is_member || waited >= PEER_WAIT;
+        let is_overdue = self.shared.read().node.is_some()
+            && self.waiting_for_members.get_or_insert_with(Instant::now).elapsed() >= PEER_WAIT;
+        host.peers_settled |= knows_members || is_overdue;
 
         if hello.evicted_pinned_files != self.evicted_pinned_files {
             self.note_evictions().await?;
@@ -197,15 +225,16 @@ impl HostLoop<'_> {
         let (Some(listen), Some(_)) = (hello.peer_listen, &self.settings.policy.peer_service) else {
             return Ok(true);
         };
-        let Some((membership, is_member)) = membership(&self.shared.read(), listen.port()) else {
-            return Ok(false);
-        };
+        let Some(membership) = membership(&self.shared.read(), listen.port()) else { return Ok(false) };
         let told = (hello.instance.clone(), membership);
-        if self.told.as_ref() != Some(&told) {
-            self.daemon.set_members(&told.1).await?;
-            self.told = Some(told);
+        if self.told.as_ref() == Some(&told) {
+            return Ok(!hello.wants_everyone || told.1.unlisted == 0);
         }
-        Ok(is_member)
+        // The daemon probes them now, and its next answer says whether it wants the other nodes too.
+        self.daemon.set_members(&told.1).await?;
+        let is_complete = told.1.unlisted == 0;
+        self.told = Some(told);
+        Ok(is_complete)
     }
 
     async fn containerd_version(&mut self) -> Option<Version> {
@@ -222,6 +251,7 @@ impl HostLoop<'_> {
     }
 
     async fn set_mirror(&mut self, host: &mut Host) {
+        self.is_entry_due = false;
         let containerd_version = self.containerd_version().await;
         let runtime = nearpull_node::Settings { containerd_version, ..self.settings.runtime.clone() };
         let apply = if host.bypass { nearpull_node::remove } else { nearpull_node::ensure };
@@ -243,13 +273,13 @@ impl HostLoop<'_> {
     }
 }
 
-/// The members, and whether this node is one of them.
-fn membership(facts: &Facts, port: u16) -> Option<(Membership, bool)> {
-    let endpoints = facts.endpoints.as_ref()?;
-    let mut members: Vec<_> = endpoints.iter().map(|it| SocketAddr::new(it.ip, port)).collect();
-    // During an upgrade a node has two pods.
-    members.sort();
-    members.dedup();
-    let zone = facts.node.as_ref()?.labels.get(ZONE_LABEL).cloned();
-    Some((Membership { zone, members }, endpoints.iter().any(|endpoint| endpoint.is_own)))
+fn membership(facts: &Facts, port: u16) -> Option<Membership> {
+    let (known, node) = facts.members.as_ref().zip(facts.node.as_ref())?;
+    let with_port = |nodes: &BTreeSet<IpAddr>| nodes.iter().map(|ip| SocketAddr::new(*ip, port)).collect();
+    Some(Membership {
+        zone: node.labels.get(ZONE_LABEL).cloned(),
+        members: with_port(&known.oldest),
+        others: with_port(&known.others),
+        unlisted: known.unlisted,
+    })
 }

@@ -3,12 +3,8 @@
 use std::{collections::BTreeSet, convert::Infallible};
 
 use futures_util::{FutureExt, future::select_all};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
 
-use super::{
-    OwnNode, Policy,
-    facts::{Endpoint, SharedFacts},
-};
+use super::{OwnNode, Policy, facts::SharedFacts, members};
 use crate::{
     bypass,
     follow::{Filter, follow},
@@ -45,29 +41,7 @@ pub async fn run(node: &OwnNode, policy: &Policy, shared: &SharedFacts) -> Infal
     }
 
     if let Some(service) = &policy.peer_service {
-        let filter = filter().labels(&format!("kubernetes.io/service-name={service}"));
-        let slices = follow(
-            cluster.in_own_namespace(),
-            filter,
-            |slice| Some(endpoints(slice, &node.name)),
-            |slices| {
-                shared.set(|facts| &mut facts.endpoints, Some(slices.concat()));
-            },
-        );
-        watches.push(slices.boxed());
+        watches.push(members::run(cluster, service, shared).boxed());
     }
     select_all(watches).await.0
-}
-
-fn endpoints(slice: EndpointSlice, own_node: &str) -> Vec<Endpoint> {
-    let endpoints = slice.endpoints.into_iter();
-    // The API leaves `ready` out when it does not know, and asks that this be read as ready.
-    let ready =
-        endpoints.filter(|it| it.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false));
-    ready
-        .filter_map(|endpoint| {
-            let is_own = endpoint.node_name.as_deref() == Some(own_node);
-            Some(Endpoint { ip: endpoint.addresses.first()?.parse().ok()?, is_own })
-        })
-        .collect()
 }

@@ -33,6 +33,8 @@ pub struct Store {
     pub refusals: usize,
     /// Every watch on pods so far. Those that are open can be upgraded.
     pub pod_watches: Vec<Weak<Scope>>,
+    /// The field selector of each list or watch of EndpointSlices that asked for more than metadata.
+    pub slices_read: Vec<String>,
     pub interference: VecDeque<Interference>,
     pub condition_writes: usize,
     pub daemon_set_patches: Vec<Value>,
@@ -145,6 +147,10 @@ impl Api {
         if store.failing.iter().any(|part| head.uri.path().contains(part)) {
             store.refusals += 1;
             return refusal(500);
+        }
+        let accept = head.headers.get("accept").map(|accept| accept.to_str().unwrap());
+        if path == ["endpointslices"] && !accept.is_some_and(|it| it.contains("PartialObjectMetadata")) {
+            store.slices_read.push(scope.query.get("fieldSelector").cloned().unwrap_or_default());
         }
         match (head.method, path) {
             (Method::GET, [plural]) if scope.query.contains_key("watch") => {

@@ -1,7 +1,7 @@
-//! The mirror config, the off switch and the members.
+//! The mirror config and the off switch.
 
-use nearpull_admin::Membership;
 use serde_json::json;
+use tokio::net::TcpSocket;
 
 use crate::world::*;
 
@@ -94,45 +94,14 @@ async fn the_new_agent_of_an_upgrade_waits_for_the_old_one() {
     until("the new agent", || world.daemon.pinned() == ["notebook:1"]).await;
 }
 
-async fn with_peers() -> World {
+#[tokio::test]
+async fn the_mirror_entry_comes_before_the_daemon_if_its_port_is_closed() {
     let mut world = World::new(&[STARTUP]).await;
-    world.settings.policy.peer_service = Some("peers".parse().unwrap());
-    world.daemon.state().hello.peer_listen = Some("198.51.100.1:7440".parse().unwrap());
-    world
-}
-
-#[tokio::test]
-async fn ready_endpoints_become_members_before_the_taint_lifts_and_again_for_a_new_daemon() {
-    let world = with_peers().await;
-    world.edit_node(|node| node["metadata"]["labels"]["topology.kubernetes.io/zone"] = json!("a"));
-    let endpoint = |n: u8, zone: &str, ready: bool| {
-        let (address, node) = (format!("198.51.100.{n}"), format!("node{n}"));
-        json!({"addresses": [address], "nodeName": node, "zone": zone, "conditions": {"ready": ready}})
-    };
-    for (service, endpoints) in [
-        ("peers", json!([endpoint(2, "b", true), endpoint(1, "a", true), endpoint(3, "a", false)])),
-        ("peers", json!([endpoint(2, "b", true)])),
-        ("other", json!([endpoint(4, "a", true)])),
-    ] {
-        let metadata = json!({"namespace": "nearpull", "labels": {"kubernetes.io/service-name": service}});
-        let slice = json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints});
-        world.api.store().put("endpointslices", slice);
-    }
-    let members = ["198.51.100.1:7440", "198.51.100.2:7440"].map(|it| it.parse().unwrap()).into();
-    let expected = Some(Membership { zone: Some("a".into()), members });
+    let closed = TcpSocket::new_v4().unwrap();
+    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    world.settings.runtime.mirror = closed.local_addr().unwrap();
+    world.settings.cache_dir.push("no-daemon");
     let _agent = world.agent();
-    world.events(1).await;
-    assert_eq!(world.daemon.state().membership.take(), expected);
-
-    world.daemon.state().hello.instance = "2".into();
-    until("the new daemon to be told", || world.daemon.state().membership == expected).await;
-}
-
-#[tokio::test]
-async fn membership_that_never_comes_holds_the_node_only_briefly() {
-    let world = with_peers().await;
-    world.api.store().failing = vec!["endpointslices"];
-    let _agent = world.agent();
-    assert_eq!(world.events(1).await, ["NearpullWarm"]);
-    assert!(world.api.store().refusals > 0 && world.daemon.state().membership.is_none());
+    until("the mirror config", || world.hosts_file().exists()).await;
+    assert_eq!(world.taints(), [STARTUP]);
 }

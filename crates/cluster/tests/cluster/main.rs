@@ -8,6 +8,7 @@ mod guard;
 mod host;
 mod lists;
 mod prefetch;
+mod peers;
 mod serve;
 mod taint;
 mod world;

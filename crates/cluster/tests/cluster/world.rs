@@ -54,6 +54,7 @@ impl World {
             heartbeat: None,
             cri_socket: None,
             prefetch: None,
+            guard_service: None,
             policy: Policy { deadlines: Deadlines { stall: NEVER, total: NEVER }, ..Policy::default() },
         };
         let world = Self { api, daemon, settings, dir };
