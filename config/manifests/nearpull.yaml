@@ -233,7 +233,7 @@ subjects:
 
 ---
 # Source: nearpull/templates/peers.yaml
-# Only for its EndpointSlices, from which each agent learns the other nodes and their zones.
+# Only for its EndpointSlices, from which each agent learns the other nodes.
 apiVersion: v1
 kind: Service
 metadata:
@@ -250,6 +250,25 @@ spec:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
+---
+# Source: nearpull/templates/peers.yaml
+# Only for its EndpointSlice, from which each agent learns that the guard has started and made the peers' Secret.
+apiVersion: v1
+kind: Service
+metadata:
+  name: nearpull-guard
+  namespace: nearpull
+  labels:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: guard
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: guard
 
 ---
 # Source: nearpull/templates/daemonset.yaml
@@ -320,23 +339,39 @@ spec:
       priorityClassName: "system-node-critical"
       serviceAccountName: nearpull
       automountServiceAccountToken: false
-      initContainers:
-        - name: prepare
+      containers:
+        - name: agent
           image: "registry.example/nearpull:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:
-            - pod
-            - prepare
+            - agent
             - --config=/etc/nearpull/config/nearpull.toml
-            - --user=65532
+            - --heartbeat=/run/agent/heartbeat
+            - --prepare-for=65532
+            - --prepared=/run/nearpull/hosts/.prepared
+            - --guard-service=nearpull-guard
+          env:
+            - name: NEARPULL_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: NEARPULL_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          startupProbe:
+            exec: {command: [/nearpull, agent, --check, --heartbeat=/run/agent/heartbeat]}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 90
+          livenessProbe:
+            exec: {command: [/nearpull, agent, --check, --heartbeat=/run/agent/heartbeat]}
+            periodSeconds: 30
+            timeoutSeconds: 10
           resources: {"requests":{"cpu":"5m","memory":"16Mi"}}
           securityContext:
             runAsUser: 0
             runAsGroup: 0
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: ["CHOWN","DAC_OVERRIDE","FOWNER"]}
+            capabilities: {drop: [ALL], add: ["CHOWN","DAC_OVERRIDE"]}
           volumeMounts:
             - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
             - {name: cache, mountPath: /var/lib/nearpull}
@@ -344,12 +379,13 @@ spec:
             - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
             - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
             - {name: hosts, mountPath: /run/nearpull/hosts}
-      containers:
+            - {name: agent, mountPath: /run/agent}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
         - name: serve
           image: "registry.example/nearpull:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
-          args: [serve, --config=/etc/nearpull/config/nearpull.toml]
+          args: [serve, --config=/etc/nearpull/config/nearpull.toml, --wait-for=/run/nearpull/hosts/.prepared]
           env:
             - {name: NEARPULL_CONFIG, value: /etc/nearpull/config/nearpull.toml}
             - name: NODE_IP
@@ -382,36 +418,6 @@ spec:
             - {name: cache, mountPath: /var/lib/nearpull}
             - {name: hosts, mountPath: /run/nearpull/hosts, readOnly: true}
             - {name: serve-0, mountPath: "/etc/nearpull/peer", readOnly: true}
-        - name: agent
-          image: "registry.example/nearpull:0.2.0"
-          imagePullPolicy: IfNotPresent
-          terminationMessagePolicy: FallbackToLogsOnError
-          args: [agent, --config=/etc/nearpull/config/nearpull.toml, --heartbeat=/run/agent/heartbeat]
-          env:
-            - name: NEARPULL_NODE_NAME
-              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            - name: NEARPULL_NAMESPACE
-              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-          livenessProbe:
-            exec: {command: [/nearpull, agent, --check, --heartbeat=/run/agent/heartbeat]}
-            periodSeconds: 30
-            timeoutSeconds: 10
-          resources: {"requests":{"cpu":"5m","memory":"16Mi"}}
-          securityContext:
-            runAsUser: 0
-            runAsGroup: 0
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL], add: ["CHOWN","DAC_OVERRIDE"]}
-          volumeMounts:
-            - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
-            - {name: cache, mountPath: /var/lib/nearpull}
-            - {name: host-0, mountPath: "/host/etc/containerd", readOnly: true}
-            - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
-            - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
-            - {name: hosts, mountPath: /run/nearpull/hosts}
-            - {name: agent, mountPath: /run/agent}
-            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
       volumes:
         - name: config
           downwardAPI:

@@ -30,30 +30,31 @@ spec:
   priority: 2000001000
   securityContext:
     seccompProfile: {type: RuntimeDefault}
-  initContainers:
-    - name: prepare
+  containers:
+    - name: agent
       image: &image registry.example/nearpull:0.2.0
-      args: [pod, prepare, --user=65532]
+      args: [agent, --prepare-for=65532, --prepared=/run/nearpull/hosts/.prepared]
       terminationMessagePolicy: FallbackToLogsOnError
       env: &env
         - {name: NEARPULL_CONFIG, value: /etc/nearpull/config/nearpull.toml}
-      securityContext: &root
+      resources:
+        requests: {cpu: 5m, memory: 16Mi}
+      securityContext:
         runAsUser: 0
         runAsGroup: 0
         readOnlyRootFilesystem: true
         allowPrivilegeEscalation: false
-        capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER]}
-      volumeMounts: &host
+        capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE]}
+      volumeMounts:
         - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
         - {name: cache, mountPath: /var/lib/nearpull}
         - {name: hosts, mountPath: /run/nearpull/hosts}
         - {name: host-containerd, mountPath: /host/etc/containerd, readOnly: true}
         - {name: host-docker, mountPath: /host/etc/docker/certs.d, readOnly: true}
         - {name: host-mirrors, mountPath: /host/etc/containerd/certs.d}
-  containers:
     - name: serve
       image: *image
-      args: [serve]
+      args: [serve, --wait-for=/run/nearpull/hosts/.prepared]
       terminationMessagePolicy: FallbackToLogsOnError
       env: *env
       livenessProbe:
@@ -73,15 +74,6 @@ spec:
         - {name: config, mountPath: /etc/nearpull/config, readOnly: true}
         - {name: cache, mountPath: /var/lib/nearpull}
         - {name: hosts, mountPath: /run/nearpull/hosts, readOnly: true}
-    - name: agent
-      image: *image
-      args: [agent]
-      terminationMessagePolicy: FallbackToLogsOnError
-      env: *env
-      resources:
-        requests: {cpu: 5m, memory: 16Mi}
-      securityContext: *root
-      volumeMounts: *host
   volumes:
     - name: config
       downwardAPI:

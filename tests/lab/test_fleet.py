@@ -76,7 +76,7 @@ class Fleet(Scenario):
         lab.kubectl("label", "node", "node2", "cache-")
         wait_for("the condition to turn Unknown", lambda: condition(lab, 2)["status"] == "Unknown")
         self.assertEqual((condition(lab, 1)["status"], condition(lab, 2)["reason"]), ("True", "AgentGone"))
-        lab.wait_mirrored(2)
+        self.assertIn("_default", lab.on(2, "ls", "/etc/containerd/certs.d"))
 
         self.assertNotIn("not cleaned", lab.uninstall())
 

@@ -116,7 +116,7 @@ class Lifecycle(Scenario):
         lab.install({"config": {"watchdog": "soon"}}, wait=False)
 
         def statuses() -> str:
-            return str([pod["status"].get("initContainerStatuses") for pod in lab.nearpull_pods()])
+            return str([pod["status"].get("containerStatuses") for pod in lab.nearpull_pods()])
 
         wait_for("the new pod's termination message", lambda: '"soon" is not a duration' in statuses())
         self.assert_in_the_path("carried-on")

@@ -29,19 +29,36 @@ peers:
 {{- end }}
 
 {{- define "nearpull.agent" -}}
+{{- $waitsForGuard := and .Values.peers.enabled .Values.guard.enabled -}}
 - name: agent
   {{- include "nearpull.image" . | nindent 2 }}
-  args: [agent, {{ include "nearpull.configFlag" . }}, --heartbeat=/run/agent/heartbeat]
+  args:
+    - agent
+    - {{ include "nearpull.configFlag" . }}
+    - --heartbeat=/run/agent/heartbeat
+    - --prepare-for=65532
+    - --prepared={{ include "nearpull.preparedFile" . }}
+    {{- if $waitsForGuard }}
+    - --guard-service={{ include "nearpull.name" . }}-guard
+    {{- end }}
   env:
     - name: NEARPULL_NODE_NAME
       valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
     {{- include "nearpull.apiEnv" . | nindent 4 }}
+  {{- if $waitsForGuard }}
+  {{- /* When it passes, the kubelet refreshes the pod's mounts. On a first install, that brings the peers' Secret. */}}
+  startupProbe:
+    exec: {command: [/nearpull, agent, --check, --heartbeat=/run/agent/heartbeat]}
+    periodSeconds: 1
+    timeoutSeconds: 5
+    failureThreshold: 90
+  {{- end }}
   livenessProbe:
     exec: {command: [/nearpull, agent, --check, --heartbeat=/run/agent/heartbeat]}
     periodSeconds: 30
     timeoutSeconds: 10
   resources: {{ (include "nearpull.unpack" . | fromYaml).resources | default .Values.agentResources | toJson }}
-  {{- /* To enter the daemon's folder, and to keep the owner of a file that it edits. */}}
+  {{- /* To give the daemon its folder and to enter it, and to keep the owner of a file that it edits. */}}
   {{- include "nearpull.root" (concat (list "CHOWN" "DAC_OVERRIDE") (include "nearpull.unpackCapabilities" . | fromYamlArray)) | nindent 2 }}
   volumeMounts:
     {{- include "nearpull.configMount" . | nindent 4 }}

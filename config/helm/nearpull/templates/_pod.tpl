@@ -42,6 +42,11 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* The agent makes this file once the daemon's user has the cache and a copy of the hosts folder. */}}
+{{- define "nearpull.preparedFile" -}}
+/run/nearpull/hosts/.prepared
+{{- end }}
+
 {{/* Which nodes have nearpull. */}}
 {{- define "nearpull.placement" -}}
 nodeSelector: {{ toJson .Values.nodeSelector }}

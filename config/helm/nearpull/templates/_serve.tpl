@@ -4,7 +4,7 @@
 {{- $probe := list "/nearpull" "probe" (include "nearpull.configFlag" .) -}}
 - name: serve
   {{- include "nearpull.image" . | nindent 2 }}
-  args: [serve, {{ include "nearpull.configFlag" . }}]
+  args: [serve, {{ include "nearpull.configFlag" . }}, --wait-for={{ include "nearpull.preparedFile" . }}]
   {{- /* No ports are declared: under hostNetwork they would keep a surge pod off the node. */}}
   env:
     {{- /* For commands run by `kubectl exec`. */}}

@@ -41,6 +41,8 @@ spec:
       priorityClassName: {{ ternary .Values.priority.className (include "nearpull.name" .) .Values.priority.preempt | quote }}
       serviceAccountName: {{ include "nearpull.name" . }}
       automountServiceAccountToken: false
+      {{- if $rootFiles }}
+      {{- /* It costs a new node a second, but the copies must exist before the daemon's container mounts them. */}}
       initContainers:
         - name: prepare
           {{- include "nearpull.image" . | nindent 10 }}
@@ -63,12 +65,12 @@ spec:
             {{- range $index, $_ := $rootFiles }}
             - {name: root-file-{{ $index }}, mountPath: /run/root-files/{{ $index }}, readOnly: true}
             {{- end }}
-            {{- if $rootFiles }}
             - {name: copies, mountPath: /run/copies}
-            {{- end }}
+      {{- end }}
+      {{- /* The kubelet starts them in this order, so the agent has done its part by the time the daemon runs. */}}
       containers:
-        {{- include "nearpull.serve" . | nindent 8 }}
         {{- include "nearpull.agent" . | nindent 8 }}
+        {{- include "nearpull.serve" . | nindent 8 }}
       volumes:
         {{- include "nearpull.configVolume" . | nindent 8 }}
         {{- include "nearpull.hostVolumes" . | nindent 8 }}
