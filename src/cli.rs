@@ -72,8 +72,8 @@ enum Command {
     Pin(commands::warm::Warm),
     /// Let pinned images be evicted again
     Unpin(commands::warm::Images),
-    /// Delete images from this node's cache
-    Rm(commands::warm::Images),
+    /// Delete images from this node's cache, or from every node's and the bucket
+    Rm(commands::warm::Remove),
     Install(commands::install::Install),
     Uninstall(commands::install::Uninstall),
     Agent(commands::agent::Agent),
@@ -106,7 +106,7 @@ impl Cli {
             Command::Warm(command) => command.warm(),
             Command::Pin(command) => command.pin(),
             Command::Unpin(command) => command.unpin(),
-            Command::Rm(command) => command.remove(),
+            Command::Rm(command) => command.run(),
             Command::Install(command) => command.run(),
             Command::Uninstall(command) => command.run(),
             Command::Agent(command) => command.run(),

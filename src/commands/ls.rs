@@ -33,18 +33,23 @@ impl Ls {
         } else if self.quiet {
             images.iter().map(|cached| format!("{}\n", cached.image)).collect()
         } else {
-            let header = ["IMAGE", "DIGEST", "SIZE", "LAST USE", "PINNED", "COMPLETE"];
+            let header = ["IMAGE", "DIGEST", "SIZE", "LAST USE", "PINNED", "COMPLETE", "KEPT"];
             Table::new(header, images.iter().map(row)).to_string()
         };
         Ok(io::stdout().write_all(text.as_bytes())?)
     }
 }
 
-fn row(cached: &CachedImage) -> [String; 6] {
+fn row(cached: &CachedImage) -> [String; 7] {
     let pinned = match cached.pinned_by[..] {
         [] => "no",
         [Owner::Agent] => "by list",
         _ => "yes",
+    };
+    let kept = match (cached.kept, cached.deleted_upstream) {
+        (_, true) => "yes, gone from its registry",
+        (true, false) => "yes",
+        (false, false) => "no",
     };
     [
         cached.image.to_string(),
@@ -53,5 +58,6 @@ fn row(cached: &CachedImage) -> [String; 6] {
         cached.last_use.map_or("-".into(), from_now),
         pinned.into(),
         if cached.complete { "yes" } else { "no" }.into(),
+        kept.into(),
     ]
 }

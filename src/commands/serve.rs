@@ -75,6 +75,7 @@ async fn serve(listeners: Listeners, config: Config) -> anyhow::Result<()> {
         dir: cache_dir.clone(),
         max_size: daemon.max_size,
         min_free: daemon.min_free,
+        kept: daemon.policy.keep.images.clone(),
     })?;
     let bound = listeners.addresses().into_iter().find(|(role, _)| *role == Role::Peers);
     let peers = peers

@@ -6,7 +6,7 @@ use anyhow::bail;
 use bytesize::ByteSize;
 use futures_util::{StreamExt, stream};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use nearpull_admin::{Client, Failure, FailureKind, Owner, Progress, WarmRequest};
+use nearpull_admin::{Client, Failure, FailureKind, Owner, Progress, RemovedEverywhere, WarmRequest};
 use nearpull_oci::{ImageRef, Platform};
 use serde_json::{Value, json};
 
@@ -14,6 +14,8 @@ use super::block_on;
 use crate::cli::ConfigArgs;
 
 const PARALLEL: usize = 4;
+/// How many places an error names.
+const NAMED: usize = 10;
 const BAR: &str = "{wide_msg} {bar:30} {binary_bytes:>10} / {binary_total_bytes:10}";
 
 #[derive(clap::Args)]
@@ -35,6 +37,15 @@ pub struct Warm {
     /// Such as linux/arm64 [default: this node's]
     #[arg(long, value_name = "OS/ARCH")]
     platform: Option<Platform>,
+}
+
+#[derive(clap::Args)]
+pub struct Remove {
+    #[command(flatten)]
+    images: Images,
+    /// Also delete them from every other node and from the bucket
+    #[arg(long)]
+    everywhere: bool,
 }
 
 /// What was done to one image, for people and for `--json`.
@@ -71,6 +82,46 @@ impl Warm {
     }
 }
 
+impl Remove {
+    pub fn run(self) -> anyhow::Result<()> {
+        self.images.each(async |daemon, image| {
+            let listed = is_listed(daemon, image).await?;
+            let (found, freed) = if self.everywhere {
+                let RemovedEverywhere { found, freed, problems } = daemon.remove_everywhere(image).await?;
+                if !problems.is_empty() {
+                    return Err(Failure {
+                        kind: FailureKind::Unavailable,
+                        message: describe_leftovers(&problems),
+                    });
+                }
+                (found, freed)
+            } else {
+                daemon.remove(image).await.map(|removed| (removed.found, removed.freed))?
+            };
+            if !found {
+                return Err(not_found(if self.everywhere {
+                    "it is in no cache"
+                } else {
+                    "it is not in the cache"
+                }));
+            }
+            let place = if self.everywhere { " everywhere" } else { "" };
+            let note = if listed { "; a warm list names it, so it will come back" } else { "" };
+            Ok(Done {
+                words: format!("removed{place}, {} freed{note}", ByteSize(freed)),
+                fields: json!({"freed": freed, "listed": listed}),
+            })
+        })
+    }
+}
+
+fn describe_leftovers(problems: &[String]) -> String {
+    let mut named: Vec<String> =
+        problems.iter().take(NAMED).map(|it| it.replace(char::is_control, " ")).collect();
+    named.extend((problems.len() > NAMED).then(|| format!("{} more", problems.len() - NAMED)));
+    format!("copies may remain, so run this again when these answer: {}", named.join("; "))
+}
+
 impl Images {
     pub fn unpin(self) -> anyhow::Result<()> {
         self.each(async |daemon, image| {
@@ -83,21 +134,6 @@ impl Images {
                 (false, false) => return Err(not_found("it is not pinned")),
             };
             Ok(Done { words: words.into(), fields: json!({"listed": listed}) })
-        })
-    }
-
-    pub fn remove(self) -> anyhow::Result<()> {
-        self.each(async |daemon, image| {
-            let listed = is_listed(daemon, image).await?;
-            let removed = daemon.remove(image).await?;
-            if !removed.found {
-                return Err(not_found("it is not in the cache"));
-            }
-            let note = if listed { "; a warm list names it, so it will come back" } else { "" };
-            Ok(Done {
-                words: format!("removed, {} freed{note}", ByteSize(removed.freed)),
-                fields: json!({"freed": removed.freed, "listed": listed}),
-            })
         })
     }
 

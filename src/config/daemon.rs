@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use nearpull_oci::Repositories;
 use nearpull_server::{PodSettings, Role};
 use nearpull_store::Amount;
 
@@ -32,7 +33,8 @@ pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Daemon {
     let (mut limits, mut access, mut pods) = (top.table("limits"), top.table("access"), top.table("pods"));
     let pods_address = listen::<PODS_PORT>(&mut pods, "NEARPULL_PODS_LISTEN");
     let metrics_address = listen::<METRICS_PORT>(&mut top.table("metrics"), "NEARPULL_METRICS_LISTEN");
-    let pod_registries = pods.list("registries").unwrap_or_default();
+    let mut keep = top.table("keep");
+    let pod_registries = Repositories::from(pods.list("registries").unwrap_or_default());
     if pods_address.is_some() && pod_registries.is_empty() {
         pods.reject("registries", "list the registries that pods may pull from, such as [\"docker.io\"]");
     }
@@ -48,7 +50,11 @@ pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Daemon {
             .or(cache.get("min_free"))
             .unwrap_or(Amount::Bytes(1 << 30)),
         policy: nearpull_cache::Settings {
-            allowed_registries: top.list("allowed_registries"),
+            allowed_registries: top.list("allowed_registries").map(Repositories::from),
+            keep: nearpull_cache::Keep {
+                images: keep.list("images").unwrap_or_default().into(),
+                private: keep.get("private").unwrap_or(false),
+            },
             read_ahead: cache.get("read_ahead").unwrap_or(true),
             fills: limits.limit("fills", 256),
             pod_fills: pods.limit("fills", 32),

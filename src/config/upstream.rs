@@ -3,7 +3,7 @@
 use std::{collections::HashMap, path::PathBuf};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use nearpull_oci::Registry;
+use nearpull_oci::{Registry, Repositories, RepositoryPattern};
 use nearpull_upstream::{
     BaseUrl, CredentialSettings, Host, MirrorSettings, PasswordFile, Proxies, RegistrySettings, Settings,
     Tuning,
@@ -48,7 +48,7 @@ fn tuning(table: &mut Table<'_>, base: Tuning) -> Tuning {
 fn registries(mut all: Table<'_>, defaults: &RegistrySettings) -> HashMap<Registry, RegistrySettings> {
     let mut registries = HashMap::new();
     for key in all.keys() {
-        let settings = registry(all.table(key), defaults);
+        let settings = registry(all.table(key), Registry::parse(key).ok(), defaults);
         match Registry::parse(key).map(|name| (registries.insert(name.clone(), settings), name)) {
             Ok((None, _)) => {}
             Ok((Some(_), name)) => all.reject(key, format_args!("{name} already has a table")),
@@ -58,7 +58,7 @@ fn registries(mut all: Table<'_>, defaults: &RegistrySettings) -> HashMap<Regist
     registries
 }
 
-fn registry(mut table: Table<'_>, defaults: &RegistrySettings) -> RegistrySettings {
+fn registry(mut table: Table<'_>, name: Option<Registry>, defaults: &RegistrySettings) -> RegistrySettings {
     let mut host = host(&mut table);
     host.ca_files.extend(defaults.host.ca_files.iter().cloned());
     let (username, path) = (table.get("username"), table.path("password_file"));
@@ -67,10 +67,37 @@ fn registry(mut table: Table<'_>, defaults: &RegistrySettings) -> RegistrySettin
         host,
         tuning: tuning(&mut table, defaults.tuning),
         login: username.zip(path).map(|(username, path)| PasswordFile { username, path }),
-        share_private: table.get("share_private").unwrap_or(false),
+        share_private: share_private(&mut table, name),
         challenge_first: table.get("challenge_first").unwrap_or(false),
         mirrors: mirrors(&mut table).unwrap_or_else(|| defaults.mirrors.clone()),
     }
+}
+
+/// `true`, `false`, or a pattern.
+struct Shared(Vec<RepositoryPattern>);
+
+impl Value for Shared {
+    fn parse(text: &str) -> Result<Self, String> {
+        match bool::parse(text) {
+            Ok(true) => Ok(Self(Repositories::all().patterns().to_vec())),
+            Ok(false) => Ok(Self(Vec::new())),
+            Err(problem) if !text.contains(['/', '.']) => {
+                Err(format!("{problem}, nor a pattern like registry.example/team/*"))
+            }
+            Err(_) => RepositoryPattern::parse(text).map(|pattern| Self(vec![pattern])),
+        }
+    }
+}
+
+fn share_private(table: &mut Table<'_>, registry: Option<Registry>) -> Repositories {
+    let listed = table.list("share_private").unwrap_or_default();
+    let patterns: Vec<RepositoryPattern> = listed.into_iter().flat_map(|Shared(patterns)| patterns).collect();
+    for pattern in &patterns {
+        if let Some(registry) = registry.as_ref().filter(|registry| !pattern.matches_host(registry)) {
+            table.reject("share_private", format_args!("{pattern} names no repository of {registry}"));
+        }
+    }
+    patterns.into()
 }
 
 fn mirrors(table: &mut Table<'_>) -> Option<Vec<MirrorSettings>> {

@@ -173,12 +173,6 @@ impl Value for RepositoryPattern {
     }
 }
 
-impl Value for RegistryPattern {
-    fn parse(text: &str) -> Result<Self, String> {
-        without_api_path(text).parse::<Self>().map_err(|error| error.to_string())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

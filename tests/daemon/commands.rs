@@ -120,7 +120,7 @@ fn ls_tells_pinned_from_unpinned_and_whole_from_partial() {
     assert_eq!(json!(facts(&images[0])), json!([whole.digest(), whole.size(), ["cli"], true]));
     assert_eq!(json!(facts(&images[1])), json!([partial.digest(), 0, [], false]));
     let row = line(&daemon, "ls", "registry.test/team/app:v1");
-    assert!(row.contains(" 1.0 MiB ") && row.ends_with(" ago yes yes"), "{row}");
+    assert!(row.contains(" 1.0 MiB ") && row.ends_with(" ago yes yes no"), "{row}");
     assert_eq!(text(&daemon, &["ls", "-q"]), "registry.test/team/app:v1\nregistry.test/team/app:v2\n");
 }
 

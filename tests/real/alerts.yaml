@@ -164,6 +164,18 @@ tests:
               summary: A listed image cannot be warmed on 1 of the nodes. Their NearpullReady condition names it.
   - interval: 1m
     input_series:
+      - {series: 'nearpull_kept_images_deleted{instance="a"}', values: 0x5 2x5}
+      - {series: 'nearpull_kept_images_deleted{instance="b"}', values: 0x11}
+    alert_rule_test:
+      - {alertname: NearpullKeptImageDeleted, eval_time: 4m}
+      - alertname: NearpullKeptImageDeleted
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Pods on 1 of the nodes start from a kept image that its registry no longer has. `nearpull ls` names it.
+  - interval: 1m
+    input_series:
       - {series: 'nearpull_peers{instance="a", state="down"}', values: 5x60}
       - {series: 'nearpull_peers{instance="a", state="up"}', values: 5x60}
       - {series: 'nearpull_peers{instance="b", state="down"}', values: 1x60}

@@ -87,8 +87,17 @@ peers:
   port: 7440
   # false keeps private images on the node that pulled them.
   private: true
+  # While a registry is down, take a peer's word for what a tag meant, which lets one node decide a tag for others.
+  tagsInOutage: false
   # The guard makes and renews it, unless you have: ca.crt, tls.crt and tls.key, for the name nearpull-peer.
   secretName: nearpull-peer
+
+# Images that keep starting after their registry has deleted them (docs/outages.md).
+keep:
+  # The repositories to keep, such as docker.io/bitnami/*, where * in the path spans slashes.
+  images: []
+  # Also serve kept private images, to any pod on the node while their registry is down.
+  private: false
 
 # One pod in the cluster, which stands in for missing agents and keeps the peers' certificate.
 guard:

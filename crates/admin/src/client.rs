@@ -30,6 +30,7 @@ use crate::{CachedImage, Status, route, socket_path, wire::*};
 const DEADLINE: Duration = Duration::from_secs(10);
 /// Listing reads every stored manifest.
 const LIST_DEADLINE: Duration = Duration::from_secs(120);
+const REMOVAL_DEADLINE: Duration = Duration::from_secs(600);
 const PROBE_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_ANSWER: usize = 16 << 20;
 
@@ -95,6 +96,12 @@ impl Client {
 
     pub async fn remove(&self, image: &ImageRef) -> Result<Removed, Error> {
         self.post(route::REMOVE, &RemoveRequest { image: image.clone() }).await
+    }
+
+    pub async fn remove_everywhere(&self, image: &ImageRef) -> Result<RemovedEverywhere, Error> {
+        let body = encode(&RemoveRequest { image: image.clone() })?;
+        let call = async { self.send(Method::POST, route::REMOVE_EVERYWHERE, body).await?.bytes().await };
+        decode(&within(REMOVAL_DEADLINE, call).await?)
     }
 
     pub async fn set_members(&self, membership: &Membership) -> Result<(), Error> {

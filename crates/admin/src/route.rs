@@ -67,6 +67,11 @@ pub const UNPIN: &str = "/v1/unpin";
 /// Drops every pin of the name and deletes its content, except what another pin holds. Asks no registry.
 pub const REMOVE: &str = "/v1/remove";
 
+/// `POST` [`RemoveRequest`](crate::RemoveRequest) → [`RemovedEverywhere`](crate::RemovedEverywhere).
+///
+/// The same on this node, on every peer and in the bucket.
+pub const REMOVE_EVERYWHERE: &str = "/v1/remove-everywhere";
+
 /// `PUT` [`Membership`](crate::Membership). Replaces the peers that were set before.
 pub const MEMBERS: &str = "/v1/members";
 

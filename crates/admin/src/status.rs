@@ -153,4 +153,10 @@ pub struct CachedImage {
     pub pinned_by: Vec<Owner>,
     /// For at least one platform, every layer is stored.
     pub complete: bool,
+    /// `[keep]` names its repository.
+    #[serde(default)]
+    pub kept: bool,
+    /// It is kept, and its registry has said that it no longer has it.
+    #[serde(default)]
+    pub deleted_upstream: bool,
 }

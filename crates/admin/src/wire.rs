@@ -143,6 +143,16 @@ pub struct Removed {
     pub freed: u64,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemovedEverywhere {
+    /// Whether any place had it.
+    pub found: bool,
+    /// Bytes deleted, in all places together.
+    pub freed: u64,
+    /// The places that may still have it, each with the cause.
+    pub problems: Vec<String>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
     /// This node's zone. Each node tells the others its own.

@@ -5,25 +5,38 @@
 mod authority;
 mod decision;
 mod evidence;
+mod fallback;
+mod last_known;
 mod mirror_backoff;
 mod probe;
 mod quota;
 mod records;
+mod stand_in;
+mod statements;
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 pub use authority::{Answer, Authorities, Authority};
 use decision::Decision;
 pub use evidence::{Description, Evidence, Witness};
+use fallback::{Fallback, Occasion};
 use http::StatusCode;
-use nearpull_oci::{Accept, Manifest, Name, Reference, Tag};
-use nearpull_store::{Blob, SeenBy, Store};
-use nearpull_upstream::{Attempt, Catalog, Error, Memo, Request, Side};
+pub use last_known::Cause;
+use nearpull_oci::{Accept, Digest, Manifest, Name, Reference, Tag};
+use nearpull_store::{Blob, Said, SeenBy, Statement, Store, Topic};
+use nearpull_upstream::{Attempt, Catalog, Error, ExpiringMap, Memo, Request, Side};
 use probe::Prober;
 use records::Records;
-use tokio::time::{Instant, timeout};
+pub use stand_in::{Keep, Removal, StandIn};
+pub use statements::Statements;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::query::{Caller, Origin, Query};
+
+/// Once a registry has kept one request waiting, the next ones of the pull give it this fraction of the time.
+const SHORTER_WAIT: u32 = 10;
+const SILENCE_LASTS: Duration = Duration::from_secs(10);
+const REMEMBERED: usize = 1024;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -55,11 +68,11 @@ pub enum Basis<'a> {
     PeerLink(SeenBy, Sending),
     /// What is on record, for a request from a peer. Nobody is asked.
     Peer(&'a [Grant]),
-    /// The registry's answer now, whatever is on record.
+    /// The registry's answer now, whatever is on record. For a manifest, its last known one if it gives none.
     Probe(Sending),
     /// An answer that has just come.
     Evidence(Box<Evidence>),
-    /// What was public when the registry last answered. Nobody is asked.
+    /// What the registry last said, to this node or to a stand-in. The registry is not asked.
     Outage,
 }
 
@@ -74,6 +87,8 @@ pub struct Grant {
     size: Option<u64>,
     /// It rests on the word of a peer or of a running download, and not on a stored link.
     is_second_hand: bool,
+    /// It rests on a statement: the registry has given no answer now, or has deleted a kept image.
+    is_last_known: bool,
 }
 
 impl Grant {
@@ -84,6 +99,10 @@ impl Grant {
     /// To whom the registry has shown the object in this repository.
     pub fn seen_by(&self) -> SeenBy {
         self.seen_by
+    }
+
+    pub fn is_last_known(&self) -> bool {
+        self.is_last_known
     }
 
     pub fn description(&self) -> Option<&Description> {
@@ -104,6 +123,12 @@ impl Grant {
     }
 }
 
+/// A registry's yes.
+enum Answered {
+    Now(Box<Evidence>),
+    Earlier(Box<Statement>),
+}
+
 pub struct Access {
     settings: Settings,
     store: Arc<Store>,
@@ -112,14 +137,31 @@ pub struct Access {
     authorities: Arc<Authorities>,
     prober: Arc<Prober>,
     probes: Memo<Query, Evidence>,
+    statements: Arc<Statements>,
+    fallback: Fallback,
+    /// The repositories for which a request has just waited out `stale_after` in vain.
+    silent: ExpiringMap<Name, ()>,
 }
 
 impl Access {
-    pub fn new(settings: Settings, store: Arc<Store>, catalog: Arc<Catalog>) -> Self {
-        let records = Arc::new(Records::new(settings, store.clone()));
+    pub fn new(
+        settings: Settings,
+        store: Arc<Store>,
+        catalog: Arc<Catalog>,
+        statements: Arc<Statements>,
+    ) -> Self {
+        let records = Arc::new(Records::new(settings, store.clone(), statements.clone()));
         let authorities = Arc::new(Authorities::new(settings, catalog.clone(), records.clone()));
-        let prober = Arc::new(Prober::new(store.clone(), records.clone(), authorities.clone()));
-        Self { settings, store, catalog, records, authorities, prober, probes: Memo::default() }
+        let prober =
+            Arc::new(Prober::new(store.clone(), records.clone(), authorities.clone(), statements.clone()));
+        let fallback =
+            Fallback::new(statements.clone(), records.clone(), authorities.clone(), prober.clone());
+        let (probes, silent) = (Memo::default(), ExpiringMap::new(REMEMBERED));
+        Self { settings, store, catalog, records, authorities, prober, probes, statements, fallback, silent }
+    }
+
+    pub fn statements(&self) -> &Statements {
+        &self.statements
     }
 
     pub fn authorities(&self) -> &Authorities {
@@ -135,8 +177,20 @@ impl Access {
                 evidence: Some(Arc::new(evidence)),
                 size: None,
                 is_second_hand: false,
+                is_last_known: false,
             }),
             false => Err(Error::broken("the registry's answer is about another request")),
+        };
+        let from_answer = |answer: Answered, size| match answer {
+            Answered::Now(evidence) => from_evidence(*evidence),
+            Answered::Earlier(statement) => Ok(Grant {
+                query: query.clone(),
+                seen_by: statement.to,
+                evidence: None,
+                size,
+                is_second_hand: statement.is_second_hand,
+                is_last_known: true,
+            }),
         };
         let link_among = |grants: &[Grant]| {
             let here =
@@ -145,6 +199,9 @@ impl Access {
         };
         let (second_hand, sending) = match basis {
             Basis::Evidence(evidence) => return from_evidence(*evidence),
+            Basis::Probe(sending) if query.is_manifest() => {
+                return from_answer(Box::pin(self.ask(query, None, sending)).await?, None);
+            }
             Basis::Probe(sending) => return from_evidence(self.probe(query, sending).await?),
             Basis::Records(earlier, sending) => {
                 if let Some(own) = earlier.iter().find(|grant| grant.query == *query && self.is_fresh(grant))
@@ -163,12 +220,14 @@ impl Access {
             .known(query, self.authorities.may_use_node(&query.caller, &query.name), second_hand)
             .await;
         let settings = self.catalog.settings().of(&query.name.registry);
+        let size = known.link.and_then(|link| link.size);
         let from_records = || Grant {
             query: query.clone(),
             seen_by: known.link.map_or(SeenBy::Node, |link| link.seen_by.unwrap_or(SeenBy::Node)),
             evidence: None,
-            size: known.link.and_then(|link| link.size),
+            size,
             is_second_hand: known.link.is_some_and(|link| link.is_second_hand),
+            is_last_known: false,
         };
         let decision = match query.caller.origin {
             Origin::Peer => decision::for_peer(&known, self.settings.share_with_peers),
@@ -177,8 +236,14 @@ impl Access {
         };
         match (decision, sending) {
             (Decision::Allow, _) => Ok(from_records()),
-            (_, None) => Err(Error::Forbidden(format!("{} is not known to be public", query.name).into())),
-            (Decision::Ask, Some(sending)) => from_evidence(self.probe(query, sending).await?),
+            (_, None) => {
+                let unknown = || Error::Forbidden(format!("{} is not known to be public", query.name).into());
+                let earlier = self.earlier_answer(query, Some(Cause::Outage), second_hand, None).await;
+                from_answer(earlier.ok_or_else(unknown)?, size)
+            }
+            (Decision::Ask, Some(sending)) => {
+                from_answer(Box::pin(self.ask(query, second_hand, sending)).await?, size)
+            }
             (Decision::Recheck, Some(sending)) => {
                 let patience = settings.tuning.stale_after;
                 let probe = timeout(patience, self.probe(query, sending)).await;
@@ -187,7 +252,11 @@ impl Access {
                     Err(error) if self.records.holds_through(query, &known, &error).await => {
                         Ok(from_records())
                     }
-                    Err(error) => Err(error),
+                    Err(error) => {
+                        let cause = Cause::of(&error, &query.caller);
+                        let earlier = self.earlier_answer(query, cause, second_hand, Some(sending)).await;
+                        from_answer(earlier.ok_or(error)?, size)
+                    }
                 }
             }
         }
@@ -203,6 +272,38 @@ impl Access {
         sending: Sending,
     ) -> Result<Evidence, Error> {
         self.prober.manifest(caller, name, &Reference::Tag(tag.clone()), accept, by_get, sending).await
+    }
+
+    /// What a tag may be taken to mean, best first, now that the registry has not said. Each needs a grant still.
+    pub async fn last_meanings(&self, name: &Name, topic: &Topic, cause: Cause) -> Vec<Statement> {
+        let is_kept = self.statements.is_kept(name);
+        if !is_kept && cause != Cause::Outage {
+            return Vec::new();
+        }
+        let mut statements = self.statements.on_record(name, topic).await;
+        // Every pull of a private image begins with a refusal, which is no reason to ask around.
+        let is_own_private =
+            |it: &Statement| it.is_confirmation() && !it.is_second_hand && it.to != SeenBy::Anyone;
+        if cause == Cause::Outage || !statements.iter().any(is_own_private) {
+            self.statements.gather(name, topic).await;
+            statements = self.statements.on_record(name, topic).await;
+        }
+        last_known::for_tag(&statements, topic, cause, is_kept).into_iter().cloned().collect()
+    }
+
+    /// A kept tag has been served although the registry no longer has it.
+    pub async fn note_deleted_tag(&self, meaning: &Statement) {
+        self.statements.note_denial(&meaning.name, &meaning.topic, Said::Missing, meaning.to).await;
+    }
+
+    /// A manifest is being served on a last known answer, and its client will go on to ask for what it lists.
+    pub fn note_last_known(&self, name: &Name, manifest: &Manifest) {
+        self.fallback.extend_deletion(name, manifest);
+    }
+
+    /// Asks the registry about an object, only to have its answer on record.
+    pub async fn check(&self, query: &Query, sending: Sending) -> Result<(), Error> {
+        self.probe(query, sending).await.map(drop)
     }
 
     /// The stored blob that `grant` is for.
@@ -241,14 +342,71 @@ impl Access {
         self.records.public(name).await.is_some()
     }
 
+    /// Whether this manifest was public when the registry last answered, or is kept from a time when it was.
+    pub async fn is_public(&self, name: &Name, manifest: &Digest) -> bool {
+        let (topic, is_kept) = (Topic::Manifest(manifest.clone()), self.statements.is_kept(name));
+        let case = last_known::Case { cause: Cause::Outage, is_kept, challenge_first: false, private: None };
+        self.was_public(name).await
+            || last_known::for_object(&self.statements.on_record(name, &topic).await, &topic, case).is_some()
+    }
+
     /// The registry has blocked the object, so it is not served again until the registry has been asked.
-    pub fn withdraw(&self, query: &Query) {
+    pub async fn withdraw(&self, query: &Query) {
+        let to = if query.caller.credential.is_some() { SeenBy::Credential } else { SeenBy::Anyone };
+        self.statements.note_denial(&query.name, &query.topic(), Said::Refused, to).await;
         self.records.withdraw_link(query);
     }
 
     /// Whether the registry has answered for this repository just now, and so is at worst slow.
     pub fn has_answered(&self, name: &Name) -> bool {
         self.authorities.has_answered(name)
+    }
+
+    /// Asks the registry, and takes its last known answer if it is silent for too long or does not say yes.
+    async fn ask(&self, query: &Query, offered: Option<SeenBy>, sending: Sending) -> Result<Answered, Error> {
+        let name = &query.name;
+        if !self.statements.matter_for(name) || sending.attempt == Attempt::Optional {
+            return Ok(Answered::Now(self.probe(query, sending).await?.into()));
+        }
+        let in_silence = async {
+            let (patience, was_silent) =
+                (self.catalog.settings().of(&name.registry).tuning.stale_after, self.silent.contains(name));
+            sleep(if was_silent { patience / SHORTER_WAIT } else { patience }).await;
+            let Some(earlier) = self.earlier_answer(query, Some(Cause::Outage), offered, None).await else {
+                return pending().await;
+            };
+            if !was_silent {
+                self.silent.insert(name.clone(), (), SILENCE_LASTS.min(self.settings.public_ttl));
+            }
+            earlier
+        };
+        let probed = tokio::select! {
+            biased;
+            probed = self.probe(query, sending) => probed,
+            earlier = in_silence => return Ok(earlier),
+        };
+        self.silent.remove(name);
+        match probed {
+            Ok(evidence) => Ok(Answered::Now(evidence.into())),
+            Err(error) => {
+                let cause = Cause::of(&error, &query.caller);
+                self.earlier_answer(query, cause, offered, Some(sending)).await.ok_or(error)
+            }
+        }
+    }
+
+    async fn earlier_answer(
+        &self,
+        query: &Query,
+        cause: Option<Cause>,
+        offered: Option<SeenBy>,
+        sending: Option<Sending>,
+    ) -> Option<Answered> {
+        let challenge_first = self.catalog.settings().of(&query.name.registry).challenge_first;
+        let occasion = Occasion { cause: cause?, challenge_first, offered, sending };
+        Box::pin(self.fallback.find(query, occasion))
+            .await
+            .map(|statement| Answered::Earlier(statement.into()))
     }
 
     async fn probe(&self, query: &Query, sending: Sending) -> Result<Evidence, Error> {
@@ -263,8 +421,10 @@ impl Access {
 }
 
 /// Whether `error` says that the object is gone or blocked, rather than something about this caller's login.
-pub fn withdraws_object(error: &Error, caller: &Caller) -> bool {
+/// Only a block withdraws what `is_kept`.
+pub fn withdraws_object(error: &Error, caller: &Caller, is_kept: bool) -> bool {
     match error {
+        _ if is_kept && last_known::said_by(error) != Some(Said::Refused) => false,
         Error::Refused(refusal) => refusal.status == StatusCode::FORBIDDEN && caller.credential.is_none(),
         _ => error.side() == Side::Caller,
     }

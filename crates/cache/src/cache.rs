@@ -6,29 +6,31 @@ use bytes::Bytes;
 use http::HeaderMap;
 use nearpull_oci::{
     Accept, ByteRange, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Name, Platform, Reference,
-    RegistryPattern, Resource,
+    Repositories, Resource,
 };
 use nearpull_peers::Peers;
 use nearpull_store::Store;
 use nearpull_upstream::{Catalog, Error, Request};
 
 use crate::{
-    BlobAnswer, Caller, DownloadStatus, Images, ManifestAnswer, Outcome, Sharing, Stats, WarmError,
-    WarmProgress, Warmed,
-    access::{self, Access, Authority, Sending},
+    BlobAnswer, Caller, DownloadStatus, Images, Keep, Keeper, ManifestAnswer, Outcome, Sharing, Stats,
+    WarmError, WarmProgress, Warmed,
+    access::{self, Access, Authority, Sending, StandIn, Statements},
     budget::Budget,
     download::{Downloads, Limits},
     fetch::Fetcher,
     lookup::{Blobs, Manifests, ReadAhead},
     prefetch::{self, Expedited, Prefetcher},
     query::{Origin, Prefetch, Query},
+    sharing::PeerStandIn,
     warm::Warmer,
 };
 
 #[derive(Debug, Clone)]
 pub struct Settings {
     /// If absent, any.
-    pub allowed_registries: Option<Vec<RegistryPattern>>,
+    pub allowed_registries: Option<Repositories>,
+    pub keep: Keep,
     pub read_ahead: bool,
     /// Downloads at once, for the node and for pods.
     pub fills: usize,
@@ -38,7 +40,7 @@ pub struct Settings {
 }
 
 pub struct Cache {
-    allowed_registries: Option<Vec<RegistryPattern>>,
+    allowed_registries: Option<Repositories>,
     store: Arc<Store>,
     catalog: Arc<Catalog>,
     stats: Arc<Stats>,
@@ -48,7 +50,8 @@ pub struct Cache {
     read_ahead: Arc<ReadAhead>,
     manifests: Arc<Manifests>,
     blobs: Arc<Blobs>,
-    warmer: Warmer,
+    warmer: Arc<Warmer>,
+    keeper: Keeper,
     images: Images,
     sharing: Option<Sharing>,
 }
@@ -60,15 +63,21 @@ impl Cache {
         catalog: Arc<Catalog>,
         peers: Option<Arc<Peers>>,
     ) -> Arc<Self> {
-        let Settings { allowed_registries, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
+        let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
             settings;
         let share_with_peers = peers.as_ref().is_some_and(|peers| peers.shares_private());
         let (store, stats) = (Arc::new(store), Arc::new(Stats::default()));
+
+        let peer_stand_in = peers.clone().map(PeerStandIn::new);
+        let mut stand_ins: Vec<Arc<dyn StandIn>> = Vec::new();
+        stand_ins.extend(peer_stand_in.clone().map(|peers| peers as Arc<dyn StandIn>));
+        let statements = Statements::new(store.clone(), keep, stand_ins);
 
         let access = Access::new(
             access::Settings { public_ttl, credential_ttl, share_with_peers },
             store.clone(),
             catalog.clone(),
+            statements.clone(),
         );
         let access = Arc::new(access);
         let fetcher = Arc::new(Fetcher::new(access.clone(), peers.clone(), stats.clone()));
@@ -98,16 +107,14 @@ impl Cache {
             read_ahead.clone(),
         ));
         let stall_timeout = catalog.settings().defaults.tuning.stall_timeout;
+        let warmer =
+            Warmer::new(store.clone(), access.clone(), downloads.clone(), manifests.clone(), blobs.clone());
+        let warmer = Arc::new(warmer);
         Arc::new(Self {
-            warmer: Warmer::new(
-                store.clone(),
-                access.clone(),
-                downloads.clone(),
-                manifests.clone(),
-                blobs.clone(),
-            ),
-            images: Images::new(store.clone()),
-            sharing: peers.map(|peers| {
+            keeper: Keeper::new(access.clone(), manifests.clone(), warmer.clone()),
+            warmer,
+            images: Images::new(store.clone(), statements),
+            sharing: peer_stand_in.map(|peers| {
                 Sharing::new(peers, store.clone(), access.clone(), downloads.clone(), stall_timeout)
             }),
             allowed_registries,
@@ -132,7 +139,8 @@ impl Cache {
         with_body: bool,
     ) -> Result<ManifestAnswer, Error> {
         self.check_allowed(name)?;
-        let answer = self.manifests.get(caller, name, reference, accept, with_body).await?;
+        let answer = self.manifests.get(caller, name, reference, accept.clone(), with_body).await?;
+        self.keeper.note_answer(caller, (name, reference, &accept), &answer).await;
         answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
         Ok(answer)
     }
@@ -230,6 +238,10 @@ impl Cache {
         &self.images
     }
 
+    pub fn keeper(&self) -> &Keeper {
+        &self.keeper
+    }
+
     pub fn sharing(&self) -> Option<&Sharing> {
         self.sharing.as_ref()
     }
@@ -244,11 +256,9 @@ impl Cache {
     }
 
     fn check_allowed(&self, name: &Name) -> Result<(), Error> {
-        let is_listed =
-            |allowed: &Vec<RegistryPattern>| allowed.iter().any(|pattern| pattern.matches(&name.registry));
-        match self.allowed_registries.as_ref().is_none_or(is_listed) {
+        match self.allowed_registries.as_ref().is_none_or(|allowed| allowed.contains(name)) {
             true => Ok(()),
-            false => Err(Error::Forbidden(format!("{} is not in allowed_registries", name.registry).into())),
+            false => Err(Error::Forbidden(format!("{name} is not in allowed_registries").into())),
         }
     }
 }

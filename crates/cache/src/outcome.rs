@@ -26,7 +26,7 @@ pub enum Outcome {
     Hit,
     /// A hit on a tag that the registry has just confirmed.
     Revalidated,
-    /// The last known answer for a tag, since the registry gives none.
+    /// The last known answer for a tag or a manifest, since the registry gives none or has deleted a kept image.
     Stale,
     /// This request started a download that is kept.
     Stored(SourceKind),

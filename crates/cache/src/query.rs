@@ -2,7 +2,7 @@
 
 use nearpull_oci::{Digest, Name};
 use nearpull_peers::wire::Subject;
-use nearpull_store::Key;
+use nearpull_store::{Key, Topic};
 use nearpull_upstream::Credential;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -81,6 +81,14 @@ impl Query {
     pub fn key(&self) -> Key {
         let key = if self.is_manifest() { Key::manifest } else { Key::blob };
         key(&self.name.registry, self.digest())
+    }
+
+    /// The object's name in statements.
+    pub fn topic(&self) -> Topic {
+        match self.object.clone() {
+            Object::Blob(digest) => Topic::Blob(digest),
+            Object::Manifest(digest) => Topic::Manifest(digest),
+        }
     }
 
     /// The object's name among peers.

@@ -1,5 +1,7 @@
 //! What peers get from this node: only what it has or is already fetching, and only by digest. A peer's
-//! request starts no download. Each node authorizes its own callers.
+//! request starts no download. Each node authorizes its own callers, in an outage on the statements of others.
+
+mod stand_in;
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,6 +11,7 @@ use nearpull_peers::{
     wire::{self, Subject, Time},
 };
 use nearpull_store::{Blob, Key, SeenBy, Store};
+pub use stand_in::{Announcement, PeerStandIn, Question, RemovalOrder, Reply};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -43,6 +46,7 @@ impl<T> Shared<T> {
 
 pub struct Sharing {
     peers: Arc<Peers>,
+    stand_in: Arc<PeerStandIn>,
     store: Arc<Store>,
     access: Arc<Access>,
     downloads: Arc<Downloads>,
@@ -51,17 +55,32 @@ pub struct Sharing {
 
 impl Sharing {
     pub(crate) fn new(
-        peers: Arc<Peers>,
+        stand_in: Arc<PeerStandIn>,
         store: Arc<Store>,
         access: Arc<Access>,
         downloads: Arc<Downloads>,
         stall_timeout: Duration,
     ) -> Self {
-        Self { peers, store, access, downloads, stall_timeout }
+        Self { peers: stand_in.peers().clone(), stand_in, store, access, downloads, stall_timeout }
     }
 
     pub fn peers(&self) -> &Arc<Peers> {
         &self.peers
+    }
+
+    pub async fn statements(&self, question: &Question) -> Reply {
+        let Question { name, topic } = question;
+        let statements = self.access.statements().to_pass_on(name, topic, self.peers.shares_private()).await;
+        self.stand_in.reply(question, &statements)
+    }
+
+    pub fn note_announcement(&self, announcement: Announcement) {
+        self.stand_in.note_announcement(announcement);
+    }
+
+    /// Lets the nodes of a large cluster find this one's statements. It never ends.
+    pub async fn keep_announcing(&self) {
+        self.stand_in.keep_announcing(&self.store).await;
     }
 
     pub async fn stores(&self, subject: &Subject) -> bool {

@@ -1,4 +1,4 @@
-//! Fetching a whole image on an operator's word, with the node's credentials.
+//! Fetching a whole image: on an operator's word with the node's credentials, or to complete one that was pulled.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -124,7 +124,30 @@ impl Warmer {
         if owner.is_some() {
             self.store.pin(pin).await?;
         }
-        Ok(Warmed { digest, size: progress.read().1, is_public: self.access.was_public(name).await })
+        Ok(Warmed { is_public: self.access.is_public(name, &digest).await, digest, size: progress.read().1 })
+    }
+
+    /// Stores all of an image that `caller` has pulled, for this node's platform. Returns its manifests, root first.
+    pub async fn complete(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        reference: &Reference,
+    ) -> Result<Vec<Arc<Manifest>>, WarmError> {
+        // What is public is fetched with no credential, so that the records say that it is.
+        let caller = if self.access.was_public(name).await { &OPERATOR } else { caller };
+        let (_, manifests) = self.resolve(caller, name, reference, &Platform::host()).await?;
+        let blobs: Vec<_> =
+            manifests.iter().flat_map(|manifest| manifest.contents().blobs()).cloned().collect();
+        let store = |blob: Descriptor| async move {
+            self.store_blob(&Query::blob(caller, name, &blob.digest), &blob).await
+        };
+        stream::iter(blobs).map(store).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
+        Ok(manifests)
+    }
+
+    pub async fn store_blob(&self, query: &Query, blob: &Descriptor) -> Result<(), WarmError> {
+        self.keep_blob(query, blob, &WarmProgress::default()).await
     }
 
     /// What `reference` means, and the manifests from there to the one for `platform`.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use http::StatusCode;
+use nearpull_oci::Name;
 use nearpull_upstream::{Error, Request, Response};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
@@ -27,6 +28,8 @@ struct Progress {
     failed: Option<SocketAddr>,
     /// Coordinators that did not answer.
     silent: Vec<SocketAddr>,
+    /// Nodes to try if the coordinator knows of no source.
+    likely: Vec<SocketAddr>,
 }
 
 /// Dropping it tells the coordinator that the download has failed, unless it was [`Self::finish`]ed.
@@ -39,14 +42,15 @@ pub struct PeerDownload {
 
 impl Peers {
     /// `None` if this node is already fetching the object.
-    pub fn start_download(self: &Arc<Self>, subject: Subject) -> Option<PeerDownload> {
+    pub fn start_download(self: &Arc<Self>, name: &Name, subject: Subject) -> Option<PeerDownload> {
         let mut downloads = self.downloads.lock();
         if downloads.contains_key(&subject) {
             return None;
         }
         let (standing, receiver) = watch::channel(None);
         downloads.insert(subject.clone(), receiver);
-        Some(PeerDownload { peers: self.clone(), subject, standing, progress: Mutex::default() })
+        let progress = Mutex::new(Progress { likely: self.likely_holders(name), ..Progress::default() });
+        Some(PeerDownload { peers: self.clone(), subject, standing, progress })
     }
 
     /// Whether the holder of `ticket` may wait for this node's download of `subject`.
@@ -142,7 +146,8 @@ impl PeerDownload {
 
             let mut progress = self.progress.lock();
             progress.failed = None;
-            let source = source?;
+            let source =
+                source.or_else(|| progress.likely.iter().copied().find(|it| !progress.avoid.contains(it)))?;
             self.standing.send_replace(Some(Standing::Queued(ticket)));
             let state = self.peers.roster.borrow().state(source);
             match state {

@@ -17,6 +17,7 @@ mod everyone;
 mod peers;
 pub mod placement;
 mod roster;
+mod survey;
 mod tree;
 pub mod wire;
 

@@ -10,7 +10,8 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{HeaderMap, HeaderValue, header};
-use nearpull_upstream::{Error, Memo, PeerFiles, PeerLink, Tuning};
+use nearpull_oci::Name;
+use nearpull_upstream::{Error, ExpiringMap, Memo, PeerFiles, PeerLink, Tuning};
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
@@ -34,6 +35,7 @@ const TICK: Duration = Duration::from_millis(250);
 const RELOAD_EVERY: Duration = Duration::from_secs(1);
 /// A pull in a process's first instant gives the first probes this long from the start, and no pull ever longer.
 const FIRST_PROBES: Duration = Duration::from_millis(250);
+const REPOSITORIES: usize = 1024;
 const LONGEST_REPLY: usize = 1 << 20;
 
 #[derive(Debug, Clone)]
@@ -45,6 +47,8 @@ pub struct Settings {
     pub tls_dir: PathBuf,
     /// Whether private images cross between nodes.
     pub private: bool,
+    /// Whether a peer's word is taken for what a tag meant, while the registry gives none.
+    pub tags_in_outage: bool,
     /// A peer that takes longer than this over a probe is down. The other waits for peers follow from it.
     pub timeout: Duration,
     pub tuning: Tuning,
@@ -67,6 +71,7 @@ pub struct Peers {
     pub(crate) outsiders: Outsiders,
     probes: Memo<SocketAddr, ()>,
     pub(crate) coordinator: Coordinator,
+    pub(crate) likely_holders: ExpiringMap<Name, Vec<SocketAddr>>,
     /// This node's own downloads. The standing is absent until a coordinator has answered.
     pub(crate) downloads: Mutex<HashMap<Subject, watch::Receiver<Option<Standing>>>>,
 }
@@ -87,6 +92,7 @@ impl Peers {
             outsiders: Outsiders::default(),
             probes: Memo::default(),
             coordinator: Coordinator::default(),
+            likely_holders: ExpiringMap::new(REPOSITORIES),
             downloads: Mutex::default(),
             settings,
         })
@@ -269,7 +275,7 @@ impl Peers {
         reply.unwrap_or_else(|_| Err(Error::timeout(peer, limit)))
     }
 
-    async fn post<T: DeserializeOwned>(
+    pub(crate) async fn post<T: DeserializeOwned>(
         &self,
         peer: SocketAddr,
         route: &str,

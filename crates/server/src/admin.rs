@@ -2,6 +2,7 @@
 //! call means.
 
 mod prefetch;
+pub mod remove;
 mod status;
 mod unpacking;
 mod warm;
@@ -16,8 +17,7 @@ use std::{
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use nearpull_admin::{
-    Bypass, Failure, FailureKind, Hello, Membership, Owner, Pin, PrefetchRecord, RemoveRequest, Removed,
-    UnpinRequest, Unpinned, route,
+    Bypass, Failure, FailureKind, Hello, Membership, Owner, Pin, PrefetchRecord, UnpinRequest, Unpinned, route,
 };
 use nearpull_oci::ImageRef;
 use nearpull_peers::Others;
@@ -90,14 +90,11 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         ),
         (Method::POST, route::UNPIN) => {
             let UnpinRequest { image, owner } = read(body).await?;
-            json(&Unpinned { found: unpin(state, &image, Some(owner)).await.map_err(unavailable)? })
+            json(&Unpinned { found: unpin(state, &image, owner).await.map_err(unavailable)? })
         }
-        (Method::POST, route::REMOVE) => {
-            let RemoveRequest { image } = read(body).await?;
-            let was_pinned = unpin(state, &image, None).await.map_err(unavailable)?;
-            let freed =
-                state.cache.images().remove(&upstream_name(state, &image)?).await.map_err(unavailable)?;
-            json(&Removed { found: was_pinned || freed.is_some(), freed: freed.unwrap_or(0) })
+        (Method::POST, route::REMOVE) => json(&remove::on_this_node(state, read(body).await?).await?),
+        (Method::POST, route::REMOVE_EVERYWHERE) => {
+            json(&remove::everywhere(state, read(body).await?).await?)
         }
         (Method::PUT, route::MEMBERS) => {
             let Membership { zone, members, others, unlisted } = read(body).await?;
@@ -173,9 +170,9 @@ fn listed(pin: &nearpull_store::Pin) -> Pin {
     }
 }
 
-async fn unpin(state: &State, image: &ImageRef, owner: Option<Owner>) -> io::Result<bool> {
+async fn unpin(state: &State, image: &ImageRef, owner: Owner) -> io::Result<bool> {
     let mut pins = state.cache.store().pins().await?;
-    pins.retain(|pin| pin.image == *image && owner.is_none_or(|owner| pin.owner == owner_name(owner)));
+    pins.retain(|pin| pin.image == *image && pin.owner == owner_name(owner));
     let found = !pins.is_empty();
     for pin in pins {
         state.cache.store().unpin(pin).await?;

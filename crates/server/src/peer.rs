@@ -8,7 +8,7 @@ use std::{
 
 use http::{HeaderValue, Request, StatusCode, request::Parts};
 use hyper::body::Incoming;
-use nearpull_cache::{Shared, Sharing};
+use nearpull_cache::{RemovalOrder, Shared, Sharing};
 use nearpull_oci::{Digest, ErrorCode, Reference, Resource, Route};
 use nearpull_peers::{FANOUT, wire};
 use parking_lot::Mutex;
@@ -16,6 +16,7 @@ use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
+    admin::remove,
     body::{Response, json, read_json},
     connection::{close, speak_http},
     content::{blob_response, manifest_response, ranges_of},
@@ -84,6 +85,15 @@ async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>
                 let subject = read_json(body).await?;
                 json(&peers.answer_holders(&subject, sharing.stores(&subject).await))
             }
+            wire::STATEMENTS => json(&sharing.statements(&read_json(body).await?).await),
+            wire::ANNOUNCE => {
+                sharing.note_announcement(read_json(body).await?);
+                json(&())
+            }
+            wire::REMOVE => {
+                let RemovalOrder { image, digests } = read_json(body).await?;
+                json(&remove::here(state, &image, &digests).await.map_err(|error| error.to_string())?)
+            }
             _ => pull(state, sharing, &request).await,
         })
     };
@@ -118,7 +128,7 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
             let count = move |length| upload.count(length);
             shared.map(|Shared { answer, linked }| (blob_response(digest, answer, None, count), linked))
         }
-        // No peer decides a tag.
+        // What a tag meant is a statement, which the asker weighs.
         _ => None,
     };
     let Some((mut response, linked)) = shared else {

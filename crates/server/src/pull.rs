@@ -159,10 +159,8 @@ impl Pull<'_> {
 
     async fn turn_away(&self) -> Option<Response> {
         let (settings, registry) = (&self.state.settings, &self.name.registry);
-        if self.caller.origin == Origin::Pod
-            && !settings.pods.registries.iter().any(|listed| listed.matches(registry))
-        {
-            let message = format!("{registry} is not among the registries that nearpull serves to pods");
+        if self.caller.origin == Origin::Pod && !settings.pods.registries.contains(&self.name) {
+            let message = format!("{} is not among the registries that nearpull serves to pods", self.name);
             return Some(failure::error(StatusCode::FORBIDDEN, ErrorCode::Denied, &message));
         } else if !self.has_fallback() {
             return None;

@@ -52,6 +52,12 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
     loops.spawn(ledger::run(state.clone()));
     if let Some(peers) = state.cache.peers() {
         loops.spawn(peers.clone().run());
+        let cache = state.cache.clone();
+        loops.spawn(async move {
+            if let Some(sharing) = cache.sharing() {
+                sharing.keep_announcing().await;
+            }
+        });
     }
     let mut until_drain = JoinSet::new();
     until_drain.spawn(admin::serve(state.clone()));

@@ -11,7 +11,7 @@ use std::{
 use ipnet::IpNet;
 use nearpull_admin::AgentReport;
 use nearpull_cache::Cache;
-use nearpull_oci::{Naming, Registry, RegistryPattern};
+use nearpull_oci::{Naming, Registry, Repositories};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -37,7 +37,7 @@ pub struct Settings {
 
 #[derive(Debug, Clone, Default)]
 pub struct PodSettings {
-    pub registries: Vec<RegistryPattern>,
+    pub registries: Repositories,
     /// If absent, any.
     pub allowed_sources: Option<Vec<IpNet>>,
     pub connections: usize,

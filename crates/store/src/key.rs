@@ -16,11 +16,19 @@ pub enum Kind {
     ManifestLink,
     Tag,
     Public,
+    Statements,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Blob, Self::Manifest, Self::BlobLink, Self::ManifestLink, Self::Tag, Self::Public];
+    pub const ALL: [Self; 7] = [
+        Self::Blob,
+        Self::Manifest,
+        Self::BlobLink,
+        Self::ManifestLink,
+        Self::Tag,
+        Self::Public,
+        Self::Statements,
+    ];
 
     pub fn folder(self) -> &'static str {
         match self {
@@ -30,6 +38,7 @@ impl Kind {
             Self::ManifestLink => "manifest-links",
             Self::Tag => "tags",
             Self::Public => "public",
+            Self::Statements => "statements",
         }
     }
 }

@@ -5,7 +5,8 @@
 //!
 //! - A blob enters only through [`Staging::commit`], which takes proof that its digest matched.
 //! - No caller waits on the disk without a deadline, and no disk failure is worse than a miss.
-//! - Everything stored counts against one cap and leaves in order of last use, unless it is pinned.
+//! - Everything stored counts against one cap and leaves in order of last use, unless it is pinned. The files
+//!   of kept images leave last.
 
 mod blob;
 mod checker;
@@ -26,7 +27,7 @@ mod verifier;
 pub use blob::Blob;
 pub use folder::{FORMAT, TOP_LEVEL_NAMES, prepare_run_dir};
 pub use key::Key;
-pub use notes::{BlobLink, ManifestLink, Note, Public, PublicProof, Seen, SeenBy, Tagged};
+pub use notes::{BlobLink, ManifestLink, Note, Public, PublicProof, Seen, SeenBy, StatementList, Tagged};
 pub use pins::{Pin, PinError};
 pub use space::{Amount, Usage};
 pub use staging::Staging;

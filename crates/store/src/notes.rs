@@ -8,7 +8,7 @@ use lru::LruCache;
 use nearpull_oci::{Digest, Manifest, Name, Tag};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Key, key::Kind};
+use crate::{Key, Statement, Topic, key::Kind};
 
 const MEMORY: usize = 4 << 20;
 /// About what an entry takes beside its bytes.
@@ -86,6 +86,16 @@ pub struct Tagged {
     pub digest: Digest,
     pub media_type: String,
     pub size: u64,
+    /// When the registry confirmed it. Absent in the notes of 0.1.0.
+    pub checked: Option<SystemTime>,
+}
+
+/// The registry's denials to this node, and the second-hand word that the node has taken, on one topic.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StatementList {
+    pub name: Name,
+    pub topic: Topic,
+    pub statements: Vec<Statement>,
 }
 
 macro_rules! notes {
@@ -111,6 +121,7 @@ notes! {
     BlobLink in BlobLink about (digest: Digest) as "{}@{}";
     ManifestLink in ManifestLink about (digest: Digest) as "{}@{}";
     Tagged in Tag about (tag: Tag, accept: u8) as "{}:{} {}";
+    StatementList in Statements about (topic: Topic) as "{} {}";
 }
 
 /// A manifest's file is its media type, a line feed, and its bytes.

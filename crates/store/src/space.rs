@@ -1,10 +1,13 @@
 //! The ledger: what is stored and staged, against the cap and the free-space floor.
 
 mod eviction;
+mod kept;
 mod reservation;
 
 use std::{collections::HashMap, fs, io, mem, sync::Arc, time::SystemTime};
 
+use eviction::Candidates;
+use nearpull_oci::Repositories;
 use parking_lot::Mutex;
 pub use reservation::Reservation;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
@@ -72,9 +75,10 @@ pub struct Space {
     pub pins: Pins,
     max_size: Amount,
     min_free: Amount,
+    kept: Repositories,
     ledger: Mutex<Ledger>,
-    /// Newest first. Holding this lock is the right to evict.
-    candidates: Mutex<Vec<(SystemTime, Key)>>,
+    /// Holding this lock is the right to evict.
+    candidates: Mutex<Candidates>,
     /// Uses that are not yet in the files' access times.
     uses: Mutex<HashMap<Key, SystemTime>>,
     on_removal: Box<dyn Fn(&Key) + Send + Sync>,
@@ -85,6 +89,7 @@ impl Space {
         folder: Arc<Folder>,
         max_size: Amount,
         min_free: Amount,
+        kept: Repositories,
         on_removal: impl Fn(&Key) + Send + Sync + 'static,
     ) -> Self {
         Self {
@@ -92,6 +97,7 @@ impl Space {
             folder,
             max_size,
             min_free,
+            kept,
             ledger: Mutex::default(),
             candidates: Mutex::default(),
             uses: Mutex::default(),

@@ -16,7 +16,7 @@ use std::{
 
 use bytes::Bytes;
 use lru::LruCache;
-use nearpull_oci::{MAX_MANIFEST_SIZE, Manifest, Registry};
+use nearpull_oci::{MAX_MANIFEST_SIZE, Manifest, Registry, Repositories};
 use parking_lot::Mutex;
 
 use crate::{
@@ -40,6 +40,8 @@ pub struct Settings {
     pub dir: PathBuf,
     pub max_size: Amount,
     pub min_free: Amount,
+    /// Their files are evicted last.
+    pub kept: Repositories,
 }
 
 /// What is held in memory so that a hit needs no other thread.
@@ -129,7 +131,13 @@ impl Store {
         };
         let (chores, receiver) = Chores::new();
         let shared = Arc::new(Shared {
-            space: Arc::new(Space::new(folder.clone(), settings.max_size, settings.min_free, forget)),
+            space: Arc::new(Space::new(
+                folder.clone(),
+                settings.max_size,
+                settings.min_free,
+                settings.kept,
+                forget,
+            )),
             folder,
             checker: Checker::new(),
             chores,

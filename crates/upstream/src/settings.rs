@@ -1,7 +1,7 @@
 use std::{collections::HashMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use http::HeaderMap;
-use nearpull_oci::Registry;
+use nearpull_oci::{Registry, Repositories};
 
 use crate::{BaseUrl, Proxies};
 
@@ -29,7 +29,8 @@ pub struct RegistrySettings {
     pub host: Host,
     pub tuning: Tuning,
     pub login: Option<PasswordFile>,
-    pub share_private: bool,
+    /// The repositories that callers on loopback may read with the node's identity.
+    pub share_private: Repositories,
     pub challenge_first: bool,
     pub mirrors: Vec<MirrorSettings>,
 }

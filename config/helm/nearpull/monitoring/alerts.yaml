@@ -78,6 +78,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A listed image cannot be warmed on {{ $value }} of the nodes. Their NearpullReady condition names it.
+      - alert: NearpullKeptImageDeleted
+        expr: count(nearpull_kept_images_deleted > 0)
+        labels: {severity: warning}
+        annotations:
+          summary: Pods on {{ $value }} of the nodes start from a kept image that its registry no longer has. `nearpull ls` names it.
       - alert: NearpullPeersUnreachable
         # A node counts itself as up.
         expr: (nearpull_peers{state="down"} > 0) >= ignoring (state) nearpull_peers{state="up"}

@@ -73,6 +73,13 @@ pods:
   allowed_sources: {{ toJson . }}
   {{- end }}
 {{- end }}
+{{- with .Values.keep }}
+{{- if .images }}
+keep:
+  images: {{ toJson .images }}
+  private: {{ .private | default false }}
+{{- end }}
+{{- end }}
 {{- with .Values.credentials }}
 {{- if or .pullSecrets .provider.config }}
 credentials:

@@ -2,15 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Method, StatusCode};
-use nearpull_oci::{Name, Reference, Resource};
+use http::{Method, StatusCode, header};
+use nearpull_oci::{Accept, Name, Reference, Resource};
+use nearpull_store::{Said, Topic};
 use nearpull_upstream::{
     Attempt, Catalog, Credential, Endpoint, Error, ExpiringMap, Identity, Memo, Mirror, Refusal, Request,
     Response, Upstream,
 };
 use tokio::time::{Instant, timeout};
 
-use super::{Settings, Witness, mirror_backoff::MirrorBackoff, quota, records::Records};
+use super::{Settings, Witness, last_known::said_by, mirror_backoff::MirrorBackoff, quota, records::Records};
 use crate::query::{Caller, Origin, Prefetch};
 
 /// How long a credential helper may hold up a public image, and a caller who may have a login of its own.
@@ -91,7 +92,7 @@ impl Authorities {
         match caller.origin {
             Origin::Operator | Origin::Prefetch(Prefetch::Cache) => true,
             Origin::Node | Origin::Prefetch(Prefetch::Unpack) => {
-                self.catalog.settings().of(&name.registry).share_private
+                self.catalog.settings().of(&name.registry).share_private.contains(name)
             }
             Origin::Remote | Origin::Pod | Origin::Peer | Origin::Prefetch(Prefetch::Guess) => false,
         }
@@ -168,10 +169,33 @@ impl Ask<'_> {
     /// Asks the registry. Its refusal ends what the identity was trusted with.
     async fn ask_as(&self, identity: Identity) -> Result<Answer, Error> {
         let answer = self.send_as(identity.clone(), self.request).await;
-        if matches!(answer, Err(Error::Refused(_))) && self.request.attempt != Attempt::Optional {
-            self.authorities.records.note_refusal(self.name, &identity).await;
+        if let Err(error) = &answer
+            && self.request.attempt != Attempt::Optional
+        {
+            let records = &self.authorities.records;
+            // Some registries answer a HEAD with 404, and then serve the GET.
+            let said =
+                said_by(error).filter(|said| *said == Said::Refused || self.request.method == Method::GET);
+            if let Some((topic, said)) = self.topic().zip(said) {
+                Box::pin(records.note_denial(self.name, &topic, said, &identity)).await;
+            }
+            if matches!(error, Error::Refused(_)) {
+                Box::pin(records.note_refusal(self.name, &identity)).await;
+            }
         }
         answer
+    }
+
+    fn topic(&self) -> Option<Topic> {
+        match self.request.resource.clone() {
+            Resource::Manifest(Reference::Tag(tag)) => {
+                let accept = self.request.headers.get(header::ACCEPT).and_then(|line| line.to_str().ok());
+                Some(Topic::Tag { tag, accept: Accept::from_headers(accept).class() })
+            }
+            Resource::Manifest(Reference::Digest(digest)) => Some(Topic::Manifest(digest)),
+            Resource::Blob(digest) => Some(Topic::Blob(digest)),
+            Resource::Tags | Resource::Referrers(_) => None,
+        }
     }
 
     /// A mirror never gets a caller's credential.

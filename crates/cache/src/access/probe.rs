@@ -4,33 +4,43 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Method, StatusCode};
-use nearpull_oci::{Accept, ByteRange, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Resource};
-use nearpull_store::Store;
+use nearpull_oci::{Accept, ByteRange, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Resource, TagList};
+use nearpull_store::{Key, SeenBy, Store};
 use nearpull_upstream::{Error, Identity, Request, Response};
 
 use super::{
-    Answer, Authorities, Authority, Description, Evidence, Sending, records::Records, withdraws_object,
+    Answer, Authorities, Authority, Description, Evidence, Sending, Statements, records::Records,
+    withdraws_object,
 };
 use crate::query::{Caller, Query};
 
 /// How much of an answer is compared with a stored blob, where the server ignores `Range`.
 const COMPARED: u64 = 4096;
+/// How many entries of an index are looked for in the store.
+const LOOKED_AT: usize = 64;
 
 pub struct Prober {
     store: Arc<Store>,
     records: Arc<Records>,
     authorities: Arc<Authorities>,
+    statements: Arc<Statements>,
 }
 
 impl Prober {
-    pub fn new(store: Arc<Store>, records: Arc<Records>, authorities: Arc<Authorities>) -> Self {
-        Self { store, records, authorities }
+    pub fn new(
+        store: Arc<Store>,
+        records: Arc<Records>,
+        authorities: Arc<Authorities>,
+        statements: Arc<Statements>,
+    ) -> Self {
+        Self { store, records, authorities, statements }
     }
 
     pub async fn object(&self, query: &Query, sending: Sending) -> Result<Evidence, Error> {
         let Query { caller, name, .. } = query;
         let was_public = caller.credential.is_none() && self.records.public(name).await.is_some();
         let was_open = was_public || self.records.is_open(caller, name, false).await;
+        let link = if was_open { self.records.link(query).await } else { None };
         let result = if query.is_manifest() {
             let reference = Reference::Digest(query.digest().clone());
             self.manifest(caller, name, &reference, &Accept::anything(), false, sending).await
@@ -40,16 +50,50 @@ impl Prober {
             self.ask(caller, name, &sending.of(request), Some(query)).await
         };
         // A stranger's 404 says nothing of what others may read.
-        if let Some(error) = result.as_ref().err().filter(|error| was_open && withdraws_object(error, caller))
-            && let Some(link) = self.records.link(query).await
-        {
-            self.records.withdraw_link(query);
+        if let Some((error, link)) = result.as_ref().err().zip(link) {
+            if withdraws_object(error, caller, self.statements.is_kept(name)) {
+                self.records.withdraw_link(query);
+            }
             // The repository may have turned private at a registry that hides those behind 404.
             if was_public && link.seen_by.is_some() && error.status() == Some(StatusCode::NOT_FOUND) {
                 self.records.note_refusal(name, &Identity::Anonymous).await;
             }
         }
         result
+    }
+
+    /// The kind of identity with which the caller of `query` can read its repository now, if one is needed. The proof
+    /// is a blob of the missing manifest, since registries collect those later, or else any tag that is left.
+    pub async fn reader_of_repository(&self, query: &Query, sending: Sending) -> Option<SeenBy> {
+        let Query { caller, name, .. } = query;
+        let by_blob = async {
+            let mut manifest =
+                self.store.peek_manifest(&Key::manifest(&name.registry, query.digest())).await?;
+            for child in manifest.contents().manifests.clone().iter().take(LOOKED_AT) {
+                if let Some(child) =
+                    self.store.peek_manifest(&Key::manifest(&name.registry, &child.digest)).await
+                {
+                    manifest = child;
+                    break;
+                }
+            }
+            let blob = Query::blob(caller, name, &manifest.contents().blobs().next()?.digest);
+            self.object(&blob, sending).await.ok().filter(Evidence::is_proof)
+        };
+        let by_tag = async {
+            let request = Request { query: "n=1".into(), ..Request::get(&name.repository, Resource::Tags) };
+            let (upstream, request) = (self.authorities.upstream(name).await.ok()?, sending.of(request));
+            let registry = Authority::Registry(&upstream.registry);
+            let mut list = self.authorities.send(registry, caller, name, &request).await.ok()?.response;
+            let list = TagList::parse("", &list.bytes(MAX_MANIFEST_SIZE).await.ok()?)?;
+            let tag = Reference::Tag(list.tags.into_iter().next()?);
+            self.manifest(caller, name, &tag, &Accept::anything(), false, sending).await.ok()
+        };
+        let evidence = match Box::pin(by_blob).await {
+            Some(evidence) => evidence,
+            None => Box::pin(by_tag).await?,
+        };
+        Some(evidence.seen_by()).filter(|by| *by != SeenBy::Anyone)
     }
 
     pub async fn manifest(

@@ -9,11 +9,11 @@ use std::{
 };
 
 use nearpull_oci::{Digest, Name};
-use nearpull_store::{BlobLink, Key, ManifestLink, Public, PublicProof, Seen, SeenBy, Store};
-use nearpull_upstream::{Error, ExpiringMap, Identity};
+use nearpull_store::{BlobLink, Key, ManifestLink, Public, PublicProof, Said, Seen, SeenBy, Store, Topic};
+use nearpull_upstream::{Credential, Error, ExpiringMap, Identity};
 
 use super::{
-    Evidence, Settings,
+    Evidence, Settings, Statements,
     decision::{Known, Link, Publicity},
 };
 use crate::query::{Caller, Object, Query};
@@ -22,6 +22,7 @@ const REMEMBERED: usize = 4096;
 /// How long one unanswered check stands for the next ones, so that in an outage not every layer waits.
 const OUTAGE_GRACE: Duration = Duration::from_secs(10);
 const LONGEST_DOWNLOAD: Duration = Duration::from_secs(24 * 3600);
+const READERS_LAST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// An identity that a registry has accepted.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -44,6 +45,9 @@ impl Holder {
 pub struct Records {
     settings: Settings,
     store: Arc<Store>,
+    statements: Arc<Statements>,
+    /// Those that have read a kept private repository, long after that has ceased to open anything.
+    readers: ExpiringMap<(Holder, Name), ()>,
     /// For a whole repository, or for one blob of it.
     accepted: ExpiringMap<(Holder, Name, Option<Digest>), ()>,
     outages: ExpiringMap<Name, ()>,
@@ -57,17 +61,20 @@ fn age(time: SystemTime) -> Duration {
 }
 
 impl Records {
-    pub fn new(settings: Settings, store: Arc<Store>) -> Self {
+    pub fn new(settings: Settings, store: Arc<Store>, statements: Arc<Statements>) -> Self {
         let (accepted, outages, closed) =
             (ExpiringMap::new(REMEMBERED), ExpiringMap::new(REMEMBERED), ExpiringMap::new(REMEMBERED));
-        Self { settings, store, accepted, outages, closed }
+        Self { settings, store, statements, readers: ExpiringMap::new(REMEMBERED), accepted, outages, closed }
     }
 
-    /// `second_hand` is a link that is not on record here, and is used if the one on record says less.
+    /// `second_hand` is a link that is not on record here, and is used if the one on record says less and the
+    /// registry has never denied the object to this node.
     pub async fn known(&self, query: &Query, may_use_node: bool, second_hand: Option<SeenBy>) -> Known {
         let Query { caller, name, .. } = query;
         let (seen, mut link) = self.stored_link(query).await.unzip();
-        if second_hand > link.and_then(|link| link.seen_by) {
+        if second_hand > link.and_then(|link| link.seen_by)
+            && !self.statements.has_denied(name, &query.topic()).await
+        {
             let must_be_fresh = query.is_manifest();
             link = Some(Link {
                 seen_by: second_hand,
@@ -119,6 +126,17 @@ impl Records {
         self.accepted.contains(&(Holder::Node, name.clone(), None))
     }
 
+    /// Whether the registry has let this credential, or with none the node's identity, read the repository.
+    pub fn has_read(&self, credential: Option<&Credential>, name: &Name) -> bool {
+        let holder = credential.map_or(Holder::Node, |it| Holder::Credential(it.fingerprint()));
+        self.is_reader(holder, name)
+    }
+
+    fn is_reader(&self, holder: Holder, name: &Name) -> bool {
+        self.accepted.contains(&(holder.clone(), name.clone(), None))
+            || self.readers.contains(&(holder, name.clone()))
+    }
+
     pub async fn public(&self, name: &Name) -> Option<Arc<Public>> {
         self.store.note(&Public::key_of(name)).await
     }
@@ -153,6 +171,9 @@ impl Records {
         self.outages.remove(&query.name);
         match Holder::of(evidence.identity()) {
             Some(holder) => {
+                if query.is_manifest() && self.statements.keeps_private(&query.name) {
+                    self.readers.insert((holder.clone(), query.name.clone()), (), READERS_LAST);
+                }
                 let blob = (!query.is_manifest()).then(|| query.digest().clone());
                 let lifetime = self.settings.credential_ttl.saturating_sub(evidence.age());
                 self.accepted.insert((holder, query.name.clone(), blob), (), lifetime);
@@ -173,14 +194,42 @@ impl Records {
     pub async fn note_refusal(&self, name: &Name, identity: &Identity) {
         match Holder::of(identity) {
             Some(holder) => {
-                self.accepted.retain(|(known, repository, _)| (known, repository) != (&holder, name))
+                self.accepted.retain(|(known, repository, _)| (known, repository) != (&holder, name));
+                self.readers.remove(&(holder, name.clone()));
             }
             None => {
                 self.closed.insert(name.clone(), SystemTime::now(), LONGEST_DOWNLOAD);
+                self.statements.note_denial(name, &Topic::Repository, Said::Refused, SeenBy::Anyone).await;
                 if self.public(name).await.is_some() {
                     self.store.withdraw_note(&Public::key_of(name));
                 }
             }
+        }
+    }
+
+    /// The registry has told `identity` that a tag or an object is missing or blocked. What it tells a stranger says
+    /// nothing of what others may read.
+    pub async fn note_denial(&self, name: &Name, topic: &Topic, said: Said, identity: &Identity) {
+        if !self.statements.matter_for(name) {
+            return;
+        }
+        let to = match Holder::of(identity) {
+            None => SeenBy::Anyone,
+            Some(holder) if !self.is_reader(holder.clone(), name) => return,
+            Some(Holder::Credential(_)) => SeenBy::Credential,
+            Some(Holder::Node) => SeenBy::Node,
+        };
+        let link = match topic {
+            Topic::Manifest(digest) => Some(ManifestLink::key_of(name, digest)),
+            Topic::Blob(digest) => Some(BlobLink::key_of(name, digest)),
+            Topic::Repository | Topic::Tag { .. } => None,
+        };
+        let is_final = said == Said::Refused || !self.statements.is_kept(name);
+        self.statements.note_denial(name, topic, said, to).await;
+        if let Some(link) = link.filter(|_| is_final)
+            && (to != SeenBy::Anyone || self.statements.was_shown_to_anyone(name, topic).await)
+        {
+            self.store.withdraw_note(&link);
         }
     }
 

@@ -121,7 +121,31 @@ impl Manifests {
                 }
             }
         };
-        form.budget.within(&name.registry, get).await
+        let answer = form.budget.within(&name.registry, get).await?;
+        if let Some(manifest) = answer.manifest.as_ref().filter(|_| answer.outcome == Outcome::Stale) {
+            self.access.note_last_known(name, manifest);
+        }
+        Ok(answer)
+    }
+
+    /// Asks the registry about a tag or a manifest, only to have its answer on record.
+    pub async fn check(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        reference: &Reference,
+        accept: Accept,
+    ) -> Result<(), Error> {
+        let budget = Budget::for_lookup(&self.catalog.settings().of(&name.registry).tuning);
+        match reference {
+            Reference::Tag(tag) => {
+                self.tags.refresh(caller, name, tag, &Form { accept, with_body: false, budget }).await
+            }
+            Reference::Digest(digest) => {
+                let sending = Sending { attempt: budget.first_attempt(), deadline: budget.deadline() };
+                self.access.check(&Query::manifest(caller, name, digest), sending).await
+            }
+        }
     }
 }
 
@@ -167,7 +191,7 @@ impl ByDigest {
     /// What can be said of the manifest with no further request.
     pub async fn at_hand(&self, grant: &Grant, hit: Outcome) -> Option<ManifestAnswer> {
         if let Some(manifest) = self.access.stored_manifest(grant).await {
-            return Some(ManifestAnswer::of(hit, manifest));
+            return Some(ManifestAnswer::of(outcome_of(grant, hit), manifest));
         }
         let Query { name, .. } = grant.query();
         match grant.description()?.clone() {
@@ -214,7 +238,7 @@ impl ByDigest {
         if self.store.peek_manifest(&query.key()).await.is_some() {
             let grant = self.authorize(query, form, |sending| Basis::Records(&[], sending)).await?;
             if let Some(manifest) = self.access.stored_manifest(&grant).await {
-                return Ok(ManifestAnswer::of(Outcome::Hit, manifest));
+                return Ok(ManifestAnswer::of(outcome_of(&grant, Outcome::Hit), manifest));
             }
         }
         // Whatever this client takes: a digest has one form, and a registry may hide or convert what is not named.
@@ -225,7 +249,7 @@ impl ByDigest {
         self.store.put_manifest(&query.name.registry, &manifest);
         self.access.confirm(&part.opened.grant, manifest.bytes().len() as u64).await;
         sources.note_complete();
-        Ok(ManifestAnswer::of(Outcome::Stored(part.kind), manifest))
+        Ok(ManifestAnswer::of(outcome_of(&part.opened.grant, Outcome::Stored(part.kind)), manifest))
     }
 
     /// From the first source that sends it whole and right.
@@ -252,6 +276,10 @@ impl ByDigest {
             }
         }
     }
+}
+
+fn outcome_of(grant: &Grant, usually: Outcome) -> Outcome {
+    if grant.is_last_known() { Outcome::Stale } else { usually }
 }
 
 async fn read_all(part: &mut Part) -> Result<BytesMut, Error> {

@@ -1,15 +1,15 @@
 //! A tag is checked with the registry every time, by HEAD, which Docker Hub does not count.
 //!
-//! Its last known meaning is served only while the registry has said nothing. Once it has named a digest, that is the
-//! answer, however long the manifest then takes.
+//! Its last known meaning is served only while the registry has said nothing, or for a kept image that it has deleted.
+//! Once it has named a digest, that is the answer, however long the manifest then takes.
 
-use std::sync::Arc;
+use std::{future::pending, sync::Arc, time::SystemTime};
 
 use http::StatusCode;
 use nearpull_oci::{Accept, Name, Tag};
-use nearpull_store::{Note, Store, Tagged};
+use nearpull_store::{Note, Said, SeenBy, Statement, Store, Tagged, Topic};
 use nearpull_upstream::{Attempt, Catalog, Error, Memo};
-use tokio::time::timeout;
+use tokio::time::sleep;
 use tracing::debug;
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Outcome,
-    access::{Access, Basis, Grant, Sending, withdraws_object},
+    access::{Access, Basis, Cause, Grant, Sending, withdraws_object},
     fetch::Fetcher,
     query::{Caller, Origin, Query},
 };
@@ -42,6 +42,13 @@ struct Check {
     by_get: bool,
 }
 
+impl Check {
+    fn new(caller: &Caller, name: &Name, tag: &Tag, form: &Form) -> Self {
+        let (caller, name, tag, accept) = (caller.clone(), name.clone(), tag.clone(), form.accept.clone());
+        Self { caller, name, tag, accept, by_get: false }
+    }
+}
+
 impl Tags {
     pub fn new(
         store: Arc<Store>,
@@ -60,26 +67,26 @@ impl Tags {
         tag: &Tag,
         form: &Form,
     ) -> Result<ManifestAnswer, Error> {
-        let check = Check {
-            caller: caller.clone(),
-            name: name.clone(),
-            tag: tag.clone(),
-            accept: form.accept.clone(),
-            by_get: false,
+        let check = Check::new(caller, name, tag, form);
+        let in_silence = async {
+            sleep(self.catalog.settings().of(&name.registry).tuning.stale_after).await;
+            match Box::pin(self.stale(&check, form, Cause::Outage)).await {
+                Some(stale) => stale,
+                None => pending().await,
+            }
         };
-        let mut checked = std::pin::pin!(self.check(&check, form));
         // If this gives up, the check goes on behind it, and the next request has the result.
-        let early =
-            timeout(self.catalog.settings().of(&name.registry).tuning.stale_after, &mut checked).await.ok();
-        if early.as_ref().is_none_or(|result| result.as_ref().is_err_and(Error::is_outage))
-            && let Some(stale) = self.stale(&check, form).await
-        {
-            debug!(image = %name, %tag, "serving a tag stale");
-            return Ok(stale);
-        }
-        let grant = match early {
-            Some(result) => result?,
-            None => checked.await?,
+        let checked = tokio::select! {
+            biased;
+            checked = self.check(&check, form) => checked,
+            stale = in_silence => return Ok(stale),
+        };
+        let grant = match checked {
+            Ok(grant) => grant,
+            Err(error) => {
+                let Some(cause) = Cause::of(&error, caller) else { return Err(error) };
+                return Box::pin(self.stale(&check, form, cause)).await.ok_or(error);
+            }
         };
         let answer = match self.manifests.serve(&grant, Outcome::Revalidated, form).await {
             // Quay knows a manifest that it has converted by its tag only.
@@ -101,21 +108,68 @@ impl Tags {
         self.store.note(&Tagged::key_of(name, tag, &form.accept.class())).await
     }
 
-    /// The last known answer. A private one is never given: only the registry knows who may have it now.
-    async fn stale(&self, check: &Check, form: &Form) -> Option<ManifestAnswer> {
-        let known = self.known(&check.name, &check.tag, form).await?;
-        let query = Query::manifest(&check.caller, &check.name, &known.digest);
-        let grant = self.access.authorize(&query, Basis::Outage).await.ok()?;
-        let Tagged { digest, media_type, size, .. } = (*known).clone();
-        let manifest = self.access.stored_manifest(&grant).await;
+    /// Asks the registry about a tag, only to have its answer on record.
+    pub async fn refresh(
+        self: &Arc<Self>,
+        caller: &Caller,
+        name: &Name,
+        tag: &Tag,
+        form: &Form,
+    ) -> Result<(), Error> {
+        self.check(&Check::new(caller, name, tag, form), form).await.map(drop)
+    }
+
+    /// The last known answer, if the caller may have the manifest that it names.
+    async fn stale(&self, check: &Check, form: &Form, cause: Cause) -> Option<ManifestAnswer> {
+        let Check { caller, name, tag, accept, .. } = check;
+        let topic = Topic::Tag { tag: tag.clone(), accept: accept.class() };
+        let has_identity =
+            caller.credential.is_some() || self.access.authorities().may_use_node(caller, name);
+        let mut meanings = self.access.last_meanings(name, &topic, cause).await;
+        meanings.retain(|meaning| match cause {
+            Cause::Outage => true,
+            Cause::Missing => meaning.to == SeenBy::Anyone || has_identity,
+            Cause::Unauthorized => meaning.to == SeenBy::Anyone,
+        });
+        for (index, meaning) in meanings.iter().enumerate() {
+            // A newer meaning takes the place of this node's own only if its manifest can be had.
+            let form = Form { with_body: form.with_body || index + 1 < meanings.len(), ..form.clone() };
+            if let Some(answer) = self.meant_by(meaning, caller, &form, cause).await {
+                if cause != Cause::Outage {
+                    self.access.note_deleted_tag(meaning).await;
+                }
+                debug!(image = %name, %tag, second_hand = meaning.is_second_hand, "serving a tag stale");
+                return Some(answer);
+            }
+        }
+        None
+    }
+
+    async fn meant_by(
+        &self,
+        meaning: &Statement,
+        caller: &Caller,
+        form: &Form,
+        cause: Cause,
+    ) -> Option<ManifestAnswer> {
+        let Said::Means { digest, media_type, size } = meaning.said.clone() else { return None };
+        let query = Query::manifest(caller, &meaning.name, &digest);
+        // A registry that has only lost the tag still decides about the manifest.
+        let basis = match cause {
+            Cause::Outage => Basis::Outage,
+            _ => Basis::Records(&[], Sending { attempt: Attempt::First, deadline: form.budget.deadline() }),
+        };
+        let grant = self.access.authorize(&query, basis).await.ok()?;
+        let mut manifest = self.access.stored_manifest(&grant).await;
         // A HEAD is enough for a runtime that has the image.
-        (manifest.is_some() || !form.with_body).then_some(ManifestAnswer {
-            outcome: Outcome::Stale,
-            digest,
-            media_type,
-            size,
-            manifest,
-        })
+        if manifest.is_none() && form.with_body {
+            if !self.access.statements().matter_for(&query.name) {
+                return None;
+            }
+            manifest = self.manifests.serve(&grant, Outcome::Stale, form).await.ok()?.manifest;
+        }
+        let described = ManifestAnswer { outcome: Outcome::Stale, digest, media_type, size, manifest: None };
+        Some(manifest.map_or(described, |manifest| ManifestAnswer::of(Outcome::Stale, manifest)))
     }
 
     /// Resolves a tag and records the result, whether or not a client still waits for it.
@@ -128,13 +182,17 @@ impl Tags {
 
     async fn resolve(&self, check: &Check, form: &Form) -> Result<Grant, Error> {
         let Check { caller, name, tag, accept, by_get } = check;
-        let was_open = self.access.was_public(name).await || self.access.is_open(caller, name).await;
+        let is_kept = self.access.statements().is_kept(name);
+        let topic = Topic::Tag { tag: tag.clone(), accept: accept.class() };
+        let was_open = self.access.was_public(name).await
+            || self.access.is_open(caller, name).await
+            || (is_kept && self.access.statements().was_shown_to_anyone(name, &topic).await);
         let resolve = |sending| self.access.resolve(caller, name, (tag, accept), *by_get, sending);
         let evidence = self.fetcher.retrying(name, &form.budget, resolve).await;
         let known = self.known(name, tag, form).await;
         let has_changed = |known: &Arc<Tagged>| match &evidence {
             Ok(evidence) => *evidence.query().digest() != known.digest,
-            Err(error) => was_open && withdraws_object(error, caller),
+            Err(error) => was_open && withdraws_object(error, caller, is_kept),
         };
         if let Some(known) = known.filter(has_changed) {
             self.store.withdraw_note(&known.key());
@@ -142,7 +200,7 @@ impl Tags {
             if evidence.as_ref().is_err_and(
                 |error| matches!(error, Error::Status { status, .. } if *status != StatusCode::NOT_FOUND),
             ) {
-                self.access.withdraw(&Query::manifest(caller, name, &known.digest));
+                self.access.withdraw(&Query::manifest(caller, name, &known.digest)).await;
             }
         }
 
@@ -172,8 +230,14 @@ impl Tags {
     async fn remember(&self, check: &Check, form: &Form, answer: &ManifestAnswer) {
         let ManifestAnswer { digest, media_type, size, .. } = answer.clone();
         let (name, tag, accept) = (check.name.clone(), check.tag.clone(), check.accept.class());
-        let tagged = Tagged { name, tag, accept, digest, media_type, size };
-        if self.known(&check.name, &check.tag, form).await.as_deref() != Some(&tagged) {
+        let tagged = Tagged { name, tag, accept, digest, media_type, size, checked: Some(SystemTime::now()) };
+        let is_same = |known: Arc<Tagged>| {
+            known.checked.is_some() && *known == Tagged { checked: known.checked, ..tagged.clone() }
+        };
+        // Among nodes the newest confirmation wins, so then each one is dated.
+        if self.access.statements().matter_for(&check.name)
+            || !self.known(&check.name, &check.tag, form).await.is_some_and(is_same)
+        {
             self.store.put_note(tagged);
         }
     }

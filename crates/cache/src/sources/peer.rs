@@ -39,10 +39,13 @@ impl PeerSource {
         let none = || Miss::Unavailable(Error::broken("no peer offers it"));
         // No peer is asked for a caller who would be refused whatever it says.
         let best_case = wanted.authorize(Basis::PeerLink(SeenBy::Anyone, sending)).await?;
-        if !self.peers.shares_private() && !wanted.access.was_public(&query.name).await {
+        if !self.peers.shares_private()
+            && !best_case.is_last_known()
+            && !wanted.access.was_public(&query.name).await
+        {
             return Err(none());
         }
-        let download = self.download.get_or_init(|| self.peers.start_download(query.subject()));
+        let download = self.download.get_or_init(|| self.peers.start_download(&query.name, query.subject()));
         let (peer, response) =
             download.as_ref().ok_or_else(none)?.request(&wanted.request()).await.ok_or_else(none)?;
         self.used.lock().push(peer);

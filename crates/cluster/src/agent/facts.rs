@@ -35,6 +35,8 @@ pub struct Facts {
     pub denial: Option<String>,
 
     pub images: BTreeMap<ImageRef, ImageState>,
+    /// The images whose registry has been down for longer than a node is held for it.
+    pub in_outage: BTreeSet<ImageRef>,
     /// When warming last made progress.
     pub progressed: Option<Instant>,
 }

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, pin::pin, time::Duration};
 
-use nearpull_admin::{Client, Failure, FailureKind, ImageState, Owner, Progress, WarmRequest, Warmed};
+use nearpull_admin::{Client, Error, Failure, FailureKind, ImageState, Owner, Progress, WarmRequest, Warmed};
 use nearpull_node::cri::{self, Runtime};
 use nearpull_oci::{Digest, ImageRef};
 use parking_lot::Mutex;
@@ -24,7 +24,8 @@ const YIELD_UNPACKING_AFTER: Duration = Duration::from_secs(60);
 const RESTART_AFTER: Duration = Duration::from_secs(5 * 60);
 /// How often to look whether the kubelet has collected the image.
 const RUNTIME_PERIOD: Duration = Duration::from_secs(15);
-/// Below the default deadline for progress, so that a new node outlasts a short outage.
+/// How long an image whose registry is down holds a node. It outlasts a blip, and the first moments of a new node's network.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_TRANSIENT_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Warmer {
@@ -42,6 +43,8 @@ struct Memory {
     most_bytes: u64,
     /// What the tag meant when the runtime last pulled it.
     pulled: Option<Digest>,
+    /// Since when the daemon has reported an outage, with no progress in between.
+    outage: Option<Instant>,
 }
 
 impl Warmer {
@@ -59,6 +62,7 @@ impl Warmer {
                         transient.reset();
                         permanent.reset();
                         memory.most_bytes = 0;
+                        self.set_in_outage(&image, false);
                         self.set(&image, ImageState::Warm);
                         let _ = timeout(spread(self.refresh), self.until_collected(&image)).await;
                     }
@@ -66,7 +70,12 @@ impl Warmer {
                         let backoff =
                             if failure.kind.is_permanent() { &mut permanent } else { &mut transient };
                         self.fail(&image, failure);
-                        tokio::time::sleep(backoff.pause()).await;
+                        let patience =
+                            memory.outage.map(|since| OUTAGE_PATIENCE.saturating_sub(since.elapsed()));
+                        self.set_in_outage(&image, patience == Some(Duration::ZERO));
+                        // One try falls at the end of that time.
+                        let longest = patience.filter(|left| !left.is_zero()).unwrap_or(Duration::MAX);
+                        tokio::time::sleep(backoff.pause().min(longest)).await;
                     }
                 }
             };
@@ -84,11 +93,12 @@ impl Warmer {
     async fn attempt(&self, image: &ImageRef, memory: &mut Memory) -> Result<(), Failure> {
         let mut slot = self.slots.acquire().await.ok();
         let moved = Mutex::new(Instant::now());
+        let (outage, bytes_before) = (memory.outage.take(), memory.most_bytes);
         let warmed = {
             let mut caching = pin!(self.cache(image, &mut memory.most_bytes, &moved));
             loop {
                 if let Ok(outcome) = timeout(TICK, &mut caching).await {
-                    break outcome?;
+                    break outcome;
                 }
                 let still = moved.lock().elapsed();
                 if still > RESTART_AFTER {
@@ -98,6 +108,11 @@ impl Warmer {
                 slot.take_if(|_| still > YIELD_AFTER);
             }
         };
+        if matches!(&warmed, Err(Error::Failed(failure)) if !failure.kind.is_permanent()) {
+            memory.outage =
+                Some(outage.filter(|_| memory.most_bytes == bytes_before).unwrap_or(*moved.lock()));
+        }
+        let warmed = warmed?;
         match &self.runtime {
             Some(runtime) => self.unpack(runtime, image, warmed, &mut memory.pulled, slot).await,
             None => Ok(()),
@@ -109,7 +124,7 @@ impl Warmer {
         image: &ImageRef,
         most_bytes: &mut u64,
         moved: &Mutex<Instant>,
-    ) -> Result<Warmed, Failure> {
+    ) -> Result<Warmed, Error> {
         let request = WarmRequest { image: image.clone(), platform: None, pin: Some(Owner::Agent) };
         let mut bytes = 0;
         let on_progress = |progress: Progress| {
@@ -122,7 +137,7 @@ impl Warmer {
                 self.note_progress();
             }
         };
-        Ok(self.daemon.warm(&request).await?.finish(on_progress).await?)
+        self.daemon.warm(&request).await?.finish(on_progress).await
     }
 
     async fn unpack(
@@ -195,6 +210,13 @@ impl Warmer {
             }
             *known = state;
             true
+        });
+    }
+
+    fn set_in_outage(&self, image: &ImageRef, is_in_outage: bool) {
+        self.shared.edit(|facts| match is_in_outage {
+            true => facts.in_outage.insert(image.clone()),
+            false => facts.in_outage.remove(image),
         });
     }
 

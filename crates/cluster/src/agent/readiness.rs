@@ -21,7 +21,7 @@ const NAMED_CHARS: usize = 400;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
     Warm,
-    /// Every image that can arrive has.
+    /// Every image that can arrive has. One whose registry is down, and that no peer or bucket has, cannot.
     Incomplete,
     Bypassed,
     Stalled(Duration),
@@ -39,7 +39,11 @@ impl Release {
         }
         facts.wanted().into_iter().try_fold(Self::Warm, |so_far, image| match facts.state(image) {
             ImageState::Warm => Some(so_far),
-            ImageState::Failing(failure) if failure.kind.is_permanent() => Some(Self::Incomplete),
+            ImageState::Failing(failure)
+                if failure.kind.is_permanent() || facts.in_outage.contains(image) =>
+            {
+                Some(Self::Incomplete)
+            }
             _ => None,
         })
     }

@@ -55,6 +55,7 @@ pub async fn run(daemon: &Client, policy: &Policy, shared: &SharedFacts, pulse: 
 
         shared.edit(|facts| {
             facts.images.retain(|image, _| wanted.contains(image));
+            facts.in_outage.retain(|image| wanted.contains(image));
             for image in &wanted {
                 facts.images.entry(image.clone()).or_insert(ImageState::Warming);
             }

@@ -74,7 +74,7 @@ async fn nothing_is_written_or_lifted_until_the_listener_really_serves() {
 }
 
 #[tokio::test]
-async fn an_outage_holds_the_node_until_the_image_arrives() {
+async fn a_short_outage_holds_the_node_until_the_image_arrives() {
     let world = World::new(&[STARTUP]).await;
     world.list("nearpull/base", &["outage:1"], "");
     let _agent = world.agent();
@@ -82,6 +82,18 @@ async fn an_outage_holds_the_node_until_the_image_arrives() {
     assert_eq!(world.taints(), [STARTUP]);
     world.daemon.state().is_fixed = true;
     assert_eq!(world.events(1).await, ["NearpullWarm"]);
+}
+
+#[tokio::test]
+async fn a_registry_that_stays_down_does_not_hold_the_node_and_its_image_arrives_later() {
+    let world = World::new(&[STARTUP]).await;
+    world.list("nearpull/base", &["outage:1", "app:1"], "");
+    let _agent = world.agent();
+    until("some retries", || world.daemon.warms("outage:1") >= 4).await;
+    assert_eq!(world.events(1).await, ["NearpullIncomplete"]);
+    assert_eq!(world.taints(), [""; 0]);
+    world.daemon.state().is_fixed = true;
+    until("the image", || world.condition("reason") == "Warm").await;
 }
 
 #[tokio::test]

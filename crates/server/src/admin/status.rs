@@ -57,6 +57,8 @@ pub async fn images(state: &State) -> io::Result<Vec<CachedImage>> {
             size: stored.size,
             last_use: stored.last_use.map(unix_time),
             complete: stored.is_complete,
+            kept: stored.is_kept,
+            deleted_upstream: stored.is_deleted,
         }
     };
     Ok(state.cache.images().list().await?.into_iter().map(describe).collect())

@@ -29,7 +29,7 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
         {
             return Err(Failure { kind: FailureKind::Denied, message: step_aside.to_string() });
         }
-        let is_shared = state.cache.catalog().settings().of(&name.registry).share_private;
+        let is_shared = state.cache.catalog().settings().of(&name.registry).share_private.contains(&name);
         let it =
             state.cache.warm(&request.image, &name, platform, owner, &progress).await.map_err(failure_of)?;
         Ok(Warmed {

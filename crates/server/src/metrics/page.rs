@@ -163,6 +163,11 @@ fn add_disk(page: &mut Page, state: &State) {
     page.gauge("disk_free_bytes", "Free space on the cache's disk", usage.disk_free);
     page.counter("evictions", "Files evicted", usage.evicted_files);
     page.counter("evicted_bytes", "Bytes evicted", usage.evicted_bytes);
+    page.gauge(
+        "kept_images_deleted",
+        "Kept images that were served within a day although their registry no longer has them",
+        state.cache.keeper().deleted() as u64,
+    );
     page.counter("damaged_blobs", "Stored blobs found damaged and dropped", state.cache.store().damaged());
 }
 

@@ -1,11 +1,11 @@
-//! Making room, least recently used first.
+//! Making room, least recently used first, and the files of kept images after all others.
 //!
 //! Memory does not grow with the cache: a scan keeps only the total and the least recently used few
 //! thousand files, and the next scan comes when those run out.
 
 use std::{collections::BinaryHeap, io, time::SystemTime};
 
-use super::{Space, Usage, reservation::no_room};
+use super::{Space, Usage, kept, reservation::no_room};
 use crate::{
     Key,
     key::Kind,
@@ -13,6 +13,15 @@ use crate::{
 };
 
 const CANDIDATES: usize = 8192;
+
+/// The result of a scan.
+#[derive(Default)]
+pub(super) struct Candidates {
+    /// Whether each is kept, and its last use. The next to go is last.
+    files: Vec<(bool, SystemTime, Key)>,
+    /// The ledger's count of added bytes when the scan began.
+    added: u64,
+}
 
 impl Usage {
     /// Pinned blobs are evicted last, and only to keep min_free or to meet a cap that has been lowered. They also
@@ -58,7 +67,11 @@ impl Space {
             if is_fresh {
                 *candidates = self.count()?;
             }
-            while let Some((used, key)) = candidates.pop() {
+            // What has arrived since the scan may have to go before a kept file.
+            let may_evict_kept = is_fresh || candidates.added == self.ledger.lock().added;
+            while let Some((_, used, key)) =
+                candidates.files.pop_if(|(is_kept, ..)| may_evict_kept || !*is_kept)
+            {
                 if !pins.protects(&key) && self.stat(&key).is_ok_and(|file| last_use(&file) <= used) {
                     self.evict(&key);
                 }
@@ -96,7 +109,8 @@ impl Space {
         let usage = self.usage();
         let unpinned =
             usage.files.saturating_sub(self.pins.current().map_or(0, |pins| pins.keys().count() as u64));
-        !usage.scanned || (unpinned > CANDIDATES as u64 && self.candidates.lock().len() < CANDIDATES / 4)
+        !usage.scanned
+            || (unpinned > CANDIDATES as u64 && self.candidates.lock().files.len() < CANDIDATES / 4)
     }
 
     pub fn scan(&self) -> io::Result<()> {
@@ -107,16 +121,17 @@ impl Space {
     }
 
     /// Sets the ledger from the files, and returns the next ones to evict.
-    fn count(&self) -> io::Result<Vec<(SystemTime, Key)>> {
+    fn count(&self) -> io::Result<Candidates> {
         let pins = self.pins.current()?;
         let added_before = self.ledger.lock().added;
+        let kept = kept::files(&self.folder, &self.kept)?;
         let (mut stored, mut files, mut oldest) = (0, 0, BinaryHeap::new());
         for kind in Kind::ALL {
             scan::visit(&self.folder, kind, |key, file| {
                 stored += on_disk(file.len());
                 files += 1;
                 if !pins.protects(&key) {
-                    oldest.push((last_use(&file), key));
+                    oldest.push((kept.contains(&key), last_use(&file), key));
                 }
                 if oldest.len() > CANDIDATES {
                     oldest.pop();
@@ -127,6 +142,6 @@ impl Space {
         // What arrived meanwhile may be counted twice until the next scan, which errs on the safe side.
         ledger.usage =
             Usage { stored: stored + (ledger.added - added_before), files, scanned: true, ..ledger.usage };
-        Ok(oldest.into_sorted_vec().into_iter().rev().collect())
+        Ok(Candidates { files: oldest.into_sorted_vec().into_iter().rev().collect(), added: added_before })
     }
 }

@@ -29,6 +29,7 @@ impl Disk {
             Arc::new(Folder::new(dir.into())),
             Amount::Bytes(cap_in_blocks * BLOCK),
             min_free,
+            Repositories::default(),
             |_| {},
         );
         space.scan().unwrap();

@@ -15,8 +15,13 @@ const CONTENT: &[u8] = b"a layer";
 const SIZE: u64 = CONTENT.len() as u64;
 
 fn open(dir: &Path) -> Store {
-    Store::open(Settings { dir: dir.into(), max_size: Amount::Bytes(1 << 20), min_free: Amount::Bytes(0) })
-        .unwrap()
+    Store::open(Settings {
+        dir: dir.into(),
+        max_size: Amount::Bytes(1 << 20),
+        min_free: Amount::Bytes(0),
+        kept: Default::default(),
+    })
+    .unwrap()
 }
 
 fn name() -> Name {

@@ -84,11 +84,13 @@ impl Scene {
             dir,
             max_size: Amount::Bytes(0),
             min_free: Amount::Bytes(0),
+            kept: Default::default(),
         });
         let settings =
             access::Settings { public_ttl: SUSPECT_FOR, credential_ttl: SUSPECT_FOR, share_with_peers: true };
-        let access =
-            Arc::new(Access::new(settings, Arc::new(store.unwrap()), Catalog::new(Default::default())));
+        let store = Arc::new(store.unwrap());
+        let statements = access::Statements::new(store.clone(), Default::default(), Vec::new());
+        let access = Arc::new(Access::new(settings, store, Catalog::new(Default::default()), statements));
         let name = "registry.example/app".parse().unwrap();
         let query = Query::blob(&Caller::anonymous(Origin::Peer), &name, &Digest::sha256(b"layer"));
         let grant = access.authorize(&query, Basis::Peer(&[])).await.unwrap();
