@@ -30,6 +30,8 @@ const EXAMPLES: &[&str] = &[
     "pin registry.k8s.io/pause:3.10",
     "unpin registry.k8s.io/pause:3.10",
     "rm nginx:1.27",
+    "bucket prune --unused-for 30d --dry-run",
+    "bucket prune --unused-for 30d --config /etc/nearpull/nearpull.toml",
     "install --dry-run",
     "install --runtime crio",
     "install --print talos",
@@ -74,6 +76,8 @@ enum Command {
     Unpin(commands::warm::Images),
     /// Delete images from this node's cache, or from every node's and the bucket
     Rm(commands::warm::Remove),
+    #[command(subcommand)]
+    Bucket(commands::bucket::Bucket),
     Install(commands::install::Install),
     Uninstall(commands::install::Uninstall),
     Agent(commands::agent::Agent),
@@ -107,6 +111,7 @@ impl Cli {
             Command::Pin(command) => command.pin(),
             Command::Unpin(command) => command.unpin(),
             Command::Rm(command) => command.run(),
+            Command::Bucket(command) => command.run(),
             Command::Install(command) => command.run(),
             Command::Uninstall(command) => command.run(),
             Command::Agent(command) => command.run(),

@@ -1,5 +1,6 @@
 pub mod agent;
 pub mod r#await;
+pub mod bucket;
 pub mod cleanup;
 pub mod completions;
 pub mod doctor;

@@ -1,6 +1,7 @@
 //! The configuration: a TOML file, beaten by `NEARPULL_*` variables. `config/nearpull.toml` describes each key.
 
 mod agent;
+mod bucket;
 mod daemon;
 mod peers;
 mod prefetch;
@@ -36,6 +37,7 @@ pub struct Config {
     pub log: logging::Settings,
     pub daemon: Daemon,
     pub peers: Option<nearpull_peers::Settings>,
+    pub bucket: Option<nearpull_bucket::Settings>,
     pub upstream: nearpull_upstream::Settings,
     pub agent: nearpull_cluster::agent::Policy,
     pub runtime: nearpull_node::Settings,
@@ -71,6 +73,7 @@ impl Config {
                 prefetch: prefetch::read(top.table("prefetch")),
                 daemon: daemon::read(top, &mut cache),
                 peers: peers::read(top.table("peers"), upstream.defaults.tuning),
+                bucket: bucket::read(top.table("bucket"), &upstream.defaults),
                 upstream,
                 listen,
                 default_registry: (top.variable("NEARPULL_DEFAULT_REGISTRY").or(top.get("default_registry")))

@@ -1,5 +1,6 @@
 //! `doctor`. It changes nothing, and works without a daemon.
 
+mod bucket;
 mod daemon;
 mod disk;
 mod pull;
@@ -25,10 +26,10 @@ use crate::{cli::ConfigArgs, config::Config};
 
 const DISK_PATIENCE: Duration = Duration::from_secs(20);
 
-/// Check the daemon, the disk, the runtime's configuration, registries and peers, and say how to fix them
+/// Check the daemon, the disk, the runtime's configuration, registries, peers and the bucket, and say how to fix them
 ///
-/// Without an image it contacts only the registries that have a [registry."name"] table, and their mirrors. It exits
-/// non-zero if a check fails.
+/// Without an image it contacts only the registries that have a [registry."name"] table, their mirrors and the
+/// bucket. It exits non-zero if a check fails.
 #[derive(clap::Args)]
 pub struct Doctor {
     /// Also fetch this image's manifest, directly and through nearpull, and compare the two
@@ -114,6 +115,7 @@ async fn examine(config: &Config, image: Option<&ImageRef>) -> Vec<Finding> {
     findings.extend(runtime::examine(config, daemon.as_ref()).await);
     findings.extend(unpack::examine(config, status));
     findings.extend(registry::examine(config, daemon.as_ref(), image).await);
+    findings.extend(bucket::examine(config, status).await);
     findings.extend(status.into_iter().flat_map(daemon::of_cluster));
     findings
 }

@@ -1,6 +1,7 @@
 use std::{path::PathBuf, thread};
 
 use anyhow::Context;
+use nearpull_bucket::Bucket;
 use nearpull_cache::Cache;
 use nearpull_peers::Peers;
 use nearpull_server::{Listeners, Role};
@@ -69,7 +70,7 @@ fn use_one_heap() {
 }
 
 async fn serve(listeners: Listeners, config: Config) -> anyhow::Result<()> {
-    let Config { cache_dir, default_registry, daemon, mut upstream, peers, runtime, .. } = config;
+    let Config { cache_dir, default_registry, daemon, mut upstream, peers, bucket, runtime, .. } = config;
     upstream.own = listeners.addresses().into_iter().map(|(_, address)| address).collect();
     let store = Store::open(nearpull_store::Settings {
         dir: cache_dir.clone(),
@@ -81,7 +82,7 @@ async fn serve(listeners: Listeners, config: Config) -> anyhow::Result<()> {
     let peers = peers
         .zip(bound)
         .map(|(peers, (_, address))| Peers::new(nearpull_peers::Settings { address, ..peers }));
-    let cache = Cache::new(daemon.policy, store, Catalog::new(upstream), peers);
+    let cache = Cache::new(daemon.policy, store, Catalog::new(upstream), peers, bucket.map(Bucket::new));
     let settings = nearpull_server::Settings {
         commit: env!("NEARPULL_COMMIT"),
         cache_dir,

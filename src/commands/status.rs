@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
-use nearpull_admin::{AgentReport, Client, Disk, Fill, ImageState, Peers, RegistryStatus, Server, Traffic};
+use nearpull_admin::{
+    AgentReport, BucketStatus, Client, Disk, Fill, ImageState, Peers, RegistryStatus, Server, Traffic,
+};
 
 use super::{
     block_on, print_json,
@@ -97,6 +99,7 @@ fn summary(status: &nearpull_admin::Status) -> Table<2> {
         ("Faults", faults(traffic, &status.disk)),
         ("Disk", Some(disk(&status.disk))),
         ("Peers", status.peers.as_ref().map(peers)),
+        ("Bucket", status.bucket.as_ref().map(|it| bucket(it, traffic))),
         ("Unpacking", status.unpacking.as_ref().map(unpacking::summary)),
         ("Warm lists", status.agent.as_ref().map(warm_lists)),
     ];
@@ -139,6 +142,13 @@ fn peers(peers: &Peers) -> String {
         (None, None) => String::new(),
     };
     format!("{up} of {} up, {} sent to them{certificate}", peers.members.len(), size(peers.uploaded))
+}
+
+fn bucket(bucket: &BucketStatus, traffic: &Traffic) -> String {
+    let (read, images) = (size(traffic.from_bucket), count(bucket.images, "image"));
+    let problem = bucket.read_problem.as_ref().or(bucket.write_problem.as_ref());
+    let problem = problem.map(|it| format!("; FAILING: {}", it.cause)).unwrap_or_default();
+    format!("{}, {read} downloaded, {} uploaded for {images}{problem}", bucket.url, size(bucket.uploaded))
 }
 
 fn warm_lists(agent: &AgentReport) -> String {

@@ -4,6 +4,7 @@
 mod artifacts;
 mod authorization_model;
 mod bad_bytes;
+mod bucket;
 mod cluster;
 mod commands;
 mod concurrency;

@@ -176,6 +176,20 @@ tests:
               summary: Pods on 1 of the nodes start from a kept image that its registry no longer has. `nearpull ls` names it.
   - interval: 1m
     input_series:
+      - {series: 'nearpull_bucket_up{instance="a", operation="read"}', values: 0x60}
+      - {series: 'nearpull_bucket_up{instance="a", operation="write"}', values: 0x60}
+      - {series: 'nearpull_bucket_up{instance="b", operation="read"}', values: 1x60}
+      - {series: 'nearpull_bucket_up{instance="b", operation="write"}', values: 0x10 1x50}
+    alert_rule_test:
+      - {alertname: NearpullBucketFailing, eval_time: 20m}
+      - alertname: NearpullBucketFailing
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The bucket cannot be read or written on 1 of the nodes. `nearpull doctor` names the cause.
+  - interval: 1m
+    input_series:
       - {series: 'nearpull_peers{instance="a", state="down"}', values: 5x60}
       - {series: 'nearpull_peers{instance="a", state="up"}', values: 5x60}
       - {series: 'nearpull_peers{instance="b", state="down"}', values: 1x60}

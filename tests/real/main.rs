@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod accounts;
+mod bucket;
 mod containerd_config;
 mod crio_reload;
 mod defaults;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use nearpull_testkit::{
-    Authority, Call, Daemon, Fault, Finish, Image, KIB, Port, Process, Registry, When, eventually,
+    Authority, Bucket, Call, Daemon, Fault, Finish, Image, KIB, Port, Process, Registry, When, eventually,
     real::{CriNode, Release, Sandbox},
 };
 use serde_json::{Value, json};
@@ -18,11 +18,11 @@ const ALERTS: &str = "config/helm/nearpull/monitoring/alerts.yaml";
 const DASHBOARD: &str = include_str!("../../config/helm/nearpull/monitoring/dashboard.json");
 const MANUAL: &str = include_str!("../../docs/metrics.md");
 
-/// A daemon with every metric that there is: it has an agent that unpacks, a peer, and a registry with a quota.
+/// A daemon with every metric that there is: it has an agent that unpacks, a peer, a bucket, and a registry with a quota.
 struct Node {
     daemon: Daemon,
     image: Image,
-    _others: (Registry, Process, Port),
+    _others: (Registry, Process, Port, Bucket),
 }
 
 impl Node {
@@ -34,9 +34,10 @@ impl Node {
         };
         registry.always(When::manifests(), Fault::edit(quota));
 
-        let (authority, peer) = (Authority::generate(), Port::reserve());
+        let (authority, peer, bucket) = (Authority::generate(), Port::reserve(), Bucket::start());
         let identity = authority.issue("nearpull-peer");
         let setup = (nearpull(&registry.url()).listen(&["127.0.0.1:7439"]))
+            .bucket(&bucket)
             .set("metrics.listen", "127.0.0.1:7442")
             .set("peers.listen", "127.0.0.1:7440")
             .set("peers.members", [peer.address().to_string()])
@@ -50,7 +51,7 @@ impl Node {
         let setup = runtime.with_unpacking(setup).set("unpack.min_free", "1MiB");
         let (daemon, agent) = (setup.start(), setup.start_agent());
         runtime.route(HOST, Some(daemon.address()), NOWHERE);
-        let node = Self { daemon, image, _others: (registry, agent, peer) };
+        let node = Self { daemon, image, _others: (registry, agent, peer, bucket) };
         eventually("the agent unpacks", || node.metrics().contains("nearpull_unpack_active 1"));
         runtime.pull(IMAGE).unwrap();
         eventually("it is counted", || node.metrics().contains("nearpull_unpack_images_total 1"));

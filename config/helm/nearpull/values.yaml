@@ -99,6 +99,22 @@ keep:
   # Also serve kept private images, to any pod on the node while their registry is down.
   private: false
 
+# Object storage that keeps images when no node has them (docs/bucket.md). Whoever can write to it chooses which
+# images run while a registry is down.
+bucket:
+  # s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX. Empty means no bucket.
+  url: ""
+  # The address of a store that is compatible with S3.
+  endpoint: ""
+  # The region of an S3 bucket.
+  region: ""
+  # Also upload private images.
+  private: false
+  # A Secret in this namespace whose keys are variables such as AWS_ACCESS_KEY_ID.
+  secret: ""
+  # Annotations for the ServiceAccount of nearpull's pods, to give them a workload identity.
+  serviceAccountAnnotations: {}
+
 # One pod in the cluster, which stands in for missing agents and keeps the peers' certificate.
 guard:
   enabled: true

@@ -3,6 +3,7 @@
 //! [`route`] says what each call means. An old and a new version meet on this socket during every upgrade, so
 //! unknown fields are ignored, and a field added later needs a default.
 
+mod bucket;
 mod client;
 mod prefetch;
 mod pulls;
@@ -13,6 +14,7 @@ mod wire;
 
 use std::path::{Path, PathBuf};
 
+pub use bucket::{BucketProblem, BucketStatus};
 pub use client::{Client, Error, Pulls, Warming, probe};
 pub use prefetch::*;
 pub use pulls::*;

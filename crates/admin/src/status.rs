@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use nearpull_oci::{Digest, ImageRef, Name, Registry};
 use serde::{Deserialize, Serialize};
 
-use crate::{AgentReport, Owner, Prefetching, PullPeriods, Unpacking};
+use crate::{AgentReport, BucketStatus, Owner, Prefetching, PullPeriods, Unpacking};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -30,6 +30,7 @@ pub struct Status {
     /// Oldest first.
     pub fills: Vec<Fill>,
     pub peers: Option<Peers>,
+    pub bucket: Option<BucketStatus>,
     pub agent: Option<AgentReport>,
     /// Absent until an agent has reported a prefetch.
     pub prefetch: Option<Prefetching>,

@@ -1,1 +1,23 @@
-//! Images in an object store, which outlives every node.
+//! Images in an object store, which outlives every node. `docs/bucket.md` describes the layout.
+//!
+//! - Nothing read from a bucket is trusted. Callers verify content, and judge statements.
+//! - A manifest is confirmed only once all that it names is stored, and a tag only once its manifest is confirmed.
+//! - There is no lock. An [`Upload`] and a prune each write a notice and then look for the other's, so at least one
+//!   of them sees the other: the prune then spares the image, or the upload confirms nothing and is tried again.
+//! - No error holds a credential or a signed URL.
+
+mod bucket;
+mod connect;
+mod error;
+mod layout;
+mod prune;
+mod settings;
+mod statements;
+mod upload;
+
+pub use bucket::{Bucket, Health, Reading};
+pub use error::{Error, Problem};
+pub use layout::Content;
+pub use prune::{Pruned, Retention};
+pub use settings::{BucketUrl, Endpoint, Settings};
+pub use upload::Upload;

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::HeaderMap;
+use nearpull_bucket::Bucket;
 use nearpull_oci::{
     Accept, ByteRange, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Name, Platform, Reference,
     Repositories, Resource,
@@ -23,7 +24,9 @@ use crate::{
     prefetch::{self, Expedited, Prefetcher},
     query::{Origin, Prefetch, Query},
     sharing::PeerStandIn,
-    warm::Warmer,
+    sources::SharedBucket,
+    uploads::{self, BucketStandIn, Queue, Uploads},
+    warm::{OPERATOR, Warmer},
 };
 
 #[derive(Debug, Clone)]
@@ -54,6 +57,7 @@ pub struct Cache {
     keeper: Keeper,
     images: Images,
     sharing: Option<Sharing>,
+    uploads: Option<Arc<Uploads>>,
 }
 
 impl Cache {
@@ -62,6 +66,7 @@ impl Cache {
         store: Store,
         catalog: Arc<Catalog>,
         peers: Option<Arc<Peers>>,
+        bucket: Option<Arc<Bucket>>,
     ) -> Arc<Self> {
         let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
             settings;
@@ -71,6 +76,9 @@ impl Cache {
         let peer_stand_in = peers.clone().map(PeerStandIn::new);
         let mut stand_ins: Vec<Arc<dyn StandIn>> = Vec::new();
         stand_ins.extend(peer_stand_in.clone().map(|peers| peers as Arc<dyn StandIn>));
+        let bucket =
+            bucket.map(|bucket| BucketStandIn { shared: SharedBucket::new(bucket), queue: Queue::new() });
+        stand_ins.extend(bucket.clone().map(|bucket| Arc::new(bucket) as Arc<dyn StandIn>));
         let statements = Statements::new(store.clone(), keep, stand_ins);
 
         let access = Access::new(
@@ -80,7 +88,8 @@ impl Cache {
             statements.clone(),
         );
         let access = Arc::new(access);
-        let fetcher = Arc::new(Fetcher::new(access.clone(), peers.clone(), stats.clone()));
+        let shared_bucket = bucket.as_ref().map(|bucket| bucket.shared.clone());
+        let fetcher = Arc::new(Fetcher::new(access.clone(), peers.clone(), shared_bucket, stats.clone()));
         let limits = Limits { node: fills, pods: pod_fills };
         let downloads = Arc::new(Downloads::new(limits, store.clone(), access.clone(), fetcher.clone()));
         let read_ahead = Arc::new(ReadAhead::new(
@@ -110,7 +119,13 @@ impl Cache {
         let warmer =
             Warmer::new(store.clone(), access.clone(), downloads.clone(), manifests.clone(), blobs.clone());
         let warmer = Arc::new(warmer);
+        let uploads = bucket.map(|BucketStandIn { shared, queue }| {
+            let (store, access, downloads) = (store.clone(), access.clone(), downloads.clone());
+            let (blobs, warmer) = (blobs.clone(), warmer.clone());
+            Uploads::new(queue, uploads::Parts { shared, store, access, downloads, blobs, warmer })
+        });
         Arc::new(Self {
+            uploads,
             keeper: Keeper::new(access.clone(), manifests.clone(), warmer.clone()),
             warmer,
             images: Images::new(store.clone(), statements),
@@ -141,6 +156,9 @@ impl Cache {
         self.check_allowed(name)?;
         let answer = self.manifests.get(caller, name, reference, accept.clone(), with_body).await?;
         self.keeper.note_answer(caller, (name, reference, &accept), &answer).await;
+        if let Some(uploads) = &self.uploads {
+            uploads.note_manifest(caller, name, (reference, &accept), &answer.digest);
+        }
         answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
         Ok(answer)
     }
@@ -154,7 +172,11 @@ impl Cache {
         ranges: &[ByteRange],
     ) -> Result<BlobAnswer, Error> {
         self.check_allowed(name)?;
-        self.blobs.get(&Query::blob(caller, name, digest), ranges).await
+        let answer = self.blobs.get(&Query::blob(caller, name, digest), ranges).await?;
+        if let Some(uploads) = self.uploads.as_ref().filter(|_| ranges.is_empty()) {
+            uploads.note_blob(caller, name, digest);
+        }
+        Ok(answer)
     }
 
     /// For a HEAD, which starts no download.
@@ -201,7 +223,11 @@ impl Cache {
         progress: &WarmProgress,
     ) -> Result<Warmed, WarmError> {
         self.check_allowed(name)?;
-        self.warmer.warm(image, name, platform, owner, progress).await
+        let warmed = self.warmer.warm(image, name, platform, owner, progress).await?;
+        if let Some(uploads) = &self.uploads {
+            uploads.note_manifest(&OPERATOR, name, (&image.reference, &Accept::anything()), &warmed.digest);
+        }
+        Ok(warmed)
     }
 
     pub fn prefetcher<'a>(&'a self, name: &'a Name, prefetch: Prefetch) -> Result<Prefetcher<'a>, Error> {
@@ -244,6 +270,11 @@ impl Cache {
 
     pub fn sharing(&self) -> Option<&Sharing> {
         self.sharing.as_ref()
+    }
+
+    /// Present if there is a bucket.
+    pub fn uploads(&self) -> Option<&Arc<Uploads>> {
+        self.uploads.as_ref()
     }
 
     pub fn peers(&self) -> Option<&Arc<Peers>> {

@@ -37,7 +37,7 @@ use crate::{
     access::{Access, Sending},
     budget::Budget,
     query::{Object, Query},
-    sources::{self, Choice, Host},
+    sources::{self, Choice, Host, SharedBucket},
 };
 
 /// How often the scheduler looks at the clock while there are downloads.
@@ -52,6 +52,7 @@ type Suspects = ExpiringMap<(Registry, Object), ()>;
 pub struct Fetcher {
     access: Arc<Access>,
     peers: Option<Arc<Peers>>,
+    bucket: Option<Arc<SharedBucket>>,
     stats: Arc<Stats>,
     suspects: Arc<Suspects>,
     dispatch: Arc<Mutex<Dispatch>>,
@@ -105,21 +106,27 @@ async fn tick(dispatch: Weak<Mutex<Dispatch>>) {
 }
 
 impl Fetcher {
-    pub fn new(access: Arc<Access>, peers: Option<Arc<Peers>>, stats: Arc<Stats>) -> Self {
+    pub fn new(
+        access: Arc<Access>,
+        peers: Option<Arc<Peers>>,
+        bucket: Option<Arc<SharedBucket>>,
+        stats: Arc<Stats>,
+    ) -> Self {
         let (suspects, dispatch) = (Arc::new(ExpiringMap::new(SUSPECTS)), Arc::default());
-        Self { access, peers, stats, suspects, dispatch, hasher: RandomState::new() }
+        Self { access, peers, bucket, stats, suspects, dispatch, hasher: RandomState::new() }
     }
 
-    /// The sources for one object. Peers are among them only if it `is_kept`.
-    pub async fn sources(&self, query: &Query, is_kept: bool) -> Result<Failover, Error> {
-        let choice = match is_kept {
+    /// The sources for one object. Peers are among them only if it `will_be_stored`.
+    pub async fn sources(&self, query: &Query, will_be_stored: bool) -> Result<Failover, Error> {
+        let choice = match will_be_stored {
             _ if self.suspects.contains(&(query.name.registry.clone(), query.object.clone())) => {
                 Choice::RegistryOnly
             }
             true => Choice::All,
             false => Choice::NoPeers,
         };
-        let list = sources::list(&self.access, self.peers.as_ref(), query, choice).await?;
+        let list =
+            sources::list(&self.access, self.peers.as_ref(), self.bucket.as_ref(), query, choice).await?;
         Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.suspects.clone()))
     }
 

@@ -3,7 +3,7 @@
 //! Each module owns its state and imports only from those after it:
 //!
 //! ```text
-//! cache ─▶ prefetch, keeper ─▶ warm, sharing, images ─▶ lookup ─▶ download ─▶ fetch ─▶ sources ─▶ access
+//! cache ─▶ prefetch, keeper, uploads ─▶ warm, sharing, images ─▶ lookup ─▶ download ─▶ fetch ─▶ sources ─▶ access
 //! ```
 //!
 //! - Content is handed out only against a grant for that caller, repository and object, which only
@@ -30,6 +30,7 @@ mod sharing;
 mod sources;
 mod stats;
 mod transfers;
+mod uploads;
 mod warm;
 
 pub use access::{Keep, Removal};
@@ -45,4 +46,5 @@ pub use query::{Caller, Origin, Prefetch};
 pub use sharing::{RemovalOrder, Shared, Sharing};
 pub use stats::{Counters, Stats};
 pub use transfers::{Activity, TransferReport, Transfers};
+pub use uploads::{UploadTally, Uploads};
 pub use warm::{WarmError, WarmProgress, Warmed};

@@ -1,5 +1,6 @@
 //! What a request asks: who wants which object, under which repository's name.
 
+use nearpull_bucket::Content;
 use nearpull_oci::{Digest, Name};
 use nearpull_peers::wire::Subject;
 use nearpull_store::{Key, Topic};
@@ -81,6 +82,12 @@ impl Query {
     pub fn key(&self) -> Key {
         let key = if self.is_manifest() { Key::manifest } else { Key::blob };
         key(&self.name.registry, self.digest())
+    }
+
+    /// The object's name in a bucket.
+    pub fn content(&self) -> Content {
+        let content = if self.is_manifest() { Content::Manifest } else { Content::Blob };
+        content(self.name.registry.clone(), self.digest().clone())
     }
 
     /// The object's name in statements.

@@ -1,8 +1,10 @@
-//! Where bytes come from. Peers, mirrors and the registry all open an object at a range through [`Source`].
+//! Where bytes come from. Peers, the bucket, mirrors and the registry all open an object at a range through [`Source`].
 //!
 //! A source gets only the identity that is meant for it, and cannot hand out bytes without a [`Grant`]: from the
 //! registry's own answer to the caller, or from [`Wanted::authorize`].
 
+mod arrivals;
+mod bucket;
 mod mirror;
 mod opened;
 mod peer;
@@ -10,6 +12,9 @@ mod registry;
 
 use std::sync::Arc;
 
+pub use arrivals::{Arrival, Arrivals};
+use bucket::BucketSource;
+pub use bucket::SharedBucket;
 use futures_util::future::BoxFuture;
 use http::Method;
 use mirror::MirrorSource;
@@ -125,6 +130,7 @@ pub enum Choice {
 pub async fn list(
     access: &Arc<Access>,
     peers: Option<&Arc<Peers>>,
+    bucket: Option<&Arc<SharedBucket>>,
     query: &Query,
     choice: Choice,
 ) -> Result<Vec<Box<dyn Source>>, Error> {
@@ -134,6 +140,9 @@ pub async fn list(
         && peers.any_reachable().await
     {
         sources.push(Box::new(PeerSource::new(peers.clone(), upstream.registry.tuning())));
+    }
+    if let Some(bucket) = bucket.filter(|_| choice != Choice::RegistryOnly) {
+        sources.push(Box::new(BucketSource::new(bucket.clone(), upstream.clone(), query)));
     }
     for mirror in upstream.mirrors.iter().filter(|_| choice != Choice::RegistryOnly) {
         sources.push(Box::new(MirrorSource::new(access.clone(), mirror.clone(), query.name.clone())));

@@ -21,7 +21,7 @@ const BLOBS_AT_ONCE: usize = 8;
 const DEEPEST_INDEX: usize = 4;
 /// A warm waits behind pulls, but not for ever.
 const LONGEST_QUEUE: Duration = Duration::from_secs(600);
-const OPERATOR: Caller = Caller::anonymous(Origin::Operator);
+pub const OPERATOR: Caller = Caller::anonymous(Origin::Operator);
 
 #[derive(Debug, thiserror::Error)]
 pub enum WarmError {
@@ -127,23 +127,19 @@ impl Warmer {
         Ok(Warmed { is_public: self.access.is_public(name, &digest).await, digest, size: progress.read().1 })
     }
 
-    /// Stores all of an image that `caller` has pulled, for this node's platform. Returns its manifests, root first.
+    /// Stores all of an image that `caller` has pulled, for this node's platform.
     pub async fn complete(
         &self,
         caller: &Caller,
         name: &Name,
         reference: &Reference,
-    ) -> Result<Vec<Arc<Manifest>>, WarmError> {
+    ) -> Result<(), WarmError> {
         // What is public is fetched with no credential, so that the records say that it is.
         let caller = if self.access.was_public(name).await { &OPERATOR } else { caller };
         let (_, manifests) = self.resolve(caller, name, reference, &Platform::host()).await?;
         let blobs: Vec<_> =
             manifests.iter().flat_map(|manifest| manifest.contents().blobs()).cloned().collect();
-        let store = |blob: Descriptor| async move {
-            self.store_blob(&Query::blob(caller, name, &blob.digest), &blob).await
-        };
-        stream::iter(blobs).map(store).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
-        Ok(manifests)
+        self.keep_blobs(caller, name, &blobs, &WarmProgress::default()).await
     }
 
     pub async fn store_blob(&self, query: &Query, blob: &Descriptor) -> Result<(), WarmError> {

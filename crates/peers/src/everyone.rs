@@ -98,6 +98,7 @@ mod tests {
             zone: None,
             tls_dir: "absent".into(),
             private: true,
+            tags_in_outage: false,
             timeout: Duration::from_secs(1),
             tuning: Tuning::default(),
         })

@@ -1,6 +1,7 @@
 //! The admin API, on a Unix socket that only the daemon's user can reach. `nearpull_admin::route` says what each
 //! call means.
 
+mod bucket;
 mod prefetch;
 pub mod remove;
 mod status;
@@ -17,7 +18,8 @@ use std::{
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
 use nearpull_admin::{
-    Bypass, Failure, FailureKind, Hello, Membership, Owner, Pin, PrefetchRecord, UnpinRequest, Unpinned, route,
+    Bypass, Failure, FailureKind, Hello, Membership, Owner, Pin, PrefetchRecord, UnpinRequest, Unpinned,
+    route,
 };
 use nearpull_oci::ImageRef;
 use nearpull_peers::Others;

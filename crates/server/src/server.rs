@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::OptionFuture;
 use nearpull_cache::Cache;
 use nearpull_oci::Naming;
 use sd_notify::NotifyState;
@@ -58,6 +59,9 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
                 sharing.keep_announcing().await;
             }
         });
+    }
+    if let Some(uploads) = state.cache.uploads() {
+        loops.spawn(uploads.clone().run());
     }
     let mut until_drain = JoinSet::new();
     until_drain.spawn(admin::serve(state.clone()));
@@ -160,5 +164,9 @@ async fn drain(state: &State) {
             "the grace period is over; their clients will resume elsewhere"
         );
     }
-    let _ = timeout(LAST_WRITES, async { tokio::join!(state.cache.settle(), state.ledger.finish()) }).await;
+    let uploads = state.cache.uploads();
+    OptionFuture::from(uploads.map(|uploads| uploads.finish(deadline))).await;
+    let abandon = OptionFuture::from(uploads.map(|uploads| uploads.abandon()));
+    let last_writes = async { tokio::join!(state.cache.settle(), state.ledger.finish(), abandon) };
+    let _ = timeout(LAST_WRITES, last_writes).await;
 }

@@ -13,7 +13,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::{Blob, Client, Port, Process, Registry, eventually};
+use crate::{Blob, Bucket, Client, Port, Process, Registry, eventually};
 
 /// How to run `nearpull serve`. Clones share one folder, so starting twice is a restart or an upgrade.
 #[derive(Clone)]
@@ -66,6 +66,19 @@ impl Setup {
     /// Has `registry` serve the images of `name`.
     pub fn registry(self, name: &str, registry: &Registry) -> Self {
         self.set_for(name, "url", registry.url())
+    }
+
+    /// Uses `s3://images/cluster` at that server. With keys and an endpoint, no cloud is ever asked for anything.
+    pub fn bucket_at(self, endpoint: &str) -> Self {
+        self.set("bucket.url", "s3://images/cluster")
+            .set("bucket.endpoint", endpoint)
+            .set("bucket.timeout", "10m")
+            .env("AWS_ACCESS_KEY_ID", Bucket::KEY_ID)
+            .env("AWS_SECRET_ACCESS_KEY", Bucket::SECRET)
+    }
+
+    pub fn bucket(self, bucket: &Bucket) -> Self {
+        self.bucket_at(&bucket.url())
     }
 
     /// Appends whole TOML tables.

@@ -9,6 +9,7 @@
 
 mod archive;
 mod blob;
+mod bucket;
 mod client;
 mod daemon;
 mod headers;
@@ -25,6 +26,7 @@ mod wait;
 
 pub use archive::{Dialect, TarEntry, tar};
 pub use blob::Blob;
+pub use bucket::{Bucket, BucketFault, BucketRequest};
 pub use client::{Answer, Call, Client, Connection, Pull, Response, Runtime};
 pub use daemon::{Daemon, Setup};
 pub use headers::{Headers, basic};

@@ -4,6 +4,7 @@ mod containerd;
 mod cri;
 mod cri_node;
 mod distribution;
+mod minio;
 mod sandbox;
 mod skopeo;
 
@@ -11,5 +12,6 @@ pub use containerd::Containerd;
 pub use cri::CriCall;
 pub use cri_node::{CriNode, Release};
 pub use distribution::Distribution;
+pub use minio::Minio;
 pub use sandbox::{Disk, Sandbox, run};
 pub use skopeo::Skopeo;

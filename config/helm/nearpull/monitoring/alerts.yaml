@@ -83,6 +83,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pods on {{ $value }} of the nodes start from a kept image that its registry no longer has. `nearpull ls` names it.
+      - alert: NearpullBucketFailing
+        expr: count(min by (instance) (nearpull_bucket_up) == 0)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The bucket cannot be read or written on {{ $value }} of the nodes. `nearpull doctor` names the cause.
       - alert: NearpullPeersUnreachable
         # A node counts itself as up.
         expr: (nearpull_peers{state="down"} > 0) >= ignoring (state) nearpull_peers{state="up"}

@@ -19,6 +19,9 @@ agent:
 peers:
   tls_dir: /etc/nearpull/peer
   private: {{ .Values.peers.private }}
+  {{- if .Values.peers.tagsInOutage }}
+  tags_in_outage: true
+  {{- end }}
 {{- end }}
 {{- include "nearpull.unpackSettings" . }}
 {{- include "nearpull.prefetchSettings" . }}

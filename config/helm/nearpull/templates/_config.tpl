@@ -80,6 +80,7 @@ keep:
   private: {{ .private | default false }}
 {{- end }}
 {{- end }}
+{{- include "nearpull.bucketSettings" . }}
 {{- with .Values.credentials }}
 {{- if or .pullSecrets .provider.config }}
 credentials:

@@ -27,12 +27,14 @@
     {{- if or .Values.metrics.enabled .Values.metrics.podMonitor.enabled }}
     - {name: NEARPULL_METRICS_LISTEN, value: "[$(NODE_IP)]:{{ .Values.metrics.port }}"}
     {{- end }}
+    {{- with (.Values.bucket).region }}
+    - {name: NEARPULL_BUCKET_AWS_REGION, value: {{ quote . }}}
+    {{- end }}
     {{- range .Values.env }}
     - {{ toJson . }}
     {{- end }}
-  {{- with .Values.proxy.secret }}
-  envFrom:
-    - secretRef: {name: {{ quote . }}}
+  {{- with include "nearpull.serveEnvFrom" . | trim }}
+  envFrom: {{- nindent 4 . }}
   {{- end }}
   {{- /* During an upgrade the old pod can answer on the port, so only `probe` can tell that this one works. */}}
   startupProbe:

@@ -6,6 +6,9 @@ metadata:
   name: {{ include "nearpull.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "nearpull.labels" (list . "node") | nindent 4 }}
+  {{- with (.Values.bucket).serviceAccountAnnotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet

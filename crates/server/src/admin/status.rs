@@ -15,7 +15,7 @@ use nearpull_oci::Registry;
 use nearpull_peers::{Member, MemberState};
 use nearpull_upstream::Endpoint;
 
-use super::{hello, listed, upstream_name};
+use super::{bucket, hello, listed, upstream_name};
 use crate::state::State;
 
 /// `status` must answer even when the disk does not.
@@ -38,6 +38,7 @@ pub async fn status(state: &State) -> Status {
         registries: registries(state, &all),
         fills: state.cache.downloads().into_iter().map(fill).collect(),
         peers: peers(state),
+        bucket: state.cache.uploads().map(|uploads| bucket::status(uploads)),
         agent: hello.agent,
         prefetch: state.prefetch_history.status(),
         unpacking: state.unpack_history.status(&state.holds),

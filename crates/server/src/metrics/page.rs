@@ -1,5 +1,6 @@
 //! `/metrics`, read afresh from each figure's owner.
 
+mod bucket;
 mod prefetch;
 mod unpacking;
 
@@ -58,6 +59,7 @@ pub fn page(state: &State) -> Response {
     add_node(&mut page, state);
     add_peers(&mut page, state);
     prefetch::add(&mut page, state);
+    bucket::add(&mut page, state);
     unpacking::add(&mut page, state);
     let mut text = String::new();
     let _ = prometheus_text::encode(&mut text, &page.0);

@@ -1,0 +1,141 @@
+//! The names of objects. No I/O.
+//!
+//! ```text
+//! v1/blobs/REGISTRY/sha256-HEX
+//! v1/manifests/REGISTRY/sha256-HEX
+//! v1/confirmed/REGISTRY/REPOSITORY/{_public, _manifests/sha256-HEX, _blobs/sha256-HEX, _tags/TAG/CLASS}
+//! v1/denied/…                         the same
+//! v1/uploads/ID, v1/prunes/ID
+//! ```
+//!
+//! No part of a repository's name starts with `_`, so none can be taken for one of those folders.
+
+use std::fmt;
+
+use nearpull_oci::{Digest, Name, Registry};
+use nearpull_store::{Statement, Topic};
+
+/// The version of the layout. Another one gets a folder beside this, so that old and new nodes can share a bucket.
+pub const VERSION: &str = "v1";
+pub const UPLOADS: &str = "uploads";
+pub const PRUNES: &str = "prunes";
+
+/// A blob or a manifest. As on disk, no registry can spoil or read another's.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Content {
+    Blob(Registry, Digest),
+    Manifest(Registry, Digest),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Key {
+    Content(Content),
+    /// The registry's last yes.
+    Confirmed(Name, Topic),
+    /// Its last no.
+    Denied(Name, Topic),
+    /// The notice of an upload in progress.
+    Upload(String),
+    /// The notice of a prune in progress.
+    Prune(String),
+}
+
+impl Key {
+    pub fn of(statement: &Statement) -> Self {
+        let key = if statement.is_confirmation() { Self::Confirmed } else { Self::Denied };
+        key(statement.name.clone(), statement.topic.clone())
+    }
+
+    /// `None` for an object that is not nearpull's.
+    pub fn parse(text: &str) -> Option<Self> {
+        let registry = |text: &str| text.replace('_', ":").parse::<Registry>().ok();
+        let digest = |text: &str| text.replacen('-', ":", 1).parse::<Digest>().ok();
+        let subject = |text: &str| {
+            let (host, rest) = text.split_once('/')?;
+            let (repository, topic) = rest.split_once("/_")?;
+            let topic = match topic.split('/').collect::<Vec<_>>()[..] {
+                ["public"] => Topic::Repository,
+                ["manifests", file] => Topic::Manifest(digest(file)?),
+                ["blobs", file] => Topic::Blob(digest(file)?),
+                ["tags", tag, class] => Topic::Tag { tag: tag.parse().ok()?, accept: class.parse().ok()? },
+                _ => return None,
+            };
+            Some((Name::new(registry(host)?, repository.parse().ok()?), topic))
+        };
+        let content = |kind: fn(Registry, Digest) -> Content, text: &str| {
+            let (host, file) = text.split_once('/')?;
+            Some(Self::Content(kind(registry(host)?, digest(file)?)))
+        };
+        let key = match text.strip_prefix(VERSION)?.strip_prefix('/')?.split_once('/')? {
+            ("blobs", rest) => content(Content::Blob, rest),
+            ("manifests", rest) => content(Content::Manifest, rest),
+            ("confirmed", rest) => subject(rest).map(|(name, topic)| Self::Confirmed(name, topic)),
+            ("denied", rest) => subject(rest).map(|(name, topic)| Self::Denied(name, topic)),
+            (UPLOADS, id) => Some(Self::Upload(id.into())),
+            (PRUNES, id) => Some(Self::Prune(id.into())),
+            _ => None,
+        };
+        // Another spelling of the same name is another object.
+        key.filter(|key| key.to_string() == text)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = |registry: &Registry| registry.as_str().replace(':', "_");
+        let file = |digest: &Digest| format!("{}-{}", digest.algorithm().as_str(), digest.hex());
+        let subject = |name: &Name, topic: &Topic| {
+            let topic = match topic {
+                Topic::Repository => "public".into(),
+                Topic::Manifest(digest) => format!("manifests/{}", file(digest)),
+                Topic::Blob(digest) => format!("blobs/{}", file(digest)),
+                Topic::Tag { tag, accept } => format!("tags/{tag}/{accept}"),
+            };
+            format!("{}/{}/_{topic}", host(&name.registry), name.repository)
+        };
+        let (folder, rest) = match self {
+            Self::Content(Content::Blob(from, digest)) => {
+                ("blobs", format!("{}/{}", host(from), file(digest)))
+            }
+            Self::Content(Content::Manifest(from, digest)) => {
+                ("manifests", format!("{}/{}", host(from), file(digest)))
+            }
+            Self::Confirmed(name, topic) => ("confirmed", subject(name, topic)),
+            Self::Denied(name, topic) => ("denied", subject(name, topic)),
+            Self::Upload(id) => (UPLOADS, id.clone()),
+            Self::Prune(id) => (PRUNES, id.clone()),
+        };
+        write!(f, "{VERSION}/{folder}/{rest}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_documented_names_read_back() {
+        let file = format!("sha256-{}", Digest::sha256(b"").hex());
+        for text in [
+            format!("v1/blobs/registry.example_5000/{file}"),
+            format!("v1/manifests/[__1]_5000/{file}"),
+            format!("v1/confirmed/docker.io/library/nginx/_manifests/{file}"),
+            format!("v1/confirmed/ghcr.io/a__b/blobs/_blobs/{file}"),
+            "v1/confirmed/ghcr.io/a/_tags/_public/15".into(),
+            "v1/denied/ghcr.io/a/b/_public".into(),
+            "v1/uploads/1f".into(),
+            "v1/prunes/1f".into(),
+        ] {
+            assert_eq!(Key::parse(&text).map(|key| key.to_string()), Some(text));
+        }
+    }
+
+    #[test]
+    fn other_names_are_not_nearpulls() {
+        for text in
+            ["v2/uploads/a", "v1/notes", "v1/blobs/a/b", "v1/denied/GHCR.io/a/_public", "v1/denied/a/_public"]
+        {
+            assert_eq!(Key::parse(text), None, "{text}");
+        }
+    }
+}

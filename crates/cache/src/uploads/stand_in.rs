@@ -1,0 +1,80 @@
+//! The bucket's part in standing in for a registry. It hands over what is on record, and `access` judges it.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use nearpull_oci::{Digest, ImageRef, Name};
+use nearpull_store::{Statement, Topic};
+use tracing::warn;
+
+use super::Queue;
+use crate::{
+    access::{Removal, StandIn},
+    sources::SharedBucket,
+};
+
+/// Shorter than the kubelet's first back-off, so that its next try asks again.
+const BACKOFF: Duration = Duration::from_secs(5);
+const DENIALS_AT_ONCE: usize = 64;
+
+#[derive(Clone)]
+pub struct BucketStandIn {
+    pub shared: Arc<SharedBucket>,
+    pub queue: Arc<Queue>,
+}
+
+impl StandIn for BucketStandIn {
+    fn decides_tags(&self) -> bool {
+        true
+    }
+
+    fn ask<'a>(&'a self, name: &'a Name, topic: &'a Topic) -> BoxFuture<'a, Vec<Statement>> {
+        async move {
+            match self.shared.is_slow_within(BACKOFF) {
+                true => Vec::new(),
+                false => self.shared.bucket.statements(name, topic).await.unwrap_or_default(),
+            }
+        }
+        .boxed()
+    }
+
+    fn note_denial(&self, denial: &Statement) {
+        let Some(write) = self.queue.begin_write(DENIALS_AT_ONCE) else { return };
+        let (bucket, queue, denial) = (self.shared.bucket.clone(), self.queue.clone(), denial.clone());
+        tokio::spawn(async move {
+            match bucket.deny(&denial).await {
+                Ok(true) => queue.unsettle(&denial.name),
+                Ok(false) => {}
+                Err(error) => bucket.note_upload(Some(&error)),
+            }
+            drop(write);
+        });
+    }
+
+    fn remove<'a>(&'a self, image: &'a ImageRef, digests: &'a [Digest]) -> BoxFuture<'a, Removal> {
+        let (bucket, own, digests) = (self.shared.bucket.clone(), image.clone(), digests.to_vec());
+        // If it were dropped halfway, its notice would hold up every node's uploads until it expired.
+        let removal = tokio::spawn(async move { bucket.remove(&own, &digests).await });
+        async move {
+            let result = removal.await.map_err(|error| error.to_string());
+            self.queue.unsettle(&image.name);
+            let (pruned, problem) = match result.and_then(|it| it.map_err(|error| error.to_string())) {
+                Ok(pruned) if pruned.is_spared => {
+                    (pruned, Some("it stays, since an index names it or a node is uploading it".into()))
+                }
+                Ok(pruned) => (pruned, None),
+                Err(error) => {
+                    warn!(%image, %error, "cannot remove an image from the bucket");
+                    (Default::default(), Some(error))
+                }
+            };
+            Removal {
+                copies: usize::from(pruned.objects > 0),
+                freed: pruned.bytes,
+                digests: Vec::new(),
+                problems: Vec::from_iter(problem.map(|it| format!("{}: {it}", self.shared.bucket.url()))),
+            }
+        }
+        .boxed()
+    }
+}
