@@ -1,6 +1,8 @@
 //! The command line. Each command's flags and work are in `commands`.
 
-use std::path::PathBuf;
+mod plugin;
+
+use std::{env, ffi::OsString, path::PathBuf};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -19,11 +21,16 @@ const EXAMPLES: &[&str] = &[
     "status",
     "status --json | jq .pulls.day",
     "pulls",
+    "pulls --cluster --pod shop/web-0",
     "pulls --pod shop/web-0",
     "pulls ghcr.io/org/app:1.4 --json",
+    "status --cluster",
+    "status --cluster --json | jq '.nodes[].name'",
     "ls",
+    "ls --cluster ghcr.io/org/app:1.4",
     "ls --quiet | grep ^ghcr.io/ | xargs nearpull rm",
     "doctor",
+    "doctor --cluster",
     "doctor ghcr.io/org/app:1.4",
     "warm nginx:1.27 ghcr.io/org/app:1.4",
     "warm --platform linux/arm64 nginx:1.27",
@@ -55,7 +62,7 @@ Examples:
   nearpull serve
   curl -i http://localhost:7439/v2/docker.io/library/alpine/manifests/3
   nearpull status
-  kubectl -n nearpull exec daemonset/nearpull -- /nearpull doctor")]
+  nearpull doctor --cluster")]
 pub struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -96,7 +103,13 @@ enum Command {
 impl Cli {
     /// Exits after a mistake in the arguments, or after the help.
     pub fn from_arguments() -> Self {
-        let matches = Self::command().mut_subcommands(with_examples).get_matches();
+        let (program, arguments) =
+            (Self::command().mut_subcommands(with_examples), Vec::from_iter(env::args_os()));
+        let (program, arguments) = match plugin::is_invoked(&arguments) {
+            true => plugin::adapt(program, arguments).unwrap_or_else(|error| error.exit()),
+            false => (program, arguments),
+        };
+        let matches = program.get_matches_from(arguments);
         Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
 
@@ -144,6 +157,12 @@ pub struct ConfigArgs {
 }
 
 impl ConfigArgs {
+    /// As they would be written for another command.
+    pub fn flags(&self) -> Vec<OsString> {
+        let given = [("--config", &self.config), ("--cache-dir", &self.cache_dir)].into_iter();
+        given.filter_map(|(flag, path)| Some([flag.into(), path.clone()?.into()])).flatten().collect()
+    }
+
     pub fn load(&self) -> Result<Config, Mistakes> {
         let mut config = Config::load(self.config.as_deref())?;
         if let Some(dir) = &self.cache_dir {

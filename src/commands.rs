@@ -2,6 +2,7 @@ pub mod agent;
 pub mod r#await;
 pub mod bucket;
 pub mod cleanup;
+mod cluster;
 pub mod completions;
 pub mod doctor;
 pub mod guard;

@@ -17,6 +17,7 @@ mod runtime;
 mod soak;
 mod table;
 mod unpack;
+mod view;
 mod warm;
 
 use std::path::PathBuf;
@@ -56,6 +57,7 @@ const CASES: &[(&str, Case)] = &[
     ("soak", soak::run),
     ("soak-unpacking", soak::unpacking::run),
     ("peers", cluster::run),
+    ("cluster-view", view::run),
 ];
 
 #[derive(Parser)]

@@ -13,3 +13,7 @@ prefetch:
 # means for the others.
 peers:
   tagsInOutage: true
+
+# Keep the totals of nodes that have left when the guard restarts (docs/cluster.md). The guard may write one ConfigMap.
+clusterView:
+  keepTotals: true

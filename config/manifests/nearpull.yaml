@@ -55,6 +55,20 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/version: "0.2.0"
 ---
+# Source: nearpull/templates/view.yaml
+# It has no rights and no pod. Its tokens only show the guard that their holder has the viewer's role.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nearpull-view
+  namespace: nearpull
+  labels:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: view
+    app.kubernetes.io/version: "0.2.0"
+automountServiceAccountToken: false
+---
 # Source: nearpull/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -82,6 +96,20 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+---
+# Source: nearpull/templates/view.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nearpull-viewer
+  labels:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: view
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+
 ---
 # Source: nearpull/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -170,6 +198,23 @@ rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [nearpull-bypass]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], verbs: [get, update], resourceNames: ["nearpull-peer"]}
+---
+# Source: nearpull/templates/view.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: nearpull-viewer
+  namespace: nearpull
+  labels:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: view
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - {apiGroups: [""], resources: [pods, services], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
+  - {apiGroups: [""], resources: [services/proxy], verbs: [get], resourceNames: ["https:nearpull-view:view"]}
+  - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create], resourceNames: [nearpull-view]}
 ---
 # Source: nearpull/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -270,6 +315,27 @@ spec:
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: guard
 
+---
+# Source: nearpull/templates/view.yaml
+# The --cluster commands reach the guard here, through the API server's proxy.
+apiVersion: v1
+kind: Service
+metadata:
+  name: nearpull-view
+  namespace: nearpull
+  labels:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: view
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: nearpull
+    app.kubernetes.io/instance: "nearpull"
+    app.kubernetes.io/component: guard
+  ports:
+    - {name: view, port: 7443}
 ---
 # Source: nearpull/templates/daemonset.yaml
 apiVersion: apps/v1
@@ -501,9 +567,14 @@ spec:
             - --agent-wait=5m
             - --agent-lost-after=1m
             - --peer-secret=nearpull-peer
+            - --view-listen=[$(POD_IP)]:7443
+            - --view-account=nearpull-view
+            - --peer-port=7440
           env:
             - name: NEARPULL_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
           securityContext:
             runAsNonRoot: true

@@ -1,8 +1,10 @@
 //! `doctor`. It changes nothing, and works without a daemon.
 
 mod bucket;
+mod cluster;
 mod daemon;
 mod disk;
+mod prerequisites;
 mod pull;
 mod registry;
 mod runtime;
@@ -15,50 +17,43 @@ use std::{
 };
 
 use anyhow::ensure;
+use futures_util::future::LocalBoxFuture;
+use nearpull_admin::{Finding, Level};
 use nearpull_oci::ImageRef;
-use serde::Serialize;
 
 use super::{
-    block_on, print_json,
+    block_on,
+    cluster::ViewArgs,
+    print_json,
     table::{Table, count},
 };
-use crate::{cli::ConfigArgs, config::Config};
+use crate::{
+    cli::ConfigArgs,
+    config::{Config, flag},
+};
 
 const DISK_PATIENCE: Duration = Duration::from_secs(20);
 
 /// Check the daemon, the disk, the runtime's configuration, registries, peers and the bucket, and say how to fix them
 ///
 /// Without an image it contacts only the registries that have a [registry."name"] table, their mirrors and the
-/// bucket. It exits non-zero if a check fails.
+/// bucket. It exits non-zero if a check fails. With --cluster, where nearpull is not installed yet, it checks the
+/// prerequisites.
 #[derive(clap::Args)]
 pub struct Doctor {
     /// Also fetch this image's manifest, directly and through nearpull, and compare the two
+    #[arg(conflicts_with = "cluster")]
     image: Option<ImageRef>,
     #[command(flatten)]
     config: ConfigArgs,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// Something was not checked, or is as it is by choice.
-    Note,
-    /// Pulls are served, but less well than they could be.
-    Warn,
-    /// Pulls fail, or do not reach the cache.
-    Fail,
-}
-
-#[derive(Clone, PartialEq, Eq, Serialize)]
-struct Finding {
-    check: &'static str,
-    level: Level,
-    message: String,
-    fix: Option<String>,
+    /// How long to wait for registries, when the daemon runs this command for `doctor --cluster`
+    #[arg(long, hide = true, value_parser = flag::<Duration>)]
+    registry_timeout: Option<Duration>,
+    #[command(flatten)]
+    view: ViewArgs,
 }
 
 /// What findings are about.
@@ -67,7 +62,7 @@ struct Check(&'static str);
 
 impl Check {
     fn ok(self, message: impl ToString) -> Finding {
-        Finding { check: self.0, level: Level::Ok, message: message.to_string(), fix: None }
+        Finding { check: self.0.into(), level: Level::Ok, message: message.to_string(), fix: None }
     }
 
     fn note(self, message: impl ToString) -> Finding {
@@ -94,42 +89,76 @@ impl Check {
 
 impl Doctor {
     pub fn run(self) -> anyhow::Result<()> {
+        if self.view.is_cluster() {
+            return cluster::run(&self.view, self.json);
+        }
         let findings = match self.config.load().map(Config::follow_runtime) {
-            Ok(config) => block_on(async { Ok(examine(&config, self.image.as_ref()).await) })?,
+            Ok(config) => {
+                block_on(async { Ok(examine(&config, self.image.as_ref(), self.registry_timeout).await) })?
+            }
             Err(mistakes) => {
                 mistakes.each().map(|mistake| Check("config").fail(mistake, "correct that setting")).collect()
             }
         };
         let printed = if self.json { print_json(&findings) } else { print(&findings) };
-        // The verdict stands even if nobody read to the end.
-        let failures = findings.iter().filter(|finding| finding.level == Level::Fail).count();
-        ensure!(failures == 0, "{} failed", count(failures as u64, "check"));
+        verdict(&findings)?;
         printed
     }
 }
 
-async fn examine(config: &Config, image: Option<&ImageRef>) -> Vec<Finding> {
+/// It stands even if nobody read the findings to the end.
+fn verdict<'a>(findings: impl IntoIterator<Item = &'a Finding>) -> anyhow::Result<()> {
+    let failures = findings.into_iter().filter(|finding| finding.level == Level::Fail).count();
+    ensure!(failures == 0, "{} failed", count(failures as u64, "check"));
+    Ok(())
+}
+
+async fn examine(
+    config: &Config,
+    image: Option<&ImageRef>,
+    registry_timeout: Option<Duration>,
+) -> Vec<Finding> {
     let (mut findings, daemon) = daemon::examine(config).await;
     let status = daemon.as_ref().map(|daemon| &daemon.status);
     findings.extend(disk::examine(config, status).await);
     findings.extend(runtime::examine(config, daemon.as_ref()).await);
     findings.extend(unpack::examine(config, status));
-    findings.extend(registry::examine(config, daemon.as_ref(), image).await);
-    findings.extend(bucket::examine(config, status).await);
+    let in_time = async |check: Check, what: &str, examine: LocalBoxFuture<'_, Vec<Finding>>| {
+        tokio::time::timeout(registry_timeout.unwrap_or(Duration::MAX), examine).await.unwrap_or_else(|_| {
+            vec![
+                check.warn(
+                    format_args!("{what} has not answered in time"),
+                    "run this again with --timeout 60s",
+                ),
+            ]
+        })
+    };
+    let (registries, bucket) = tokio::join!(
+        in_time(
+            Check("registry"),
+            "a registry or mirror",
+            Box::pin(registry::examine(config, daemon.as_ref(), image))
+        ),
+        in_time(Check("bucket"), "the bucket", Box::pin(bucket::examine(config, status))),
+    );
+    findings.extend(registries.into_iter().chain(bucket));
     findings.extend(status.into_iter().flat_map(daemon::of_cluster));
     findings
 }
 
+fn label(level: Level) -> &'static str {
+    match level {
+        Level::Ok => "ok",
+        Level::Note => "note",
+        Level::Warn => "WARN",
+        Level::Fail => "FAIL",
+    }
+}
+
 fn print(findings: &[Finding]) -> anyhow::Result<()> {
     let rows = findings.iter().flat_map(|Finding { check, level, message, fix }| {
-        let level = match level {
-            Level::Ok => "ok",
-            Level::Note => "note",
-            Level::Warn => "WARN",
-            Level::Fail => "FAIL",
-        };
         let fix = fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]);
-        [[level.into(), check.to_string(), message.clone()]].into_iter().chain(fix)
+        [[label(*level).into(), check.to_string(), message.clone()]].into_iter().chain(fix)
     });
     Ok(io::stdout().write_all(rows.collect::<Table<3>>().to_string().as_bytes())?)
 }

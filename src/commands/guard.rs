@@ -1,6 +1,8 @@
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use nearpull_cluster::{ObjectName, TaintKey, guard};
+use futures_util::future::OptionFuture;
+use nearpull_cluster::{ObjectName, TaintKey, guard, view};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::{
     block_on,
@@ -8,7 +10,7 @@ use super::{
 };
 use crate::{config::flag, logging};
 
-/// Lift the taints that no agent lifted, and keep the peers' certificate; one to a cluster
+/// Lift the taints that no agent lifted, keep the peers' certificate, and answer the --cluster commands; one to a cluster
 #[derive(clap::Args)]
 pub struct Guard {
     #[command(flatten)]
@@ -28,18 +30,42 @@ pub struct Guard {
     /// Make this Secret with a certificate for the peers if it is absent, and renew it
     #[arg(long, value_name = "NAME")]
     peer_secret: Option<ObjectName>,
+    /// The port on which the nodes answer their peers, and so the guard's questions
+    #[arg(long, value_name = "PORT", default_value_t = 7440)]
+    peer_port: u16,
+    /// Answer the --cluster commands at this address
+    #[arg(long, value_name = "ADDR", value_parser = flag::<SocketAddr>, requires = "view_account")]
+    view_listen: Option<SocketAddr>,
+    /// Answer only callers who have a token of this service account
+    #[arg(long, value_name = "NAME", requires = "view_listen")]
+    view_account: Option<ObjectName>,
+    /// Keep the totals of nodes that have left in this ConfigMap, which must exist
+    #[arg(long, value_name = "NAME", requires = "view_listen")]
+    view_totals: Option<ObjectName>,
 }
 
 impl Guard {
     pub fn run(self) -> anyhow::Result<()> {
-        let Self { cluster, taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret } = self;
+        let view = self.view_listen.zip(self.view_account).map(|(listen, account)| view::Settings {
+            listen,
+            account,
+            peer_secret: self.peer_secret.clone(),
+            peer_port: self.peer_port,
+            totals: self.view_totals,
+        });
+        let Self { cluster, taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret, .. } = self;
         let settings =
             guard::Settings { taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret };
         let _log = logging::start(PLAIN_LOG);
+        // Each node that is slow to answer holds a socket.
+        let descriptors = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
         block_on(async {
-            let stop = stop_signal()?;
+            let (stop, cluster) = (stop_signal()?, cluster.connect().await?);
+            let view = OptionFuture::from(view.map(|view| view::serve(cluster.clone(), view)));
             tokio::select! {
-                never = guard::run(cluster.connect().await?, settings) => match never {},
+                never = guard::run(cluster, settings) => match never {},
+                Some(never) = view => match never {},
                 () = stop => Ok(()),
             }
         })

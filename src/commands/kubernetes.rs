@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use nearpull_cluster::{Cluster, Error, ObjectName};
+use nearpull_cluster::{Cluster, Error, ObjectName, Target};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
@@ -17,6 +17,9 @@ pub struct ClusterArgs {
     /// Use this kubeconfig [default: kubectl's, else the pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Use this context of the kubeconfig [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
     /// The namespace that nearpull is installed in
     #[arg(long, short, env = "NEARPULL_NAMESPACE", value_name = "NAME", default_value = "nearpull")]
     namespace: ObjectName,
@@ -24,7 +27,16 @@ pub struct ClusterArgs {
 
 impl ClusterArgs {
     pub async fn connect(&self) -> Result<Cluster, Error> {
-        Cluster::connect(self.kubeconfig.as_deref(), self.namespace.clone()).await
+        Cluster::connect_to(self.target(), self.namespace.clone()).await
+    }
+
+    /// For a person who is waiting, and would rather hear of a failure than have it retried.
+    pub async fn connect_interactively(&self) -> Result<Cluster, Error> {
+        Cluster::connect_to(Target { retries: false, ..self.target() }, self.namespace.clone()).await
+    }
+
+    fn target(&self) -> Target<'_> {
+        Target { kubeconfig: self.kubeconfig.as_deref(), context: self.context.as_deref(), retries: true }
     }
 }
 

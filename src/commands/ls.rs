@@ -1,19 +1,23 @@
 use std::io::{self, Write};
 
-use nearpull_admin::{CachedImage, Client, Owner};
+use nearpull_admin::{CachedImage, Client, ImageFilter, Owner};
 
 use super::{
-    block_on, print_json,
+    block_on,
+    cluster::{self, ViewArgs},
+    print_json,
     table::{Table, from_now, size},
 };
 use crate::cli::ConfigArgs;
 
-/// List the images in this node's cache
+/// List the images in this node's cache, or in those of the cluster
 ///
 /// A layer that several images share counts towards the size of each. An image is complete if every layer of one
 /// platform is here; the runtime asks only for the layers that it lacks.
 #[derive(clap::Args)]
 pub struct Ls {
+    /// List only this image. A name with no tag or digest means all of the repository's images
+    image: Option<ImageFilter>,
     #[command(flatten)]
     config: ConfigArgs,
     /// Print only the names
@@ -22,12 +26,20 @@ pub struct Ls {
     /// Print the list as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    view: ViewArgs,
 }
 
 impl Ls {
     pub fn run(self) -> anyhow::Result<()> {
+        if self.view.is_cluster() {
+            return cluster::ls::run(&self.view, self.image, self.json, self.quiet);
+        }
         let daemon = Client::new(&self.config.load()?.cache_dir);
-        let images = block_on(async { Ok(daemon.images().await?) })?;
+        let mut images = block_on(async { Ok(daemon.images().await?) })?;
+        images.retain(|cached| {
+            self.image.as_ref().is_none_or(|filter| filter.finds(&cached.image, &cached.digest))
+        });
         let text = if self.json {
             return print_json(&images);
         } else if self.quiet {

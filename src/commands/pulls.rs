@@ -8,7 +8,11 @@ use std::{
 
 use nearpull_admin::{Client, ImageFilter, PodName, PullQuery};
 
-use super::{block_on, print_json};
+use super::{
+    block_on,
+    cluster::{self, ViewArgs},
+    print_json,
+};
 use crate::cli::ConfigArgs;
 
 /// List recent image pulls, and show where their time went
@@ -29,10 +33,15 @@ pub struct Pulls {
     /// Print the pulls as JSON, oldest first
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    view: ViewArgs,
 }
 
 impl Pulls {
     pub fn run(self) -> anyhow::Result<()> {
+        if self.view.is_cluster() {
+            return cluster::pulls::run(&self.view, &self.query(), self.json);
+        }
         let (daemon, query) = (Client::new(&self.config.load()?.cache_dir), self.query());
         let records = block_on(async { Ok(daemon.history(&query).await?) })?;
         if self.json {

@@ -1,4 +1,4 @@
-use std::{path::PathBuf, thread};
+use std::{ffi::OsString, path::PathBuf, thread};
 
 use anyhow::Context;
 use nearpull_bucket::Bucket;
@@ -51,7 +51,7 @@ impl Serve {
         let workers = thread::available_parallelism().map_or(1, usize::from).clamp(2, MOST_WORKERS);
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-        let outcome = runtime.block_on(serve(listeners, config));
+        let outcome = runtime.block_on(serve(listeners, config, self.config.flags()));
         // A stalled disk or name lookup must not keep the process from ending.
         runtime.shutdown_background();
         outcome
@@ -69,7 +69,7 @@ fn use_one_heap() {
     }
 }
 
-async fn serve(listeners: Listeners, config: Config) -> anyhow::Result<()> {
+async fn serve(listeners: Listeners, config: Config, config_flags: Vec<OsString>) -> anyhow::Result<()> {
     let Config { cache_dir, default_registry, daemon, mut upstream, peers, bucket, runtime, .. } = config;
     upstream.own = listeners.addresses().into_iter().map(|(_, address)| address).collect();
     let store = Store::open(nearpull_store::Settings {
@@ -86,6 +86,7 @@ async fn serve(listeners: Listeners, config: Config) -> anyhow::Result<()> {
     let settings = nearpull_server::Settings {
         commit: env!("NEARPULL_COMMIT"),
         cache_dir,
+        config_flags,
         default_registry,
         direct: runtime.direct,
         connections: daemon.connections,

@@ -12,7 +12,9 @@ use nearpull_admin::{
 };
 
 use super::{
-    block_on, print_json,
+    block_on,
+    cluster::{self, ViewArgs},
+    print_json,
     table::{Table, count, from_now, percent, size, span},
 };
 use crate::cli::ConfigArgs;
@@ -27,10 +29,15 @@ pub struct Status {
     /// Print it as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    view: ViewArgs,
 }
 
 impl Status {
     pub fn run(self) -> anyhow::Result<()> {
+        if self.view.is_cluster() {
+            return cluster::status::run(&self.view, self.json);
+        }
         let daemon = Client::new(&self.config.load()?.cache_dir);
         let status = block_on(async { Ok(daemon.status().await?) })?;
         if self.json {

@@ -53,4 +53,5 @@ mod slow_answers;
 mod streaming;
 mod tokens;
 mod upstream_errors;
+mod view;
 mod warm;

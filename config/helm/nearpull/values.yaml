@@ -130,6 +130,17 @@ guard:
     - {key: CriticalAddonsOnly, operator: Exists}
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
 
+# The --cluster commands and `kubectl nearpull` (docs/cluster.md).
+clusterView:
+  # The guard answers the commands, and asks the nodes on their peer port. It needs guard.enabled and peers.enabled.
+  enabled: true
+  # The port on the guard's node at which the API server reaches the guard.
+  port: 7443
+  # The users, groups and service accounts that get the read-only role, written as the subjects of a RoleBinding.
+  viewers: []
+  # Let the guard write one ConfigMap, so that the totals of nodes that have left survive its restarts.
+  keepTotals: false
+
 # Confine each agent to its own Node's taint and condition. Left out before Kubernetes 1.30.
 admissionPolicy:
   enabled: true

@@ -5,6 +5,8 @@
 
 mod bucket;
 mod client;
+mod finding;
+pub mod inspect;
 mod prefetch;
 mod pulls;
 pub mod route;
@@ -16,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 pub use bucket::{BucketProblem, BucketStatus};
 pub use client::{Client, Error, Pulls, Warming, probe};
+pub use finding::{Finding, Level};
 pub use prefetch::*;
 pub use pulls::*;
 pub use status::*;

@@ -13,8 +13,7 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
-use nearpull_oci::{ByteRange, Digest, Name};
-use nearpull_store::Topic;
+use nearpull_oci::ByteRange;
 use object_store::{Attribute, Attributes, GetOptions, GetRange, ObjectMeta, ObjectStoreExt, path::Path};
 use parking_lot::Mutex;
 use tokio::{
@@ -112,12 +111,6 @@ impl Bucket {
     pub async fn check(self: &Arc<Self>) -> Result<(), Error> {
         let bucket = self.clone();
         self.in_time(async move { bucket.list(PRUNES).await }).await.map(drop)
-    }
-
-    /// Whether it holds that image whole, for at least one platform.
-    pub async fn holds(self: &Arc<Self>, name: &Name, digest: &Digest) -> Result<bool, Error> {
-        let (bucket, key) = (self.clone(), Key::Confirmed(name.clone(), Topic::Manifest(digest.clone())));
-        self.in_time(async move { Ok(bucket.head(&key).await?.is_some()) }).await
     }
 
     /// `None` if the bucket lacks the object, or that range of it.

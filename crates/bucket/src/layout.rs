@@ -80,9 +80,18 @@ impl Key {
     }
 }
 
+fn host(registry: &Registry) -> String {
+    registry.as_str().replace(':', "_")
+}
+
+/// The folders that hold the confirmed tags and manifests of one repository, or of all.
+pub fn image_folders(name: Option<&Name>) -> Vec<String> {
+    let Some(Name { registry, repository }) = name else { return vec!["confirmed".into()] };
+    ["tags", "manifests"].map(|kind| format!("confirmed/{}/{repository}/_{kind}", host(registry))).into()
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let host = |registry: &Registry| registry.as_str().replace(':', "_");
         let file = |digest: &Digest| format!("{}-{}", digest.algorithm().as_str(), digest.hex());
         let subject = |name: &Name, topic: &Topic| {
             let topic = match topic {

@@ -9,6 +9,7 @@
 mod bucket;
 mod connect;
 mod error;
+mod images;
 mod layout;
 mod prune;
 mod settings;

@@ -40,6 +40,16 @@ impl Error {
     }
 }
 
+/// Which API server to use, and how.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub kubeconfig: Option<&'a Path>,
+    /// In place of the kubeconfig's current one.
+    pub context: Option<&'a str>,
+    /// Whether a request that gets 429, 503 or 504 is repeated until its deadline.
+    pub retries: bool,
+}
+
 #[derive(Clone)]
 pub struct Cluster {
     client: Client,
@@ -51,10 +61,19 @@ impl Cluster {
     ///
     /// `namespace` is nearpull's own.
     pub async fn connect(kubeconfig: Option<&Path>, namespace: ObjectName) -> Result<Self, Error> {
-        let mut config = load(kubeconfig).await.map_err(|error| Error::Config(error.to_string()))?;
+        Self::connect_to(Target { kubeconfig, context: None, retries: true }, namespace).await
+    }
+
+    pub async fn connect_to(target: Target<'_>, namespace: ObjectName) -> Result<Self, Error> {
+        let mut config = load(target).await.map_err(|error| Error::Config(error.to_string()))?;
         config.connect_timeout = Some(DEADLINE);
+        config.default_retry = target.retries;
         let client = Client::try_from(config).map_err(|error| Error::Config(error.to_string()))?;
         Ok(Self { client, namespace })
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
     }
 
     pub(crate) fn namespace(&self) -> &str {
@@ -84,13 +103,14 @@ impl Cluster {
     }
 }
 
-async fn load(kubeconfig: Option<&Path>) -> Result<Config, Box<dyn std::error::Error + Send + Sync>> {
-    let (mut config, file) = match kubeconfig {
-        Some(path) => {
-            let file = Kubeconfig::read_from(path)?;
+async fn load(target: Target<'_>) -> Result<Config, Box<dyn std::error::Error + Send + Sync>> {
+    let (mut config, file) = match (target.kubeconfig, target.context) {
+        (None, None) => (Config::infer().await?, Kubeconfig::read().ok()),
+        (path, context) => {
+            let mut file = path.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
+            file.current_context = context.map(Into::into).or(file.current_context);
             (Config::from_custom_kubeconfig(file.clone(), &KubeConfigOptions::default()).await?, Some(file))
         }
-        None => (Config::infer().await?, Kubeconfig::read().ok()),
     };
     // The library would also take HTTPS_PROXY, which on a node is there for registries.
     config.proxy_url = file.as_ref().and_then(proxy_url).map(str::parse).transpose()?;

@@ -27,7 +27,7 @@ use crate::{
     node::age,
 };
 
-const PEER_NAME: &str = "nearpull-peer";
+pub const PEER_NAME: &str = "nearpull-peer";
 
 /// When the newest certificate in the Secret was made. A Secret without it is the operator's, and is left alone.
 const ISSUED: &str = "nearpull/issued-at";

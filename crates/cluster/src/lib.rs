@@ -21,8 +21,9 @@ mod placement;
 mod pod;
 mod selector;
 mod taint;
+pub mod view;
 
-pub use api::{Cluster, Error};
+pub use api::{Cluster, Error, Target};
 pub use list::ListPattern;
 pub use name::ObjectName;
 pub use selector::Selector;

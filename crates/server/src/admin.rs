@@ -1,10 +1,10 @@
 //! The admin API, on a Unix socket that only the daemon's user can reach. `nearpull_admin::route` says what each
 //! call means.
 
-mod bucket;
+pub mod bucket;
 mod prefetch;
 pub mod remove;
-mod status;
+pub mod status;
 mod unpacking;
 mod warm;
 

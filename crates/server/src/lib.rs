@@ -12,6 +12,7 @@ mod content;
 mod failure;
 mod handover;
 mod hold;
+mod inspect;
 mod ledger;
 mod listeners;
 mod metrics;

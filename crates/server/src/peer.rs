@@ -20,7 +20,7 @@ use crate::{
     body::{Response, json, read_json},
     connection::{close, speak_http},
     content::{blob_response, manifest_response, ranges_of},
-    failure,
+    failure, inspect,
     state::State,
 };
 
@@ -93,6 +93,9 @@ async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>
             wire::REMOVE => {
                 let RemovalOrder { image, digests } = read_json(body).await?;
                 json(&remove::here(state, &image, &digests).await.map_err(|error| error.to_string())?)
+            }
+            path if path.starts_with(nearpull_admin::inspect::PREFIX) => {
+                inspect::answer(state, path, body).await
             }
             _ => pull(state, sharing, &request).await,
         })

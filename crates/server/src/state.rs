@@ -1,4 +1,5 @@
 use std::{
+    ffi::OsString,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::{
@@ -25,6 +26,8 @@ pub struct Settings {
     /// What the program was built from.
     pub commit: &'static str,
     pub cache_dir: PathBuf,
+    /// The flags that give another of the program's commands this configuration.
+    pub config_flags: Vec<OsString>,
     pub default_registry: Registry,
     /// Registries that the runtime is always sent to itself.
     pub direct: Vec<Registry>,

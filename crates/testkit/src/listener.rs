@@ -24,7 +24,11 @@ impl Port {
     }
 
     pub fn reserve_on(ip: IpAddr) -> Self {
-        let socket = bind(SocketAddr::new(ip, 0));
+        Self::at(SocketAddr::new(ip, 0))
+    }
+
+    pub(crate) fn at(address: SocketAddr) -> Self {
+        let socket = bind(address);
         let address = net::getsockname(&socket).unwrap().try_into().unwrap();
         Self { socket, address, queued: Vec::new() }
     }

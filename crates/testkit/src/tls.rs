@@ -54,6 +54,10 @@ impl Authority {
 
     /// A server on loopback, which demands a certificate from `clients` if that is given.
     pub(crate) fn server(&self, clients: Option<&Self>) -> Arc<ServerConfig> {
+        self.server_named(&["localhost", "127.0.0.1", "registry.test"], clients)
+    }
+
+    pub(crate) fn server_named(&self, names: &[&str], clients: Option<&Self>) -> Arc<ServerConfig> {
         let provider = Arc::new(default_provider());
         let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |clients| {
             let mut roots = RootCertStore::empty();
@@ -61,7 +65,7 @@ impl Authority {
             WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap()
         });
         let key = KeyPair::generate().unwrap();
-        let cert = named(&["localhost", "127.0.0.1", "registry.test"]).signed_by(&key, &self.issuer).unwrap();
+        let cert = named(names).signed_by(&key, &self.issuer).unwrap();
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap()

@@ -57,7 +57,13 @@ spec:
             {{- if .Values.peers.enabled }}
             - --peer-secret={{ .Values.peers.secretName }}
             {{- end }}
-          env: {{- include "nearpull.apiEnv" . | nindent 12 }}
+            {{- with include "nearpull.viewArgs" . }}
+            {{- nindent 12 . }}
+            {{- end }}
+          env:
+            {{- include "nearpull.apiEnv" . | nindent 12 }}
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           resources: {{ toJson .Values.guard.resources }}
           {{- include "nearpull.unprivileged" . | nindent 10 }}
 {{- end }}

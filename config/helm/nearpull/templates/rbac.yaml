@@ -55,6 +55,9 @@ subjects:
 {{- if eq $namespace $.Release.Namespace }}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [nearpull-bypass]}
+{{- with (include "nearpull.view" $ | fromYaml).totals }}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, patch], resourceNames: [{{ . }}]}
+{{- end }}
 {{- end }}
 {{- if and $.Values.peers.enabled (eq $namespace $.Release.Namespace) }}
 - {apiGroups: [""], resources: [secrets], verbs: [create]}

@@ -1,8 +1,14 @@
-//! The bucket's part of `status`.
+//! The bucket's part of `status` and of `ls --cluster`.
 
-use nearpull_admin::{BucketProblem, BucketStatus};
+use std::time::Duration;
+
+use nearpull_admin::{
+    BucketProblem, BucketStatus,
+    inspect::{BucketListing, BucketRequest},
+};
 use nearpull_bucket::Error;
 use nearpull_cache::Uploads;
+use tokio::time::timeout;
 
 pub fn status(uploads: &Uploads) -> BucketStatus {
     let problem = |error: Error| BucketProblem { cause: error.to_string(), fix: error.problem.fix().into() };
@@ -17,4 +23,16 @@ pub fn status(uploads: &Uploads) -> BucketStatus {
         uploaded: health.uploaded_bytes,
         damaged: health.damaged,
     }
+}
+
+pub async fn list(uploads: &Uploads, request: BucketRequest) -> BucketListing {
+    let (bucket, patience) = (uploads.bucket(), Duration::from_millis(request.timeout_ms));
+    let (images, problem) = match timeout(patience, bucket.images(request.name.as_ref())).await {
+        Ok(Ok(images)) => (Vec::from_iter(images), None),
+        Ok(Err(error)) => (Vec::new(), Some(error.to_string())),
+        Err(_) => {
+            (Vec::new(), Some("it was not listed in time; name an image, or allow a longer --timeout".into()))
+        }
+    };
+    BucketListing { url: bucket.url().to_string(), images, problem }
 }

@@ -30,7 +30,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub(super) fn read(reader: &mut impl BufRead, connection: u16) -> io::Result<Self> {
+    pub(crate) fn read(reader: &mut impl BufRead, connection: u16) -> io::Result<Self> {
         // A TLS hello has no blank line to wait for.
         if reader.fill_buf()?.first().is_some_and(|byte| !byte.is_ascii_uppercase()) {
             return Err(io::ErrorKind::InvalidData.into());

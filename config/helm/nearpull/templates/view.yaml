@@ -1,0 +1,100 @@
+{{/*
+The values as YAML, which is empty if the cluster view is off. `helm upgrade --reuse-values` from a chart that had no
+`clusterView` brings none of its defaults, so they are repeated here.
+*/}}
+{{- define "nearpull.view" -}}
+{{- $given := .Values.clusterView | default dict }}
+{{- if and .Values.guard.enabled (dig "enabled" true $given) }}
+name: {{ include "nearpull.name" . }}-view
+port: {{ $given.port | default 7443 | int }}
+totals: {{ ternary (printf "%s-totals" (include "nearpull.name" .)) "" (dig "keepTotals" false $given) | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "nearpull.viewArgs" -}}
+{{- with include "nearpull.view" . | fromYaml -}}
+- --view-listen=[$(POD_IP)]:{{ .port }}
+- --view-account={{ .name }}
+- --peer-port={{ $.Values.peers.port }}
+{{- with .totals }}
+- --view-totals={{ . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- $view := include "nearpull.view" . | fromYaml }}
+{{- $labels := include "nearpull.labels" (list . "view") }}
+{{- with $view }}
+# The --cluster commands reach the guard here, through the API server's proxy.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "nearpull.selector" (list $ "guard") | nindent 4 }}
+  ports:
+    - {name: view, port: {{ .port }}}
+---
+# It has no rights and no pod. Its tokens only show the guard that their holder has the viewer's role.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+automountServiceAccountToken: false
+{{- with .totals }}
+---
+# The guard keeps the totals of nodes that have left here.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ . }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+{{- end }}
+{{- end }}
+
+{{- $viewer := printf "%s-viewer" (include "nearpull.name" .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $viewer }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [pods, services], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
+  {{- with $view }}
+  {{- /* This name holds the port too. pods/proxy cannot be narrowed so, and would reach every port of every node. */}}
+  - {apiGroups: [""], resources: [services/proxy], verbs: [get], resourceNames: ["https:{{ .name }}:view"]}
+  - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create], resourceNames: [{{ .name }}]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $viewer }}
+  labels: {{- $labels | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+{{- with (.Values.clusterView | default dict).viewers }}
+{{- $subjects := . }}
+{{- range $kind := list "Role" "ClusterRole" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $viewer }}
+  {{- if eq $kind "Role" }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+  labels: {{- $labels | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $viewer }}}
+subjects: {{ toJson $subjects }}
+{{- end }}
+{{- end }}

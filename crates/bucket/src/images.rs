@@ -1,0 +1,37 @@
+//! Which images a bucket holds whole.
+
+use std::collections::BTreeSet;
+
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use nearpull_oci::{Digest, ImageRef, Name, Reference};
+use nearpull_store::{Said, Topic};
+
+use crate::{
+    Bucket, Error,
+    layout::{Key, image_folders},
+};
+
+const READS_AT_ONCE: usize = 32;
+
+impl Bucket {
+    /// Every tag and every manifest of one repository, or of all, with its digest.
+    pub async fn images(&self, name: Option<&Name>) -> Result<BTreeSet<(ImageRef, Digest)>, Error> {
+        let listings = try_join_all(image_folders(name).iter().map(|folder| self.list(folder))).await?;
+        let keys = Vec::from_iter(listings.into_iter().flatten().map(|object| object.key));
+        let images = stream::iter(keys).map(|key| self.image_at(key)).buffer_unordered(READS_AT_ONCE);
+        Ok(images.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    }
+
+    async fn image_at(&self, key: Key) -> Result<Option<(ImageRef, Digest)>, Error> {
+        let Key::Confirmed(name, topic) = key.clone() else { return Ok(None) };
+        let (reference, digest) = match topic {
+            Topic::Manifest(digest) => (Reference::Digest(digest.clone()), digest),
+            Topic::Tag { tag, .. } => match self.statement(&key).await?.map(|stored| stored.statement.said) {
+                Some(Said::Means { digest, .. }) => (Reference::Tag(tag), digest),
+                _ => return Ok(None),
+            },
+            Topic::Repository | Topic::Blob(_) => return Ok(None),
+        };
+        Ok(Some((ImageRef { name, reference }, digest)))
+    }
+}
