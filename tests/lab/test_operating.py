@@ -3,7 +3,7 @@
 import json
 import re
 
-from harness import NAMESPACE, CommandFailed, Json, Scenario, wait_for
+from harness import NAMESPACE, REGISTRY, CommandFailed, Json, Scenario, wait_for
 
 PROMETHEUS = "127.0.0.1:9090"
 
@@ -51,6 +51,19 @@ class Operating(Scenario):
             self.assertIn(words, report)
         self.assertIn(image, self.nearpull("ls", "--quiet").split())
         self.assertGreater(json.loads(self.nearpull("status", "--json"))["traffic"]["served"], 2**20)
+        [pull] = json.loads(self.nearpull("pulls", image, "--json"))[:1]
+        self.assertEqual((pull["result"], pull["tag"]), ("complete", "1"))
+        self.assertGreater(pull["bytes"]["registry"], 2**20)
+
+    def test_1_in_an_outage_the_pods_event_names_the_registry_and_the_cause(self) -> None:
+        self.lab.stop(1, "registry")
+        self.addCleanup(self.lab.start, 1, "registry")
+        self.lab.start_pod("unlucky", f"{REGISTRY}/lab/unseen:1")
+        self.addCleanup(self.lab.kubectl, "delete", "pod", "unlucky", "--wait=false")
+
+        events = wait_for("the event", lambda: [it for it in self.lab.pull_failures() if "Failed to pull" in it])
+
+        self.assertRegex(events[0], f"the registry {REGISTRY} is unavailable: .*refused")
 
     def test_2_the_pod_monitors_rules_lead_prometheus_to_the_daemon(self) -> None:
         lab = self.lab

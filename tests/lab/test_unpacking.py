@@ -100,8 +100,14 @@ class Unpacking(UnpackingNode):
         self.assert_runs_and_nothing_is_left("public", "private")
 
         for image in [public, private]:
-            self.assertEqual((self.record(image)["layers"], self.is_downloaded(image)), (1, False))
+            self.assertEqual((self.record(image)["declined"], self.is_downloaded(image)), (None, False))
+        self.assertEqual(self.record(private)["layers"], 1)
         self.assertIn("pulls are unpacked as they download", self.nearpull("doctor"))
+        # Whether or not prefetch was there first, the pull is charged with what came from the registry for it.
+        for pod, image in [("public", public), ("private", private)]:
+            [pull] = json.loads(self.nearpull("pulls", "--pod", f"default/{pod}", "--json"))
+            self.assertEqual((f"{pull['image']}:{pull['tag']}", pull["layers_present"]), (image, 1))
+            self.assertGreater(pull["bytes"]["registry"], lab.images[image][1])
 
     def test_2_the_agent_is_killed(self) -> None:
         image = self.start_stalled_pod("agent-killed")
@@ -149,7 +155,9 @@ class Unpacking(UnpackingNode):
 
         self.assertEqual(len(self.status()["running"]), 4)
         self.assert_runs_and_nothing_is_left("held0", "held1", "held2", "held3")
-        self.assertEqual(sum(self.record(image)["layers"] for image in images), 7)
+        # Prefetch and the held pulls have shared the work.
+        for image in bases + images:
+            self.assertEqual((lab.downloads(image), self.is_downloaded(image)), (1, False), image)
 
     def test_7_an_unpacked_image_runs_after_containerd_is_killed_in_another_pull(self) -> None:
         lab = self.lab

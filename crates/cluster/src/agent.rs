@@ -132,8 +132,8 @@ pub async fn run(
     tokio::select! {
         replaced = host::run(&daemon, &settings, node.is_some(), &shared, heartbeat.pulse()) => return Err(replaced),
         never = in_cluster => match never {},
-        never = pulls::run(&daemon, cri.as_ref()) => match never {},
-        never = arrivals::run(&daemon, cri.as_ref(), node.is_some(), &shared) => match never {},
+        never = pulls::run(&daemon, cri.as_ref(), &pods) => match never {},
+        never = arrivals::run(&daemon, cri.as_ref(), node.is_some(), &shared, &pods) => match never {},
         never = beating => match never {},
         () = stop => {}
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use nearpull_admin::{BySource, PullQuery, PullRecord, PullResult, Puller};
+use nearpull_admin::{BySource, PullQuery, PullRecord, PullResult, Puller, StepKind};
 
 use super::waterfall;
 use crate::commands::table::{Table, from_now, percent, seconds, size};
@@ -83,6 +83,12 @@ fn details(node: Option<&str>, pull: &PullRecord) -> String {
     let pods: Vec<_> = pull.pods.iter().map(ToString::to_string).collect();
     let result = match pull.result {
         PullResult::Bypassed => "reached the node without passing through nearpull".into(),
+        PullResult::Complete if pull.steps.iter().all(|step| step.kind != StepKind::Runtime) => {
+            format!(
+                "complete after {}, not counting what the client did after the last byte",
+                seconds(pull.seconds)
+            )
+        }
         result => format!("{} after {}", result.as_str(), seconds(pull.seconds)),
     };
     let client = match pull.client {

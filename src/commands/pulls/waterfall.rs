@@ -45,7 +45,8 @@ fn row(step: &Step, pull: &PullRecord) -> [String; 5] {
         name,
         if step.bytes == 0 { String::new() } else { size(step.bytes) },
         if step.prefetched { format!("{source}, prefetched") } else { source.into() },
-        seconds(step.spans.iter().map(|span| span.end - span.start).sum()),
+        // An empty `sum` would be minus zero.
+        seconds(step.spans.iter().fold(0.0, |sum, span| sum + span.end - span.start)),
         format!("|{}|", bar(step, pull.seconds)),
     ]
 }

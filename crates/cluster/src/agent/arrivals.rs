@@ -11,7 +11,7 @@ use nearpull_node::cri::{Runtime, StoredImage};
 use nearpull_oci::{ImageRef, Reference};
 use tokio::time::{Instant, sleep};
 
-use super::facts::SharedFacts;
+use super::{facts::SharedFacts, pods::BoundPods};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// On a new node, pulls that began before the mirror was in place are still ending. The kubelet also takes up to 40 s
@@ -31,6 +31,7 @@ pub async fn run(
     runtime: Option<&Runtime>,
     is_in_cluster: bool,
     shared: &SharedFacts,
+    pods: &BoundPods,
 ) -> Infallible {
     shared.until(|facts| facts.is_active && facts.host.daemon.is_some()).await;
     let counts_from = Instant::now() + if is_in_cluster { SETTLING } else { Duration::ZERO };
@@ -45,7 +46,10 @@ pub async fn run(
             let new = before.map(|before| new_images(before, &images, runtime.is_none())).unwrap_or_default();
             let arrivals: Vec<_> = new
                 .into_iter()
-                .map(|image| Arrival { names: image.names.clone(), pods: Vec::new() })
+                .map(|image| Arrival {
+                    names: image.names.clone(),
+                    pods: pods.with_image(|it| image.names.contains(&it.image)),
+                })
                 .collect();
             // What the daemon has not heard of is still new next time.
             if arrivals.is_empty() || daemon.report_arrivals(&arrivals).await.is_ok() {

@@ -5,12 +5,13 @@
 use std::convert::Infallible;
 
 use k8s_openapi::api::core::v1::Pod;
+use nearpull_admin::PodName;
 use tokio::sync::watch;
 
 use super::OwnNode;
 use crate::{
     follow::{Filter, follow},
-    pod::PodView,
+    pod::{PodImage, PodView},
 };
 
 /// Empty unless prefetch is on, since only then may the agent read pods.
@@ -20,6 +21,13 @@ pub struct BoundPods(watch::Sender<Vec<PodView>>);
 impl BoundPods {
     pub fn subscribe(&self) -> watch::Receiver<Vec<PodView>> {
         self.0.subscribe()
+    }
+
+    /// The pods that have an image which `is_meant`.
+    pub fn with_image(&self, is_meant: impl Fn(&PodImage) -> bool) -> Vec<PodName> {
+        let pods = self.0.borrow();
+        let users = pods.iter().filter(|pod| pod.images.iter().any(&is_meant));
+        users.map(|pod| PodName { namespace: pod.namespace.clone(), name: pod.name.clone() }).collect()
     }
 
     /// While the API server is away, the pods stay as they last were.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use nearpull_admin::{Arrival, PullQuery, PullRecord, PullResult, Puller};
 use nearpull_oci::{Digest, ImageRef, Reference};
 
-use super::unix_time;
+use super::{table::MOST_PODS, unix_time};
 use crate::state::State;
 
 /// A pull that ended longer ago than this, in seconds, does not explain an image that arrives now.
@@ -45,7 +45,7 @@ pub async fn note_arrivals(state: &State, arrivals: Vec<Arrival>) {
         ledger.add(PullRecord {
             tag,
             digest: arrival.names.iter().find_map(digest_of).cloned(),
-            pods: arrival.pods.clone(),
+            pods: arrival.pods.iter().take(MOST_PODS).cloned().collect(),
             cause: Some(cause),
             ..PullRecord::new(ledger.table.new_id(), name.clone(), now, PullResult::Bypassed)
         });

@@ -26,7 +26,7 @@ use super::{
 const MOST_OPEN: usize = 128;
 /// Pulls that were ended early to make room, and wait for the timer.
 const MOST_DISPLACED: usize = 512;
-const MOST_PODS: usize = 32;
+pub const MOST_PODS: usize = 32;
 /// An agent that has not asked for this long is no longer expected to report the end of a pull.
 const AGENT_GONE: Duration = Duration::from_secs(15);
 const STOPPED: &str = "nearpull stopped before the pull had ended";
