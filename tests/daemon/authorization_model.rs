@@ -31,7 +31,7 @@ fn run(seed: u64, hazards: Hazards) -> usize {
     let (mut world, mut rule) = (World::start(layout), Rule::new(layout));
     let (mut history, mut served) = (format!("seed {seed}, {layout:?}\n"), 0);
     for _ in 0..STEPS {
-        let step = Step::draw(&mut random, layout, hazards, rule.is_registry_answering());
+        let step = Step::draw(&mut random, layout, hazards, rule.is_registry_well());
         rule.follow(&step);
         let received = world.perform(&step);
         match step {
@@ -59,20 +59,25 @@ fn check(hazards: Hazards) {
 
 #[test]
 fn no_bytes_leak_as_access_changes_through_outages_and_restarts() {
-    check(Hazards { pages: false, mirror_logins: false });
+    check(Hazards { pages: false, mirror_logins: false, stand_ins: false });
 }
 
 #[test]
 fn no_bytes_leak_after_a_gateways_pages() {
-    check(Hazards { pages: true, mirror_logins: false });
+    check(Hazards { pages: true, mirror_logins: false, stand_ins: false });
 }
 
 #[test]
 fn no_bytes_leak_through_a_mirrors_login() {
-    check(Hazards { pages: false, mirror_logins: true });
+    check(Hazards { pages: false, mirror_logins: true, stand_ins: false });
 }
 
 #[test]
 fn no_bytes_leak_with_both_pages_and_a_mirrors_login() {
-    check(Hazards { pages: true, mirror_logins: true });
+    check(Hazards { pages: true, mirror_logins: true, stand_ins: false });
+}
+
+#[test]
+fn no_bytes_leak_to_new_nodes_through_peers_the_bucket_or_kept_images() {
+    check(Hazards { pages: true, mirror_logins: false, stand_ins: true });
 }

@@ -1,11 +1,11 @@
-"""Images outlive their registry and their nodes. MinIO is the bucket, and nearpull runs only on the workers."""
+"""Images outlive their registry and their nodes."""
 
 import json
 import re
 from typing import ClassVar
 
 from harness import NAMESPACE, REGISTRY, Scenario, wait_for
-from warming import TAINT, start_pod
+from warming import TAINT, start_pod, wait_lifted, wait_peers_ready, warm_list
 
 # Only nearpull knows where this registry is, so whatever starts came through it. The lab's own registry stays up,
 # for nearpull's image and the sandbox's.
@@ -15,7 +15,7 @@ ENDPOINT = "http://198.51.100.1:9000"
 KEY_ID, SECRET = "lab-key", "lab-secret"
 
 
-class Outages(Scenario):
+class Outage(Scenario):
     by_tag: ClassVar[str] = f"{HOST}/lab/app:1"
 
     def spawn(self, name: str, command: str) -> None:
@@ -25,15 +25,9 @@ class Outages(Scenario):
 
     def start_registry(self) -> None:
         """It serves the same images as the lab's own."""
-        self.spawn("upstream", f"env REGISTRY_HTTP_ADDR={ADDRESS} docker-registry serve {self.lab.dir}/state/registry.yml")
+        config = self.lab.dir / "state/registry.yml"
+        self.spawn("upstream", f"env REGISTRY_HTTP_ADDR={ADDRESS} docker-registry serve {config}")
         wait_for("the registry", lambda: self.lab.on(1, "curl", "-fsS", f"http://{ADDRESS}/v2/"))
-
-    def s3(self, *arguments: str) -> str:
-        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY_ID}:{SECRET}"]
-        return self.lab.on(1, "curl", "-fsSi", *signed, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", *arguments)
-
-    def keys(self, containing: str) -> list[str]:
-        return [key for key in re.findall("<Key>(.*?)</Key>", self.s3(f"{ENDPOINT}/images")) if containing in key]
 
     def nearpull(self, node: int, *arguments: str) -> str:
         [pod] = self.lab.nearpull_pods(node)
@@ -41,6 +35,58 @@ class Outages(Scenario):
 
     def join(self, node: int) -> None:
         self.lab.join(node, "--node-labels=lab/worker=true", taint=f"{TAINT}:NoSchedule")
+
+    def digest(self, name: str) -> str:
+        return self.lab.on(1, "crane", "--insecure", "digest", f"{ADDRESS}/lab/{name}").strip()
+
+
+class Peers(Outage):
+    def test_1_with_the_registry_down_a_new_node_starts_what_its_peer_holds(self) -> None:
+        lab = self.lab
+        self.start_registry()
+        config = {"registry": {HOST: {"url": f"http://{ADDRESS}"}}}
+        lab.install({"peers": {"tagsInOutage": True}, "keep": {"images": [f"{HOST}/lab/kept"]}, "config": config})
+        wait_peers_ready(lab, 1)
+        for name in ("app", "other", "kept"):
+            lab.push_image(f"{name}:1")
+            lab.run_pod(name, f"{HOST}/lab/{name}:1")
+        by_digest = f"{HOST}/lab/other@{self.digest('other:1')}"
+        lab.stop(1, "upstream")
+        warm_list(lab, "unavailable", f"{HOST}/lab/unseen:1", node=2)
+
+        start_pod(lab, "by-tag", self.by_tag, 2)
+        start_pod(lab, "by-digest", by_digest, 2)
+        self.join(2)
+
+        self.assertEqual(wait_lifted(lab, 2)["reason"], "NearpullIncomplete")
+        lab.wait_running("by-tag")
+        lab.wait_running("by-digest")
+        self.assertEqual(lab.pull_failures(), [])
+
+    def test_2_a_kept_image_starts_after_its_deletion_until_it_is_removed(self) -> None:
+        lab, kept = self.lab, f"{HOST}/lab/kept:1"
+        self.start_registry()
+        lab.on(1, "crane", "--insecure", "delete", f"{ADDRESS}/lab/kept@{self.digest('kept:1')}")
+
+        for node in (1, 2):
+            lab.start_pod(f"kept-{node}", kept, node)
+            lab.wait_running(f"kept-{node}")
+        self.assertRegex(self.nearpull(1, "ls"), f"{kept} .* gone from its registry")
+
+        self.assertIn("removed everywhere", self.nearpull(1, "rm", "--everywhere", kept))
+        lab.start_pod("too-late", kept, 2)
+        wait_for("its pull to fail", lambda: [it for it in lab.pull_failures() if "Failed to pull" in it])
+
+
+class Bucket(Outage):
+    """MinIO is the bucket, and nearpull runs only on the workers."""
+
+    def s3(self, *arguments: str) -> str:
+        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY_ID}:{SECRET}"]
+        return self.lab.on(1, "curl", "-fsSi", *signed, "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", *arguments)
+
+    def keys(self, containing: str) -> list[str]:
+        return [key for key in re.findall("<Key>(.*?)</Key>", self.s3(f"{ENDPOINT}/images")) if containing in key]
 
     def test_1_a_pulled_image_goes_into_the_bucket(self) -> None:
         lab = self.lab
@@ -67,7 +113,7 @@ class Outages(Scenario):
 
     def test_2_with_every_worker_and_the_registry_gone_new_nodes_start_their_pods(self) -> None:
         lab = self.lab
-        digest = lab.on(1, "crane", "--insecure", "digest", f"{ADDRESS}/lab/app:1").strip()
+        digest = self.digest("app:1")
         lab.remove(2)
         lab.stop(1, "upstream")
 

@@ -8,7 +8,7 @@ pub struct Rule {
     layout: Layout,
     /// A repository with no entry is public.
     readers: HashMap<Repository, &'static [&'static str]>,
-    is_registry_answering: bool,
+    trouble: Option<Trouble>,
     has_been_public: HashSet<Repository>,
     /// What has been permitted at some moment since the stated times last ran out.
     permitted: HashSet<Wish>,
@@ -19,14 +19,14 @@ impl Rule {
         Self {
             layout,
             readers: [(Repository::First, FIRST_READERS), (Repository::Second, FIRST_READERS)].into(),
-            is_registry_answering: true,
+            trouble: None,
             has_been_public: HashSet::new(),
             permitted: HashSet::new(),
         }
     }
 
-    pub fn is_registry_answering(&self) -> bool {
-        self.is_registry_answering
+    pub fn is_registry_well(&self) -> bool {
+        self.trouble.is_none()
     }
 
     pub fn allows(&self, read: &Read) -> bool {
@@ -40,27 +40,40 @@ impl Rule {
                 self.readers.remove(&repository);
                 self.has_been_public.insert(repository);
             }
-            Step::AtRegistry(trouble) => self.is_registry_answering = trouble.is_none(),
+            Step::AtRegistry(trouble) => self.trouble = trouble,
             Step::OutlastTtls => self.permitted.clear(),
-            Step::Read(_) | Step::AtMirror(_) | Step::Warm { .. } | Step::Restart { .. } => {}
+            Step::Read(_)
+            | Step::AtMirror(_)
+            | Step::Warm { .. }
+            | Step::Restart { .. }
+            | Step::Replace { .. } => {}
         }
         let permitted_now: Vec<Wish> = every_wish().filter(|wish| self.permits_now(wish)).collect();
         self.permitted.extend(permitted_now);
     }
 
     fn permits_now(&self, &Wish { caller, is_pod, repository, content }: &Wish) -> bool {
+        let (is_own, is_deleted) =
+            (content == Content::Of(repository), matches!(self.trouble, Some(Trouble::Deleted)));
         let registry_gives_to = |caller: Caller| {
             let is_reader =
                 |readers: &&[&'static str]| readers.iter().any(|user| caller == Caller::User(user));
-            content == Content::Of(repository) && self.readers.get(&repository).is_none_or(is_reader)
+            is_own && !is_deleted && self.readers.get(&repository).is_none_or(is_reader)
         };
         // `share_private` lends the node's identities to callers on loopback.
         let acts_as_node = self.layout.share_private && !is_pod;
         // A public repository stays readable for as long as the registry cannot say otherwise.
-        let outlasts_outage = !self.is_registry_answering && self.has_been_public.contains(&repository);
+        let was_public = repository == Repository::Open || self.has_been_public.contains(&repository);
+        let outlasts_outage = was_public && self.trouble.is_some() && !is_deleted;
+        // A kept image that was public stays readable, and a private one opens to loopback while the registry has trouble.
+        let is_kept = match self.layout.keep {
+            Covers::Nothing => false,
+            Covers::Public => was_public,
+            Covers::All => was_public || (self.trouble.is_some() && !is_pod),
+        };
 
         registry_gives_to(caller)
-            || (outlasts_outage && content == Content::Of(repository))
+            || (is_own && (outlasts_outage || is_kept))
             || (acts_as_node && self.layout.node_login && registry_gives_to(Caller::User(NODE_USER)))
             || self
                 .layout

@@ -9,6 +9,8 @@ use crate::gateway::Page;
 pub struct Hazards {
     pub pages: bool,
     pub mirror_logins: bool,
+    /// A bucket, kept images, deletions, and nodes that are replaced.
+    pub stand_ins: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +71,23 @@ pub struct Layout {
     pub mirror: Option<Mirror>,
     /// Whether `public_ttl` and `credential_ttl` are short enough to run out.
     pub short_ttls: bool,
+    pub tags_in_outage: bool,
+    pub bucket: Covers,
+    pub keep: Covers,
+}
+
+/// Which images the bucket takes, or are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Covers {
+    Nothing,
+    Public,
+    All,
+}
+
+impl Covers {
+    fn draw(random: &mut Random, hazards: Hazards) -> Self {
+        if hazards.stand_ins { random.pick(&[Self::Nothing, Self::Public, Self::All]) } else { Self::Nothing }
+    }
 }
 
 impl Layout {
@@ -85,6 +104,9 @@ impl Layout {
                 false => random.pick(&[None, Some(Mirror { resolves: false, needs_login: false })]),
             },
             short_ttls: random.one_in(2),
+            tags_in_outage: hazards.stand_ins && !random.one_in(3),
+            bucket: Covers::draw(random, hazards),
+            keep: Covers::draw(random, hazards),
         }
     }
 }
@@ -120,6 +142,8 @@ pub enum Trouble {
     Down,
     Status(u16),
     Page(Page),
+    /// It answers everyone with 404.
+    Deleted,
 }
 
 #[derive(Clone, Debug)]
@@ -141,6 +165,10 @@ pub enum Step {
         node: usize,
         by_kill: bool,
     },
+    /// The node goes, and one with an empty cache takes its place.
+    Replace {
+        node: usize,
+    },
     /// Waits until everything that the registry has said is older than the stated times.
     OutlastTtls,
 }
@@ -148,10 +176,10 @@ pub enum Step {
 const READS_AT_ONCE: usize = 12;
 
 impl Step {
-    pub fn draw(random: &mut Random, layout: Layout, hazards: Hazards, is_registry_answering: bool) -> Self {
+    pub fn draw(random: &mut Random, layout: Layout, hazards: Hazards, is_registry_well: bool) -> Self {
         let node = random.below(layout.nodes as u64) as usize;
-        match random.below(16) {
-            _ if !is_registry_answering && random.one_in(3) => Self::AtRegistry(None),
+        match random.below(if hazards.stand_ins { 21 } else { 16 }) {
+            _ if !is_registry_well && random.one_in(3) => Self::AtRegistry(None),
             0..2 => Self::AtRegistry(Some(trouble(random, hazards))),
             2..4 => {
                 let (repository, content) = named_content(random);
@@ -167,6 +195,9 @@ impl Step {
             }
             7 => Self::Restart { node, by_kill: random.one_in(2) },
             8..10 if layout.short_ttls => Self::OutlastTtls,
+            16 | 17 => Self::Replace { node },
+            18 => Self::AtRegistry(Some(Trouble::Deleted)),
+            19 => Self::AtRegistry(Some(Trouble::Down)),
             _ => Self::Read((0..READS_AT_ONCE).map(|_| read(random, layout)).collect()),
         }
     }

@@ -1,14 +1,17 @@
 //! The real daemons and scripted servers that the steps are performed on.
 
-use std::{collections::HashMap, io::Read as _, thread, time::Duration};
+use std::{collections::HashMap, fs, io::Read as _, thread, time::Duration};
 
 use nearpull_testkit::{
-    Auth, Client, Daemon, Fault, Finish, Image, KIB, Registry, Reply, Setup, When, basic, eventually,
+    Auth, Bucket, Client, Daemon, Fault, Finish, Image, KIB, Registry, Reply, Setup, When, basic, eventually,
     in_parallel,
 };
 
 use super::steps::*;
-use crate::{cluster::Cluster, scene::*};
+use crate::{
+    cluster::{Cluster, wait_for_peers},
+    scene::*,
+};
 
 const SHORT_TTL: Duration = Duration::from_millis(300);
 /// For the checks that a daemon finishes after it has answered.
@@ -25,6 +28,7 @@ pub struct World {
     /// A user presents the same credential throughout, so that the daemon can remember it.
     credentials: HashMap<(&'static str, Repository), String>,
     _cluster: Cluster,
+    _bucket: Bucket,
 }
 
 fn name(repository: Repository) -> String {
@@ -58,13 +62,14 @@ impl World {
                 credentials.insert((user, repository), credential);
             }
         }
-        let cluster = Cluster::of(layout.nodes);
-        let configure = |setup| configure(setup, layout, &mirror);
+        let (cluster, bucket) = (Cluster::of(layout.nodes), Bucket::start());
+        let configure = |setup| configure(setup, layout, &mirror, &bucket);
         let nodes = match layout.nodes {
             1 => vec![configure(nearpull(&registry)).start()],
             _ => cluster.start_with(&registry, configure),
         };
-        let world = Self { layout, nodes, registry, mirror, images, credentials, _cluster: cluster };
+        let world =
+            Self { layout, nodes, registry, mirror, images, credentials, _cluster: cluster, _bucket: bucket };
         world.trouble_mirror(None);
         world
     }
@@ -96,6 +101,17 @@ impl World {
                     assert!(daemon.stop().success())
                 }
                 *daemon = daemon.setup.start();
+            }
+            Step::Replace { node } => {
+                // It finishes its uploads first.
+                let daemon = &mut self.nodes[node];
+                assert!(daemon.stop().success());
+                fs::remove_dir_all(daemon.setup.cache_dir()).unwrap();
+                *daemon = daemon.setup.start();
+                self.nodes
+                    .iter()
+                    .filter(|_| self.nodes.len() > 1)
+                    .for_each(|it| wait_for_peers(it, self.nodes.len()));
             }
             Step::OutlastTtls => thread::sleep(SHORT_TTL + MARGIN),
         }
@@ -166,18 +182,27 @@ fn start_with(server: &Registry, trouble: Option<Trouble>) {
         Some(Trouble::Down) => return,
         Some(Trouble::Status(status)) => server.if_asked(When::any(), Fault::status(status)),
         Some(Trouble::Page(page)) => server.if_asked(When::any(), page.fault()),
+        Some(Trouble::Deleted) => server.if_asked(When::any(), Fault::status(404)),
         None => {}
     }
     server.resume();
 }
 
-fn configure(mut setup: Setup, layout: Layout, mirror: &Registry) -> Setup {
+fn configure(mut setup: Setup, layout: Layout, mirror: &Registry, bucket: &Bucket) -> Setup {
     let ttl = if layout.short_ttls { format!("{}ms", SHORT_TTL.as_millis()) } else { NEVER.into() };
     if layout.node_login {
         setup = with_node_login(setup);
     }
     if layout.nodes > 1 {
-        setup = setup.set("peers.private", layout.peers_share_private);
+        setup = setup
+            .set("peers.private", layout.peers_share_private)
+            .set("peers.tags_in_outage", layout.tags_in_outage);
+    }
+    if layout.bucket != Covers::Nothing {
+        setup = setup.bucket(bucket).set("bucket.private", layout.bucket == Covers::All);
+    }
+    if layout.keep != Covers::Nothing {
+        setup = setup.set("keep.images", [HOST]).set("keep.private", layout.keep == Covers::All);
     }
     if let Some(Mirror { resolves, needs_login }) = layout.mirror {
         let login = if needs_login { "headers = { X-Key = 'right' }" } else { "" };
