@@ -42,15 +42,17 @@ fn a_blob_that_has_since_arrived_right_is_fetched_in_ranges_again() {
     registry.behave();
 
     let metrics = Call::new(daemon.address(), "/metrics");
-    let requests = [(); 2].map(|()| {
+    let requests = || {
         registry.forget();
         warm_blob(&daemon, &blob);
         eventually("the fill has ended", || metrics.get().text().contains("nearpull_fills 0"));
         std::fs::remove_file(daemon.blob_file(HOST, &blob)).unwrap();
         registry.count(When::blobs())
-    });
+    };
 
-    assert!(requests[0] == 1 && requests[1] > 1, "{requests:?}");
+    assert_eq!(requests(), 1);
+    // On a busy machine the scheduler may have measured no gain from ranges, and tries them again only later.
+    eventually("it is fetched in ranges", || requests() > 1);
 }
 
 #[test]
