@@ -86,6 +86,12 @@ class Lab:
         """Boots another node as far as containerd. `start(node, "kubelet")` then makes it join."""
         self._cluster("add", str(node), *kubelet_flags, *([f"--register-with-taints={taint}"] if taint else []))
 
+    def set_pod_network(self, node: int, is_up: bool) -> None:
+        """Without its CNI configuration a node is NotReady, as a cloud's is until the CNI's pod has started."""
+        ours, aside = "/etc/cni/lab.d/10-lab.conflist", "/etc/cni/aside"
+        source, target = (aside, ours) if is_up else (ours, aside)
+        self.on(node, "sh", "-c", f"[ ! -e {source} ] || {{ cp {source} {target} && rm {source}; }}")
+
     def kill(self, node: int) -> None:
         self._cluster("kill", str(node))
 
