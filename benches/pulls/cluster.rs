@@ -5,12 +5,14 @@ use std::{
     fs::{self, File},
     net::Ipv4Addr,
     os::{fd::AsFd, unix::fs::FileExt},
+    sync::Once,
     thread,
     time::Duration,
 };
 
 use nearpull_testkit::{
-    Auth, Authority, Daemon, Image, MIB, Registry, Signal, When, eventually, in_parallel, real::run as sh,
+    Auth, Authority, Bucket, Daemon, Image, MIB, Registry, Setup, Signal, When, eventually, in_parallel,
+    real::run as sh,
 };
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
@@ -51,6 +53,11 @@ fn peer_address(node: usize) -> String {
 }
 
 fn build_network() {
+    static BUILT: Once = Once::new();
+    BUILT.call_once(build_namespaces);
+}
+
+fn build_namespaces() {
     sh("ip link add nodes up type bridge");
     sh(&format!("ip address add {BRIDGE}/24 dev nodes"));
     for node in 0..NODES {
@@ -79,7 +86,7 @@ struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    fn start(bench: &Bench, image: &'a Image, size: usize) -> Self {
+    fn start(bench: &Bench, image: &'a Image, size: usize, adjust: impl Fn(Setup) -> Setup) -> Self {
         let registry = Registry::with()
             .ip(BRIDGE.into())
             .auth(Auth::Bearer)
@@ -91,8 +98,7 @@ impl<'a> Cluster<'a> {
         let (identity, members) =
             (authority.issue("nearpull-peer"), (0..size).map(peer_address).collect::<Vec<_>>());
         let start = |node| {
-            let setup = bench
-                .nearpull(&registry)
+            let setup = adjust(bench.nearpull(&registry))
                 .set("peers.listen", peer_address(node))
                 .set("peers.members", &members);
             for (name, file) in
@@ -167,7 +173,8 @@ pub fn run(bench: &Bench) -> Vec<Table> {
     let columns =
         ["Seconds", "Registry traffic / image", "Manifest GETs", "Failed pulls", "Largest peak, MiB"];
     vec![bench.measure("200 MiB, 20 MiB/s in total", columns, &scenes, |&scene| {
-        let mut cluster = Cluster::start(bench, &image, if scene == Scene::Alone { 1 } else { NODES });
+        let mut cluster =
+            Cluster::start(bench, &image, if scene == Scene::Alone { 1 } else { NODES }, |setup| setup);
         let mut pulling = Vec::from_iter(0..cluster.nodes.len());
         match scene {
             Scene::Alone | Scene::Public => {}
@@ -203,5 +210,42 @@ pub fn run(bench: &Bench) -> Vec<Table> {
             failed as f64,
             mib(survivors.iter().map(|node| node.peak_memory()).max().unwrap()),
         ]
+    })]
+}
+
+/// One node has filled the bucket and is gone.
+pub fn with_bucket(bench: &Bench) -> Vec<Table> {
+    build_network();
+    let (image, bucket) = (Image::new(&[160 * MIB, 30 * MIB, 9 * MIB, MIB]), Bucket::start_on(BRIDGE.into()));
+    let start =
+        |size| Cluster::start(bench, &image, size, |setup| setup.bucket(&bucket).unset("bucket.timeout"));
+    let columns = [
+        "Seconds",
+        "Bytes of layers from the registry",
+        "Read from the bucket / image",
+        "Uploaded / image",
+        "Failed pulls",
+        "Largest peak, MiB",
+    ];
+    let scenes = ["1 node fills the bucket", "16 new nodes", "16 new nodes, the registry down"];
+    vec![bench.measure("200 MiB", columns, &scenes, |&scene| {
+        let is_filling = scene == scenes[0];
+        if is_filling {
+            bucket.keys("").iter().for_each(|key| bucket.delete(key));
+        }
+        let mut cluster = start(if is_filling { 1 } else { NODES });
+        if scene == scenes[2] {
+            cluster.registry.stop();
+        }
+        bucket.forget();
+        let mut failed = 0;
+        let seconds = seconds(|| failed = cluster.pull(&Vec::from_iter(0..cluster.nodes.len()), false));
+        bucket.wait_for_tag(&format!("{HOST}/{APP}"), "v1", image.digest());
+        let peak = cluster.nodes.iter().map(|node| node.peak_memory()).max().unwrap();
+        // A node finishes its uploads before it exits.
+        cluster.nodes.iter_mut().for_each(|node| assert!(node.stop().success()));
+        let copies = |bytes| bytes as f64 / image.size() as f64;
+        let (read, uploaded) = (copies(bucket.bytes_sent()), copies(bucket.bytes_received()));
+        [seconds, cluster.registry.bytes_sent() as f64, read, uploaded, failed as f64, mib(peak)]
     })]
 }

@@ -57,6 +57,7 @@ const CASES: &[(&str, Case)] = &[
     ("soak", soak::run),
     ("soak-unpacking", soak::unpacking::run),
     ("peers", cluster::run),
+    ("bucket", cluster::with_bucket),
     ("cluster-view", view::run),
 ];
 

@@ -1,118 +1,207 @@
-"""Times each step from a new node's kubelet to a ready pod: `tests/lab/run.sh measure_start`. CI does not run it.
+"""Times pods' starts on new nodes, with and without nearpull: `tests/lab/run.sh measure_start`. CI does not run it.
 
-One cluster serves every round. A node joins it with a tiny pod waiting, in turn with and without nearpull, and is
-then deleted. Set LAB_BINARY to a release build. LAB_ROUNDS is the number of joins for each column (default 5).
+docs/benchmarks.md has the method. Run benches/packages.sh first, and set LAB_BINARY to a release build.
+
+    LAB_ROUNDS    how often each case is run (default 3)
+    LAB_PUBLISH   if set, the results replace those in docs/benchmarks.md
 """
 
 import os
-import re
 import statistics
+import subprocess
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime
 
-from harness import ROOT, Lab, Scenario
+from harness import BUSYBOX, PREFIX, REGISTRY, ROOT, Json, Scenario, wait_for
+from results import publish, spread
+from start_steps import STEPS, read_steps
 from warming import TAINT, start_pod, wait_peers_ready
 
 NODE = 2
-PAGE = ROOT / "docs/benchmarks.md"
-READY = "The tiny pod is ready"
+ROUNDS = int(os.environ.get("LAB_ROUNDS", 3))
+NOT_READY_FOR = 20
 
-# What each step leaves in the log of the kubelet, of containerd, or of one of nearpull's containers.
-STEPS = {
-    "The node is registered": ("kubelet", r"Successfully registered node"),
-    "The kubelet begins with nearpull's volumes": ("kubelet", r'pod="nearpull/nearpull-(?!guard)'),
-    "They are mounted": ("containerd", r"RunPodSandbox for \S+?name:\W*nearpull-(?!guard)"),
-    "Its sandbox runs": ("containerd", r"PullImage \S+/nearpull:"),
-    "Its image is pulled": ("containerd", r"PullImage \S+/nearpull:\S+ returns"),
-    "The mirror entry is written": ("agent", r"_default/hosts\.toml"),
-    "The proxy listens": ("serve", r"listening"),
-    "The taint is lifted": ("agent", r"Lifted the taint"),
-    "The tiny pod's volumes are mounted": ("containerd", r"RunPodSandbox for \S+?name:\W*tiny"),
-    "The tiny pod's image is pulled": ("containerd", r"PullImage \S+/tiny:\S+ returns"),
-}
+SLOW_REGISTRY = "198.51.100.1:5001"
+HOSTS_FILE = f"/etc/containerd/certs.d/{SLOW_REGISTRY}/hosts.toml"
+HOSTS = f'server = "http://{SLOW_REGISTRY}"\n[host."http://{SLOW_REGISTRY}"]\n'
+NGINX = f"""
+user root; pid /run/nginx.pid; events {{}}
+http {{
+  access_log off; proxy_max_temp_file_size 0; limit_rate 20m;
+  server {{ listen {SLOW_REGISTRY}; location / {{ proxy_pass http://{REGISTRY}; }} }}
+}}"""
+
+WITHOUT, WITH, WITH_PEER = "Without nearpull", "With nearpull", "With nearpull and a warm peer"
 
 
 @dataclass(frozen=True)
 class Case:
-    has_nearpull: bool
+    setup: str
     is_serial: bool
 
-    def __str__(self) -> str:
-        return f"{'With' if self.has_nearpull else 'Without'}, {'serial' if self.is_serial else 'parallel'} pulls"
+
+Times = dict[Case, list[float]]
 
 
-CASES = [Case(has_nearpull, is_serial) for is_serial in (True, False) for has_nearpull in (False, True)]
+def in_rounds(*setups: str) -> Iterator[Case]:
+    """Each round starts with another case, so that drift hits all alike."""
+    cases = [Case(setup, is_serial) for is_serial in (True, False) for setup in setups]
+    for number in range(ROUNDS):
+        yield from cases[number % len(cases) :] + cases[: number % len(cases)]
 
 
-def timestamp(line: str) -> float:
-    if klog := re.match(r"[IWE](\d\d)(\d\d) (\S+)", line):
-        return datetime.fromisoformat(f"{datetime.now().year}-{klog[1]}-{klog[2]}T{klog[3]}").timestamp()
-    return datetime.fromisoformat(line.removeprefix('time="').split()[0].rstrip('"')).timestamp()
+def rows_of(times: Times) -> list[list[str]]:
+    setups = [setup for setup in (WITHOUT, WITH, WITH_PEER) if Case(setup, True) in times]
+    return [[setup, *(spread(times[Case(setup, is_serial)]) for is_serial in (True, False))] for setup in setups]
 
 
-def read_log(lab: Lab, program: str) -> list[str]:
-    if program in ("kubelet", "containerd"):
-        return (lab.dir / f"logs/node{NODE}-{program}.log").read_text().splitlines()
-    files = (lab.dir / f"state/node{NODE}/var-log/pods").glob(f"nearpull_*/{program}/0.log")
-    return [line for file in files for line in file.read_text().splitlines()]
+def median(times: Times, setup: str, is_serial: bool) -> float:
+    return statistics.median(times[Case(setup, is_serial)])
 
 
-def join(lab: Lab, case: Case, image: str) -> dict[str, float]:
-    """Returns the seconds from the kubelet's start to each step that the logs show."""
-    flags = [f"--serialize-image-pulls={case.is_serial}", f"--node-labels=cache={case.has_nearpull}"]
-    lab.add(NODE, *flags, taint=f"{TAINT}:NoSchedule" if case.has_nearpull else None)
-    start_pod(lab, "tiny", image, NODE)
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(lab.kubectl, "wait", "pod/tiny", "--for=condition=Ready", "--timeout=120s")
-        # The kubelet should not share the processor with kubectl's own start.
-        time.sleep(0.5)
-        started = time.time()
-        lab.start(NODE, "kubelet")
-        waiting.result()
-    seconds = {READY: time.time() - started}
-    for step, (program, pattern) in STEPS.items():
-        if line := next((line for line in read_log(lab, program) if re.search(pattern, line, re.IGNORECASE)), None):
-            seconds[step] = timestamp(line) - started
-    lab.remove(NODE)
-    return seconds
-
-
-def table(rounds: dict[Case, list[dict[str, float]]]) -> str:
-    def cell(case: Case, step: str) -> str:
-        seconds = [each[step] for each in rounds[case] if step in each]
-        spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" if step == READY else ""
-        return f"{statistics.median(seconds):.2f}{spread}" if seconds else ""
-
-    def delay(case: Case) -> str:
-        ready = [statistics.median(each[READY] for each in rounds[it]) for it in (case, Case(False, case.is_serial))]
-        return f"**{ready[0] - ready[1]:.2f}**" if case.has_nearpull else ""
-
-    rows = [["Seconds from the kubelet's start", *map(str, CASES)], ["---"] * (len(CASES) + 1)]
-    rows += [[step, *(cell(case, step) for case in CASES)] for step in [*STEPS, READY]]
-    rows += [["Later than without nearpull", *map(delay, CASES)]]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def report(name: str, title: str, times: Times, derived: dict[str, Callable[[bool], str]]) -> None:
+    rows = rows_of(times) + [[label, cell(True), cell(False)] for label, cell in derived.items()]
+    publish(name, [f"{title} ({ROUNDS} rounds)", "Serial pulls, s", "Parallel pulls, s"], rows)
 
 
 class Start(Scenario):
     containerd = os.environ.get("LAB_CONTAINERD", "2")
 
-    def test_join(self) -> None:
-        lab = self.lab
+    @classmethod
+    def setUpClass(cls) -> None:
+        super().setUpClass()
+        lab = cls.lab
+        lab.write(1, "/run/nginx.conf", NGINX)
+        lab.on(1, "sh", "-c", "mkdir -p /var/lib/nginx && nginx -c /run/nginx.conf -e /run/nginx.log >/dev/null 2>&1")
+        lab.write(1, HOSTS_FILE, HOSTS)
         lab.kubectl("label", "node", "node1", "cache=True")
-        lab.install({"nodeSelector": {"cache": "True"}}, files=[ROOT / "config/helm/recommended.yaml"])
+        # The lab's disk is the whole machine's.
+        room = {"minFree": "1GiB"}
+        values: Json = {"nodeSelector": {"cache": "True"}, "cache": room, "unpack": room, "prefetch": room}
+        values["guard"] = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
+        lab.install(values, files=[ROOT / "config/helm/recommended.yaml"])
         wait_peers_ready(lab, 1)
-        rounds: dict[Case, list[dict[str, float]]] = {case: [] for case in CASES}
-        for number in range(int(os.environ.get("LAB_ROUNDS", 5))):
-            for index, case in enumerate(CASES):
-                rounds[case].append(join(lab, case, lab.push_image(f"tiny:{number}.{index}", megabytes=0.1)))
-        print(f"\n{table(rounds)}", flush=True)
 
-        self.assertEqual(lab.pull_failures(), [])
-        for case in CASES:
-            if case.has_nearpull:
-                self.assertEqual([step for step in STEPS if step not in rounds[case][0]], [], "not in the logs")
-        if os.environ.get("LAB_PUBLISH"):
-            block = r"(?s)(<!-- node-start -->\n).*?(<!-- end -->)"
-            PAGE.write_text(re.sub(block, lambda found: f"{found[1]}{table(rounds)}\n{found[2]}", PAGE.read_text()))
+    def tearDown(self) -> None:
+        self.assertEqual(self.lab.pull_failures(), [])
+
+    def boot(self, case: Case) -> None:
+        """Boots a node as far as containerd."""
+        has_nearpull = case.setup != WITHOUT
+        flags = [f"--serialize-image-pulls={case.is_serial}", f"--node-labels=cache={has_nearpull}"]
+        self.lab.add(NODE, *flags, taint=f"{TAINT}:NoSchedule" if has_nearpull else None)
+        self.lab.write(NODE, HOSTS_FILE, HOSTS)
+        os.sync()
+
+    def when_ready(self, name: str) -> float:
+        self.lab.kubectl("wait", name, "--for=create", "--for=condition=Ready", "--timeout=300s")
+        return time.time()
+
+    def join(self, pod: str, not_ready_for: float = 0) -> tuple[float, float]:
+        """Starts the kubelet. Returns that time, or with a delay the time of the node's being Ready, and the pod's."""
+        with ThreadPoolExecutor() as pool:
+            pod_ready = pool.submit(self.when_ready, f"pod/{pod}")
+            # The kubelet should not share the processor with kubectl's own start.
+            time.sleep(0.5)
+            began = time.time()
+            self.lab.start(NODE, "kubelet")
+            if not_ready_for:
+                time.sleep(not_ready_for)
+                node_ready = pool.submit(self.when_ready, f"node/node{NODE}")
+                self.lab.set_pod_network(NODE, True)
+                began = node_ready.result()
+            return began, pod_ready.result()
+
+    def run_five(self, name: str, images: list[str]) -> float:
+        def container(index: int, command: str) -> Json:
+            return {"name": f"c{index}", "image": images[index], "command": [command]}
+
+        inits, others = [container(it, "true") for it in (0, 1)], [container(it, "/pause") for it in (2, 3, 4)]
+        self.lab.start_pod(name, "", NODE, {"initContainers": inits, "containers": others})
+        began = time.time()
+        return self.when_ready(f"pod/{name}") - began
+
+    def test_1_tiny_pod_and_then_five_images(self) -> None:
+        lab = self.lab
+        image = lab.push_image("tiny:1", megabytes=0.1)
+        five = [lab.push_image(f"five:{it}", megabytes=60).replace(REGISTRY, SLOW_REGISTRY) for it in range(5)]
+        tiny: Times = defaultdict(list)
+        cold: Times = defaultdict(list)
+        present: Times = defaultdict(list)
+        steps: dict[Case, list[dict[str, float]]] = defaultdict(list)
+        for case in in_rounds(WITHOUT, WITH):
+            self.boot(case)
+            start_pod(lab, "tiny", image, NODE)
+            began, ready = self.join("tiny")
+            tiny[case].append(ready - began)
+            steps[case].append(read_steps(lab, NODE, began))
+            cold[case].append(self.run_five("five", five))
+            present[case].append(self.run_five("five-again", five))
+            lab.remove(NODE)
+
+        def later(is_serial: bool) -> str:
+            return f"**{median(tiny, WITH, is_serial) - median(tiny, WITHOUT, is_serial):.1f}**"
+
+        def floor(is_serial: bool) -> list[float]:
+            return present[Case(WITHOUT, is_serial)] + present[Case(WITH, is_serial)]
+
+        def gone(is_serial: bool) -> str:
+            least = statistics.median(floor(is_serial))
+            without, with_it = (median(cold, setup, is_serial) - least for setup in (WITHOUT, WITH))
+            return f"**{1 - with_it / without:.0%}**"
+
+        def step_cell(setup: str, step: str) -> str:
+            seconds = [each[step] for each in steps[Case(setup, True)] if step in each]
+            return f"{statistics.median(seconds):.2f}" if seconds else ""
+
+        report("pod-tiny", "A tiny pod, from the start of a new node's kubelet", tiny, {"Later by": later})
+        derived = {"Its images present": lambda it: spread(floor(it)), "Share of the wait that is gone": gone}
+        report("pod-five", "A pod of five images, on a running node", cold, derived)
+        rows = [[step, step_cell(WITHOUT, step), step_cell(WITH, step)] for step in STEPS]
+        publish("node-start", ["Seconds from the kubelet's start", WITHOUT, WITH], rows)
+        self.assertEqual([step for step in STEPS if step not in steps[Case(WITH, True)][0]], [], "not in the logs")
+
+    def push_real_image(self) -> str:
+        image, layers = f"{REGISTRY}/lab/real:1", []
+        for group in ("documentation", "compiler", "python", "database"):
+            layer = PREFIX / f"images/{group}.tar.gz"
+            if not layer.exists():
+                command = ["tar", "--sort=name", "-C", f"{PREFIX}/images/files/{group}", "-czf", f"{layer}.part", "."]
+                subprocess.run(command, check=True, timeout=600)
+                os.rename(f"{layer}.part", layer)
+            layers += ["-f", str(layer)]
+        self.lab.on(1, "crane", "--insecure", "append", "-b", BUSYBOX, *layers, "-t", image)
+        return image.replace(REGISTRY, SLOW_REGISTRY)
+
+    def join_for_real_image(self, setups: list[str], not_ready_for: float) -> Times:
+        lab, image = self.lab, self.push_real_image()
+        times: Times = defaultdict(list)
+        for case in in_rounds(*setups):
+            if case.setup == WITH_PEER:
+                lab.on(1, lab.binary, "warm", image)
+            self.boot(case)
+            lab.set_pod_network(NODE, not not_ready_for)
+            start_pod(lab, "real", image, NODE)
+            began, ready = self.join("real", not_ready_for)
+            times[case].append(ready - began)
+            print(f"{case}: {ready - began:.1f} s", flush=True)
+            lab.remove(NODE)
+            if case.setup == WITH_PEER:
+                wait_for("the peer to be cold", lambda: lab.on(1, lab.binary, "rm", image))
+        return times
+
+    def test_2_real_image(self) -> None:
+        times = self.join_for_real_image([WITHOUT, WITH, WITH_PEER], 0)
+
+        def sooner(setup: str) -> Callable[[bool], str]:
+            return lambda is_serial: f"**{median(times, WITHOUT, is_serial) / median(times, setup, is_serial):.2f}**"
+
+        derived = {"Times sooner": sooner(WITH), "Times sooner with the peer": sooner(WITH_PEER)}
+        report("pod-real", "A real image, from the start of a new node's kubelet", times, derived)
+
+    def test_3_real_image_on_a_node_that_is_not_ready_at_first(self) -> None:
+        times = self.join_for_real_image([WITHOUT, WITH], NOT_READY_FOR)
+        report("pod-not-ready", f"The same, from Ready, on a node that takes {NOT_READY_FOR} s to get there", times, {})
