@@ -37,6 +37,7 @@ const EXAMPLES: &[&str] = &[
     "pin registry.k8s.io/pause:3.10",
     "unpin registry.k8s.io/pause:3.10",
     "rm nginx:1.27",
+    "rm --everywhere docker.io/bitnami/redis:7.4",
     "bucket prune --unused-for 30d --dry-run",
     "bucket prune --unused-for 30d --config /etc/nearpull/nearpull.toml",
     "install --dry-run",
@@ -101,10 +102,13 @@ enum Command {
 }
 
 impl Cli {
+    pub fn with_examples() -> clap::Command {
+        Self::command().mut_subcommands(with_examples)
+    }
+
     /// Exits after a mistake in the arguments, or after the help.
     pub fn from_arguments() -> Self {
-        let (program, arguments) =
-            (Self::command().mut_subcommands(with_examples), Vec::from_iter(env::args_os()));
+        let (program, arguments) = (Self::with_examples(), Vec::from_iter(env::args_os()));
         let (program, arguments) = match plugin::is_invoked(&arguments) {
             true => plugin::adapt(program, arguments).unwrap_or_else(|error| error.exit()),
             false => (program, arguments),

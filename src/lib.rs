@@ -1,6 +1,6 @@
 //! The `nearpull` program: its command line, its configuration, and the wiring of the crates.
 //!
-//! It is a library only so that examples and fuzz targets can run the same code as the binary.
+//! It is a library only so that tests, examples and fuzz targets can run the same code as the binary.
 
 mod cli;
 mod commands;
@@ -11,6 +11,11 @@ use std::{
     io::{self, Write},
     process::ExitCode,
 };
+
+/// The definition of the command line, from which the manual's reference is generated.
+pub fn command_line() -> clap::Command {
+    cli::Cli::with_examples()
+}
 
 pub fn main() -> ExitCode {
     let Err(error) = cli::Cli::from_arguments().run() else { return ExitCode::SUCCESS };
