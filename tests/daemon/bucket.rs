@@ -200,6 +200,20 @@ fn a_private_image_goes_only_when_asked_and_no_credential_ever() {
 }
 
 #[test]
+fn a_public_image_goes_too_where_pods_pull_it_with_their_own_credentials() {
+    let (registry, bucket, image) = (hub(), Bucket::start(), Image::new(&[KIB]).multi_platform());
+    registry.set_user("alice", &password("alice"));
+    registry.push(APP, "v1", &image);
+    let daemon = node(&registry, &bucket).set_for(HOST, "challenge_first", true).start();
+
+    app_as(&daemon, "alice").pull("v1", &image).unwrap();
+
+    bucket.wait_for_tag(NAME, "v1", image.digest());
+    registry.stop();
+    app(&node(&registry, &bucket).start()).pull("v1", &image).unwrap();
+}
+
+#[test]
 fn what_the_registry_has_since_refused_one_node_is_not_served_to_later_ones() {
     for status in [401, 403, 404] {
         let (registry, bucket, image) = filled(&[KIB]);

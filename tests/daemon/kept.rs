@@ -1,7 +1,10 @@
 //! Images that `[keep]` names outlive their deletion from the registry.
 
+use std::{thread, time::Duration};
+
 use nearpull_testkit::{
     Call, Client, Daemon, Fault, Finish, Image, KIB, MIB, Registry, Reply, Setup, When, eventually,
+    in_parallel,
 };
 
 use crate::{
@@ -98,13 +101,64 @@ fn a_policy_block_is_final_and_stays_so_through_a_deletion_and_an_outage() {
             || ["v1", image.digest()].iter().all(|it| app(&daemon).manifest(it).get().status != 200);
 
         registry.always(When::manifests(), Fault::status(status));
-        assert!(is_refused(), "{status}");
+        app(&daemon).manifest("v1").get().assert_status(status);
         registry.behave();
         registry.always(When::any(), Fault::status(404));
         assert!(is_refused(), "{status}, then deleted");
         registry.stop();
         assert!(is_refused(), "{status}, then down");
     }
+}
+
+#[test]
+fn a_policy_block_of_a_private_image_counts_though_the_credential_is_new_to_the_node() {
+    let registry = hub();
+    let image = push_private_image(&registry);
+    let daemon = keeping_private(&registry).start();
+    app_as(&daemon, "alice").pull("v1", &image).unwrap();
+    daemon.wait_until_stored(HOST, image.blobs());
+    let block = |_: &_, reply: Reply| if reply.status < 400 { Reply::error(412, "DENIED") } else { reply };
+    registry.always(When::manifests(), Fault::edit(block));
+
+    app(&daemon).presenting(&registry.bearer(Some("bob"), APP)).manifest("v1").get().assert_status(412);
+    registry.stop();
+
+    assert!(app(&daemon).pull("v1", &image).is_err() && app(&daemon).pull(image.digest(), &image).is_err());
+}
+
+#[test]
+fn a_registry_that_is_only_slow_opens_no_private_image() {
+    let registry = hub();
+    let image = push_private_image(&registry);
+    let daemon = keeping_private(&registry).set("upstream.stale_after", "2s").start();
+    app_as(&daemon, "alice").pull("v1", &image).unwrap();
+    daemon.wait_until_stored(HOST, image.blobs());
+    let slow = |_: &_, reply| {
+        thread::sleep(Duration::from_secs(3));
+        reply
+    };
+    let calls = [
+        app(&daemon).manifest("v1"),
+        app(&daemon).manifest(image.digest()),
+        app(&daemon).blob(&image.layers[0]),
+    ];
+    for when in [When::manifests().naming("v1"), When::manifests().naming(image.digest()), When::blobs()] {
+        registry.once(when, Fault::edit(slow));
+    }
+
+    assert_eq!(in_parallel(calls.len(), |index| calls[index].get().status), [401; 3]);
+}
+
+#[test]
+fn warming_a_deleted_image_reports_it_too() {
+    let (registry, image) = registry_with_image(&[KIB]);
+    let daemon = started(&keeping(nearpull(&registry)));
+    warm_image(&daemon, &image);
+    registry.always(When::any(), Fault::status(404));
+
+    assert!(command(&daemon.setup, &["warm", IMAGE]).finish().status.success());
+
+    daemon.wait_for_log("the registry no longer has this image");
 }
 
 #[test]

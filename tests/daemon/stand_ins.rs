@@ -1,6 +1,6 @@
 //! While a registry gives no answer, a new node takes its last ones from a peer.
 
-use std::fs;
+use std::{fs, thread, time::Duration};
 
 use nearpull_testkit::{Daemon, Fault, Image, KIB, Reply, Setup, When, eventually};
 use serde_json::Value;
@@ -51,6 +51,21 @@ fn a_new_node_pulls_by_digest_however_the_registry_fails_and_by_tag_only_when_as
         assert_eq!(app(&nodes[2]).manifest("v1").head().cache_status(), STALE);
         assert!(hangs || app(&nodes[1]).manifest("v1").head().status != 200);
     }
+}
+
+#[test]
+fn a_registry_that_is_only_slow_still_decides_a_tag_that_the_node_has_never_resolved() {
+    let ((registry, old), cluster) = (registry_with_image(&[KIB]), Cluster::of(2));
+    let nodes = cluster.start_with(&registry, |setup| with_tags(setup).set("upstream.stale_after", "2s"));
+    warm_image(&nodes[0], &old);
+    let new = push_image(&registry, &[KIB]);
+    let slow = |_: &_, reply| {
+        thread::sleep(Duration::from_secs(3));
+        reply
+    };
+    registry.once(When::manifests().naming("v1"), Fault::edit(slow));
+
+    app(&nodes[1]).manifest("v1").get().assert_is(&new.manifest.content);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::{try_join, try_join_all};
 use nearpull_oci::Name;
-use nearpull_store::{Said, Statement, Topic};
+use nearpull_store::{Said, SeenBy, Statement, Topic};
 
 use crate::{Bucket, Error, Problem, layout::Key};
 
@@ -105,13 +105,16 @@ fn is_news(denial: &Statement, confirmation: &Statement, earlier: Option<&Statem
         (Said::Refused, Said::Missing) => false,
         (before, now) => before != now || earlier.to != denial.to,
     };
-    denial.at > confirmation.at && earlier.filter(|it| it.at > confirmation.at).is_none_or(adds_to)
+    // What a stranger is told says nothing of private content, and must not replace what a reader was told.
+    let is_relevant = denial.to != SeenBy::Anyone || confirmation.to == SeenBy::Anyone;
+    is_relevant
+        && denial.at > confirmation.at
+        && earlier.filter(|it| it.at > confirmation.at).is_none_or(adds_to)
 }
 
 #[cfg(test)]
 mod tests {
     use nearpull_oci::Digest;
-    use nearpull_store::SeenBy;
 
     use super::*;
 
@@ -169,5 +172,12 @@ mod tests {
         );
         assert!(is_news(&missing, &confirmed, Some(&said(Said::Refused, 5))));
         assert!(!is_news(&missing, &means("a", 30), None));
+    }
+
+    #[test]
+    fn a_denial_to_a_stranger_is_no_news_about_a_private_image() {
+        let private = |statement| Statement { to: SeenBy::Credential, ..statement };
+        let (confirmed, missing) = (private(means("a", 10)), said(Said::Missing, 20));
+        assert!(!is_news(&missing, &confirmed, None) && is_news(&private(missing), &confirmed, None));
     }
 }

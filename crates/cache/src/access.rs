@@ -11,6 +11,7 @@ mod mirror_backoff;
 mod probe;
 mod quota;
 mod records;
+mod silence;
 mod stand_in;
 mod statements;
 
@@ -21,22 +22,18 @@ use decision::Decision;
 pub use evidence::{Description, Evidence, Witness};
 use fallback::{Fallback, Occasion};
 use http::StatusCode;
-pub use last_known::Cause;
+pub use last_known::{Cause, is_policy_block};
 use nearpull_oci::{Accept, Digest, Manifest, Name, Reference, Tag};
 use nearpull_store::{Blob, Said, SeenBy, Statement, Store, Topic};
-use nearpull_upstream::{Attempt, Catalog, Error, ExpiringMap, Memo, Request, Side};
+use nearpull_upstream::{Attempt, Catalog, Error, Memo, Request, Side};
 use probe::Prober;
 use records::Records;
+pub use silence::{Silence, Silences};
 pub use stand_in::{Keep, Removal, StandIn};
 pub use statements::Statements;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::query::{Caller, Origin, Query};
-
-/// Once a registry has kept one request waiting, the next ones of the pull give it this fraction of the time.
-const SHORTER_WAIT: u32 = 10;
-const SILENCE_LASTS: Duration = Duration::from_secs(10);
-const REMEMBERED: usize = 1024;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
@@ -139,8 +136,7 @@ pub struct Access {
     probes: Memo<Query, Evidence>,
     statements: Arc<Statements>,
     fallback: Fallback,
-    /// The repositories for which a request has just waited out `stale_after` in vain.
-    silent: ExpiringMap<Name, ()>,
+    silences: Silences,
 }
 
 impl Access {
@@ -156,12 +152,27 @@ impl Access {
             Arc::new(Prober::new(store.clone(), records.clone(), authorities.clone(), statements.clone()));
         let fallback =
             Fallback::new(statements.clone(), records.clone(), authorities.clone(), prober.clone());
-        let (probes, silent) = (Memo::default(), ExpiringMap::new(REMEMBERED));
-        Self { settings, store, catalog, records, authorities, prober, probes, statements, fallback, silent }
+        let (probes, silences) = (Memo::default(), Silences::new(settings.public_ttl));
+        Self {
+            settings,
+            store,
+            catalog,
+            records,
+            authorities,
+            prober,
+            probes,
+            statements,
+            fallback,
+            silences,
+        }
     }
 
     pub fn statements(&self) -> &Statements {
         &self.statements
+    }
+
+    pub fn silences(&self) -> &Silences {
+        &self.silences
     }
 
     pub fn authorities(&self) -> &Authorities {
@@ -239,7 +250,7 @@ impl Access {
             (_, None) => {
                 let unknown = || Error::Forbidden(format!("{} is not known to be public", query.name).into());
                 let earlier = self.earlier_answer(query, Some(Cause::Outage), second_hand, None).await;
-                from_answer(earlier.ok_or_else(unknown)?, size)
+                from_answer(Answered::Earlier(earlier.ok_or_else(unknown)?), size)
             }
             (Decision::Ask, Some(sending)) => {
                 from_answer(Box::pin(self.ask(query, second_hand, sending)).await?, size)
@@ -247,15 +258,19 @@ impl Access {
             (Decision::Recheck, Some(sending)) => {
                 let patience = settings.tuning.stale_after;
                 let probe = timeout(patience, self.probe(query, sending)).await;
+                let is_only_slow = probe.is_err();
                 match probe.unwrap_or_else(|_| Err(Error::timeout(&query.name.registry, patience))) {
                     Ok(evidence) => from_evidence(evidence),
                     Err(error) if self.records.holds_through(query, &known, &error).await => {
                         Ok(from_records())
                     }
+                    Err(_) if is_only_slow && self.statements.matter_for(&query.name) => {
+                        from_answer(Box::pin(self.ask(query, second_hand, sending)).await?, size)
+                    }
                     Err(error) => {
                         let cause = Cause::of(&error, &query.caller);
                         let earlier = self.earlier_answer(query, cause, second_hand, Some(sending)).await;
-                        from_answer(earlier.ok_or(error)?, size)
+                        from_answer(Answered::Earlier(earlier.ok_or(error)?), size)
                     }
                 }
             }
@@ -369,28 +384,31 @@ impl Access {
             return Ok(Answered::Now(self.probe(query, sending).await?.into()));
         }
         let in_silence = async {
-            let (patience, was_silent) =
-                (self.catalog.settings().of(&name.registry).tuning.stale_after, self.silent.contains(name));
-            sleep(if was_silent { patience / SHORTER_WAIT } else { patience }).await;
+            let (began, tuning) = (Instant::now(), &self.catalog.settings().of(&name.registry).tuning);
+            sleep(self.silences.wait_for(Silence::Brief, name, tuning)).await;
             let Some(earlier) = self.earlier_answer(query, Some(Cause::Outage), offered, None).await else {
                 return pending().await;
             };
-            if !was_silent {
-                self.silent.insert(name.clone(), (), SILENCE_LASTS.min(self.settings.public_ttl));
-            }
-            earlier
+            let is_private = earlier.to != SeenBy::Anyone && self.statements.keeps_private(name);
+            let silence = if is_private { Silence::Long } else { Silence::Brief };
+            sleep_until(began + self.silences.wait_for(silence, name, tuning)).await;
+            self.silences.note(silence, name);
+            Answered::Earlier(earlier)
         };
         let probed = tokio::select! {
             biased;
             probed = self.probe(query, sending) => probed,
             earlier = in_silence => return Ok(earlier),
         };
-        self.silent.remove(name);
+        self.silences.end(name);
         match probed {
             Ok(evidence) => Ok(Answered::Now(evidence.into())),
             Err(error) => {
                 let cause = Cause::of(&error, &query.caller);
-                self.earlier_answer(query, cause, offered, Some(sending)).await.ok_or(error)
+                self.earlier_answer(query, cause, offered, Some(sending))
+                    .await
+                    .map(Answered::Earlier)
+                    .ok_or(error)
             }
         }
     }
@@ -401,12 +419,10 @@ impl Access {
         cause: Option<Cause>,
         offered: Option<SeenBy>,
         sending: Option<Sending>,
-    ) -> Option<Answered> {
+    ) -> Option<Box<Statement>> {
         let challenge_first = self.catalog.settings().of(&query.name.registry).challenge_first;
         let occasion = Occasion { cause: cause?, challenge_first, offered, sending };
-        Box::pin(self.fallback.find(query, occasion))
-            .await
-            .map(|statement| Answered::Earlier(statement.into()))
+        Box::pin(self.fallback.find(query, occasion)).await.map(Box::new)
     }
 
     async fn probe(&self, query: &Query, sending: Sending) -> Result<Evidence, Error> {

@@ -155,10 +155,7 @@ impl Cache {
     ) -> Result<ManifestAnswer, Error> {
         self.check_allowed(name)?;
         let answer = self.manifests.get(caller, name, reference, accept.clone(), with_body).await?;
-        self.keeper.note_answer(caller, (name, reference, &accept), &answer).await;
-        if let Some(uploads) = &self.uploads {
-            uploads.note_manifest(caller, name, (reference, &accept), &answer.digest);
-        }
+        self.note_answer(caller, (name, reference, &accept), &answer).await;
         answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
         Ok(answer)
     }
@@ -224,9 +221,7 @@ impl Cache {
     ) -> Result<Warmed, WarmError> {
         self.check_allowed(name)?;
         let warmed = self.warmer.warm(image, name, platform, owner, progress).await?;
-        if let Some(uploads) = &self.uploads {
-            uploads.note_manifest(&OPERATOR, name, (&image.reference, &Accept::anything()), &warmed.digest);
-        }
+        self.note_answer(&OPERATOR, (name, &image.reference, &Accept::anything()), &warmed.root).await;
         Ok(warmed)
     }
 
@@ -284,6 +279,20 @@ impl Cache {
     /// Oldest first.
     pub fn downloads(&self) -> Vec<DownloadStatus> {
         self.downloads.status()
+    }
+
+    /// Starts what follows an answer about a manifest in the background.
+    async fn note_answer(
+        &self,
+        caller: &Caller,
+        asked: (&Name, &Reference, &Accept),
+        answer: &ManifestAnswer,
+    ) {
+        self.keeper.note_answer(caller, asked, answer).await;
+        let (name, reference, accept) = asked;
+        if let Some(uploads) = &self.uploads {
+            uploads.note_manifest(caller, name, (reference, accept), &answer.digest);
+        }
     }
 
     fn check_allowed(&self, name: &Name) -> Result<(), Error> {

@@ -108,8 +108,14 @@ impl Keeper {
             let check = self.parts.clone().check(caller.clone(), image, accept.clone(), topic.clone());
             self.spawn(Chore::Check(name.clone(), topic), DAY, check);
         }
-        // A runtime that has the image asks for no more than a HEAD. From anyone else that is no pull.
-        if statements.is_kept(name) && (answer.manifest.is_some() || caller.origin == Origin::Node) {
+        let needs_completing = match caller.origin {
+            // A runtime that has the image asks for no more than a HEAD. From anyone else that is no pull.
+            Origin::Node => true,
+            // It has been warmed.
+            Origin::Operator => false,
+            _ => answer.manifest.is_some(),
+        };
+        if statements.is_kept(name) && needs_completing {
             let complete = self.parts.clone().complete(caller.clone(), name.clone(), answer.digest.clone());
             self.spawn(Chore::Complete(name.clone(), answer.digest.clone()), HOUR, complete);
         }

@@ -13,7 +13,7 @@ use crate::{
     access::Access,
     download::{Download, Downloads, Start, State},
     images::files_of,
-    lookup::{Blobs, Manifests, demand_of},
+    lookup::{Blobs, ManifestAnswer, Manifests, demand_of},
     query::{Caller, Origin, Query},
 };
 
@@ -38,7 +38,8 @@ pub enum WarmError {
 }
 
 pub struct Warmed {
-    pub digest: Digest,
+    /// What the image's name has resolved to.
+    pub root: ManifestAnswer,
     pub size: u64,
     pub is_public: bool,
 }
@@ -99,7 +100,7 @@ impl Warmer {
         owner: Option<&str>,
         progress: &WarmProgress,
     ) -> Result<Warmed, WarmError> {
-        let (digest, manifests) = self.resolve(&OPERATOR, name, &image.reference, &platform).await?;
+        let (root, manifests) = self.resolve(&OPERATOR, name, &image.reference, &platform).await?;
         let mut files: Vec<(Key, u64)> =
             manifests.iter().flat_map(|manifest| files_of(name, manifest)).collect();
         files.push((Public::key_of(name), 0));
@@ -110,7 +111,7 @@ impl Warmer {
             image: image.clone(),
             platform,
             owner: owner.unwrap_or_default().into(),
-            digest: digest.clone(),
+            digest: root.digest.clone(),
             files,
         };
         self.store.check_pin(pin.clone()).await?;
@@ -124,7 +125,11 @@ impl Warmer {
         if owner.is_some() {
             self.store.pin(pin).await?;
         }
-        Ok(Warmed { is_public: self.access.is_public(name, &digest).await, digest, size: progress.read().1 })
+        Ok(Warmed {
+            is_public: self.access.is_public(name, &root.digest).await,
+            root,
+            size: progress.read().1,
+        })
     }
 
     /// Stores all of an image that `caller` has pulled, for this node's platform.
@@ -153,12 +158,12 @@ impl Warmer {
         name: &Name,
         reference: &Reference,
         platform: &Platform,
-    ) -> Result<(Digest, Vec<Arc<Manifest>>), WarmError> {
+    ) -> Result<(ManifestAnswer, Vec<Arc<Manifest>>), WarmError> {
         let (mut reference, mut root, mut chain) = (reference.clone(), None, Vec::new());
         while chain.len() <= DEEPEST_INDEX {
             let answer = self.manifests.get(caller, name, &reference, Accept::anything(), true).await?;
-            let manifest = answer.manifest.ok_or_else(|| Error::broken("no manifest came"))?;
-            let root = root.get_or_insert(answer.digest).clone();
+            let manifest = answer.manifest.clone().ok_or_else(|| Error::broken("no manifest came"))?;
+            let root = root.get_or_insert(answer).clone();
             chain.push(manifest.clone());
             let entries = &manifest.contents().manifests;
             if entries.is_empty() {

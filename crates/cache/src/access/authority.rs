@@ -174,10 +174,9 @@ impl Ask<'_> {
         {
             let records = &self.authorities.records;
             // Some registries answer a HEAD with 404, and then serve the GET.
-            let said =
-                said_by(error).filter(|said| *said == Said::Refused || self.request.method == Method::GET);
-            if let Some((topic, said)) = self.topic().zip(said) {
-                Box::pin(records.note_denial(self.name, &topic, said, &identity)).await;
+            let is_final = said_by(error) == Some(Said::Refused) || self.request.method == Method::GET;
+            if let Some(topic) = self.topic().filter(|_| is_final) {
+                Box::pin(records.note_denial(self.name, &topic, error, &identity)).await;
             }
             if matches!(error, Error::Refused(_)) {
                 Box::pin(records.note_refusal(self.name, &identity)).await;

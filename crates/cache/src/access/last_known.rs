@@ -56,6 +56,11 @@ pub fn said_by(error: &Error) -> Option<Said> {
     }
 }
 
+/// Whether the registry has blocked the object itself. A 403 may be that too, but is also what a stranger gets.
+pub fn is_policy_block(error: &Error) -> bool {
+    said_by(error) == Some(Said::Refused) && !matches!(error, Error::Refused(_))
+}
+
 /// One request for a manifest or a blob.
 #[derive(Debug, Clone, Copy)]
 pub struct Case {

@@ -15,6 +15,7 @@ use nearpull_upstream::{Credential, Error, ExpiringMap, Identity};
 use super::{
     Evidence, Settings, Statements,
     decision::{Known, Link, Publicity},
+    last_known::{is_policy_block, said_by},
 };
 use crate::query::{Caller, Object, Query};
 
@@ -209,13 +210,11 @@ impl Records {
 
     /// The registry has told `identity` that a tag or an object is missing or blocked. What it tells a stranger says
     /// nothing of what others may read.
-    pub async fn note_denial(&self, name: &Name, topic: &Topic, said: Said, identity: &Identity) {
-        if !self.statements.matter_for(name) {
-            return;
-        }
+    pub async fn note_denial(&self, name: &Name, topic: &Topic, error: &Error, identity: &Identity) {
+        let Some(said) = said_by(error).filter(|_| self.statements.matter_for(name)) else { return };
         let to = match Holder::of(identity) {
             None => SeenBy::Anyone,
-            Some(holder) if !self.is_reader(holder.clone(), name) => return,
+            Some(holder) if !self.is_reader(holder.clone(), name) && !is_policy_block(error) => return,
             Some(Holder::Credential(_)) => SeenBy::Credential,
             Some(Holder::Node) => SeenBy::Node,
         };

@@ -53,7 +53,7 @@ impl Statements {
         !self.keep.images.is_empty()
     }
 
-    pub(super) fn keeps_private(&self, name: &Name) -> bool {
+    pub fn keeps_private(&self, name: &Name) -> bool {
         self.keep.private && self.is_kept(name)
     }
 

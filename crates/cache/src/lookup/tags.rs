@@ -9,7 +9,7 @@ use http::StatusCode;
 use nearpull_oci::{Accept, Name, Tag};
 use nearpull_store::{Note, Said, SeenBy, Statement, Store, Tagged, Topic};
 use nearpull_upstream::{Attempt, Catalog, Error, Memo};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 use tracing::debug;
 
 use super::{
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Outcome,
-    access::{Access, Basis, Cause, Grant, Sending, withdraws_object},
+    access::{Access, Basis, Cause, Grant, Sending, Silence, is_policy_block, withdraws_object},
     fetch::Fetcher,
     query::{Caller, Origin, Query},
 };
@@ -69,7 +69,12 @@ impl Tags {
     ) -> Result<ManifestAnswer, Error> {
         let check = Check::new(caller, name, tag, form);
         let in_silence = async {
-            sleep(self.catalog.settings().of(&name.registry).tuning.stale_after).await;
+            let (began, silences) = (Instant::now(), self.access.silences());
+            let tuning = &self.catalog.settings().of(&name.registry).tuning;
+            sleep(tuning.stale_after).await;
+            let silence = Box::pin(self.silence_needed(name, tag, form)).await;
+            sleep_until(began + silences.wait_for(silence, name, tuning)).await;
+            silences.note(silence, name);
             match Box::pin(self.stale(&check, form, Cause::Outage)).await {
                 Some(stale) => stale,
                 None => pending().await,
@@ -81,6 +86,9 @@ impl Tags {
             checked = self.check(&check, form) => checked,
             stale = in_silence => return Ok(stale),
         };
+        if !checked.as_ref().is_err_and(Error::is_outage) {
+            self.access.silences().end(name);
+        }
         let grant = match checked {
             Ok(grant) => grant,
             Err(error) => {
@@ -117,6 +125,11 @@ impl Tags {
         form: &Form,
     ) -> Result<(), Error> {
         self.check(&Check::new(caller, name, tag, form), form).await.map(drop)
+    }
+
+    async fn silence_needed(&self, name: &Name, tag: &Tag, form: &Form) -> Silence {
+        let is_private = self.access.statements().keeps_private(name) && !self.access.was_public(name).await;
+        if is_private || self.known(name, tag, form).await.is_none() { Silence::Long } else { Silence::Brief }
     }
 
     /// The last known answer, if the caller may have the manifest that it names.
@@ -192,14 +205,15 @@ impl Tags {
         let known = self.known(name, tag, form).await;
         let has_changed = |known: &Arc<Tagged>| match &evidence {
             Ok(evidence) => *evidence.query().digest() != known.digest,
-            Err(error) => was_open && withdraws_object(error, caller, is_kept),
+            Err(error) => is_policy_block(error) || (was_open && withdraws_object(error, caller, is_kept)),
         };
         if let Some(known) = known.filter(has_changed) {
             self.store.withdraw_note(&known.key());
             // A policy blocks the image, and not just its tag.
-            if evidence.as_ref().is_err_and(
-                |error| matches!(error, Error::Status { status, .. } if *status != StatusCode::NOT_FOUND),
-            ) {
+            if evidence
+                .as_ref()
+                .is_err_and(|error| error.status().is_some_and(|it| it != StatusCode::NOT_FOUND))
+            {
                 self.access.withdraw(&Query::manifest(caller, name, &known.digest)).await;
             }
         }

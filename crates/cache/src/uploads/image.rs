@@ -21,10 +21,10 @@ use tracing::info;
 use super::{Queue, queue::Use};
 use crate::{
     WarmError,
-    access::Access,
+    access::{Access, Sending},
     download::Downloads,
     lookup::Blobs,
-    query::Query,
+    query::{Caller, Origin, Query},
     sources::{Arrival, SharedBucket},
     warm::Warmer,
 };
@@ -38,6 +38,7 @@ const SETTLED_FOR: Duration = Duration::from_secs(300);
 const HEAD_START: Duration = Duration::from_secs(30);
 const SLOW_UPLOAD: u64 = 5 << 20;
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
+const STRANGER: Caller = Caller::anonymous(Origin::Remote);
 
 pub struct Parts {
     pub shared: Arc<SharedBucket>,
@@ -277,9 +278,28 @@ impl Uploader {
 
     /// This node's confirmation of `topic`, unless the bucket may not have it.
     async fn own(&self, name: &Name, topic: &Topic) -> Option<Statement> {
-        let statements =
-            self.parts.access.statements().to_pass_on(name, topic, self.bucket().takes_private()).await;
-        statements.into_iter().find(|it| it.topic == *topic && it.is_confirmation())
+        let Parts { access, blobs, .. } = &self.parts;
+        let confirmation = async |with_private| {
+            let statements = access.statements().to_pass_on(name, topic, with_private).await;
+            statements.into_iter().find(|it| it.topic == *topic && it.is_confirmation())
+        };
+        let own = confirmation(true).await?;
+        if own.to == SeenBy::Anyone || self.bucket().takes_private() {
+            return Some(own);
+        }
+        // With `challenge_first`, a public image has only been seen with a credential so far.
+        let query = match topic {
+            Topic::Manifest(digest) => Query::manifest(&STRANGER, name, digest),
+            Topic::Blob(digest) => Query::blob(&STRANGER, name, digest),
+            Topic::Repository | Topic::Tag { .. } => return None,
+        };
+        if access.was_public(name).await {
+            let budget = blobs.budget(&query);
+            let _ = access
+                .check(&query, Sending { attempt: budget.first_attempt(), deadline: budget.deadline() })
+                .await;
+        }
+        confirmation(false).await
     }
 
     /// The manifests under `root` that lead to a pulled image, each after those that it names. So `root` is the last.

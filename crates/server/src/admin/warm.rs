@@ -33,7 +33,7 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
         let it =
             state.cache.warm(&request.image, &name, platform, owner, &progress).await.map_err(failure_of)?;
         Ok(Warmed {
-            digest: it.digest,
+            digest: it.root.digest,
             size: it.size,
             public: it.is_public,
             anonymous: it.is_public || is_shared,
