@@ -73,3 +73,18 @@ fn a_node_that_knows_a_sample_shares_both_ways_with_one_that_chooses_among_all()
         assert_eq!(registry.bytes_sent() / MIB, 1, "{new_pulls_first}");
     }
 }
+
+#[test]
+fn in_an_outage_the_members_refer_a_new_node_to_another_that_is_no_member() {
+    let ((registry, image), cluster) = (registry_with_image(&[KIB]), Cluster::of(3));
+    let start =
+        |n| cluster.node(n, &registry).unset("peers.members").set("peers.tags_in_outage", true).start();
+    let [member, holder, new] = [0, 1, 2].map(start);
+    warm_image(&holder, &image);
+    [&member, &holder, &new].into_iter().for_each(|node| tell(node, &cluster.members()[..1], &[]));
+    registry.stop();
+
+    eventually("the holder has announced its tag", || app(&new).manifest("v1").head().status == 200);
+
+    app(&new).pull("v1", &image).unwrap();
+}
