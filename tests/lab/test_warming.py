@@ -165,7 +165,7 @@ class BadImages(Scenario):
     @classmethod
     def setUpClass(cls) -> None:
         super().setUpClass()
-        cls.lab.install({"warm": {"runtime": True}, "taint": {"stallTimeout": "20s", "whileWarming": True}})
+        cls.lab.install({"warm": {"runtime": True}, "taint": {"whileWarming": True}})
 
     def test_1_one_bad_image_holds_neither_the_node_nor_the_others(self) -> None:
         lab = self.lab
@@ -177,14 +177,14 @@ class BadImages(Scenario):
         self.assertIn("already present", wait_event(lab, "good", "Pulled")["message"])
         wait_for("the condition", lambda: f"1 of 2 images warm. Failing: {bad}" in condition(lab, 2).get("message", ""))
 
-    def test_2_a_hung_registry_holds_the_node_until_the_deadline(self) -> None:
+    def test_2_a_hung_registry_does_not_hold_the_node_until_the_deadline(self) -> None:
         lab = self.lab
         lab.signal(1, "private-registry", "STOP")
         warm_list(lab, "hung", f"{PRIVATE_REGISTRY}/lab/hung:1")
         start_pod(lab, "other", lab.push_image("other:1"), node=3)
         lab.join(3, taint=f"{TAINT}:NoSchedule")
         lifted = wait_lifted(lab, 3)
-        self.assertEqual((lifted["reason"], lifted["type"]), ("NearpullStalled", "Warning"))
+        self.assertEqual((lifted["reason"], lifted["type"]), ("NearpullIncomplete", "Warning"))
         self.assertIn("lab/hung:1", lifted["message"])
         lab.wait_running("other")
 
