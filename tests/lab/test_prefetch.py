@@ -41,7 +41,8 @@ class Prefetch(UnpackingNode):
     def run_other_pod(self, name: str) -> None:
         image = self.lab.push_image(f"{name}:1")
         self.lab.run_pod(name, image)
-        self.assertEqual((self.lab.downloads(image), self.lab.pull_failures()), (1, []))
+        self.assertGreaterEqual(self.lab.downloads(image, by="nearpull"), 1)
+        self.assertEqual((self.lab.downloads(image, by="containerd"), self.lab.pull_failures()), (0, []))
 
     def delete_stuck_pods(self) -> None:
         self.lab.kubectl("delete", "--raw", "/api/v1/namespaces/default/pods?labelSelector=lab/stuck")
