@@ -73,8 +73,11 @@ fn measure(bench: &Bench, title: &str, silent: usize) -> Table {
 
 /// Reads `no answer  a, b, c and 297 more`, or in `doctor` the line under it.
 fn missing(output: &str) -> usize {
+    let is_below =
+        |above: &str, line: &str| above.contains("no answer") && line.trim_start().starts_with("on: ");
+    let pairs = [""].into_iter().chain(output.lines()).zip(output.lines());
     let lines =
-        output.lines().filter(|line| line.starts_with("no answer") || line.trim_start().starts_with("on: "));
+        pairs.filter(|(above, line)| line.starts_with("no answer") || is_below(above, line)).map(|it| it.1);
     let more = |line: &str| line.split_once(" and ")?.1.split(' ').next()?.parse::<usize>().ok();
     lines.map(|line| line.matches("node-").count() + more(line).unwrap_or(0)).sum()
 }
