@@ -6,6 +6,7 @@
 //! it may stand in for the registry.
 
 mod rule;
+mod same_answers;
 mod steps;
 mod world;
 
@@ -49,12 +50,17 @@ fn run(seed: u64, hazards: Hazards) -> usize {
     served
 }
 
-fn check(hazards: Hazards) {
+/// Returns the mean of the results.
+fn for_each_seed(run: impl Fn(u64) -> usize + Sync) -> usize {
     let seeds = env::var("MODEL_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
-    let served = in_parallel(SEEDS_AT_ONCE, |first| {
-        (first..seeds).step_by(SEEDS_AT_ONCE).map(|seed| run(seed as u64, hazards)).sum::<usize>()
+    let results = in_parallel(SEEDS_AT_ONCE, |first| {
+        (first..seeds).step_by(SEEDS_AT_ONCE).map(|seed| run(seed as u64)).sum::<usize>()
     });
-    assert!(served.iter().sum::<usize>() > 10 * seeds, "a daemon that refuses everything proves nothing");
+    results.iter().sum::<usize>() / seeds
+}
+
+fn check(hazards: Hazards) {
+    assert!(for_each_seed(|seed| run(seed, hazards)) >= 10, "a daemon that refuses everything proves nothing");
 }
 
 #[test]

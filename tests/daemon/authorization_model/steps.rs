@@ -69,11 +69,19 @@ pub struct Layout {
     pub node_login: bool,
     pub share_private: bool,
     pub mirror: Option<Mirror>,
-    /// Whether `public_ttl` and `credential_ttl` are short enough to run out.
-    pub short_ttls: bool,
+    pub ttls: Ttls,
     pub tags_in_outage: bool,
     pub bucket: Covers,
     pub keep: Covers,
+}
+
+/// How long `public_ttl` and `credential_ttl` are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ttls {
+    /// They have always run out.
+    Zero,
+    Short,
+    Endless,
 }
 
 /// Which images the bucket takes, or are kept.
@@ -103,7 +111,7 @@ impl Layout {
                 true => Some(Mirror { resolves: !random.one_in(4), needs_login: true }),
                 false => random.pick(&[None, Some(Mirror { resolves: false, needs_login: false })]),
             },
-            short_ttls: random.one_in(2),
+            ttls: random.pick(&[Ttls::Short, Ttls::Endless]),
             tags_in_outage: hazards.stand_ins && !random.one_in(3),
             bucket: Covers::draw(random, hazards),
             keep: Covers::draw(random, hazards),
@@ -115,6 +123,7 @@ impl Layout {
 pub enum Object {
     Tag,
     Manifest,
+    Config,
     Layer,
     RangeOfLayer,
 }
@@ -194,7 +203,7 @@ impl Step {
                 Self::SetReaders(random.pick(&[Repository::First, Repository::Second]), readers)
             }
             7 => Self::Restart { node, by_kill: random.one_in(2) },
-            8..10 if layout.short_ttls => Self::OutlastTtls,
+            8..10 if layout.ttls == Ttls::Short => Self::OutlastTtls,
             16 | 17 => Self::Replace { node },
             18 => Self::AtRegistry(Some(Trouble::Deleted)),
             19 => Self::AtRegistry(Some(Trouble::Down)),
@@ -203,7 +212,7 @@ impl Step {
     }
 }
 
-fn trouble(random: &mut Random, hazards: Hazards) -> Trouble {
+pub fn trouble(random: &mut Random, hazards: Hazards) -> Trouble {
     match random.below(if hazards.pages { 8 } else { 3 }) {
         0 | 1 => Trouble::Down,
         2 => Trouble::Status(random.pick(&[429, 501, 503])),

@@ -155,12 +155,13 @@ impl World {
     }
 
     /// Whether a GET brought the object's bytes, or a HEAD its size.
-    fn is_served(&self, read: &Read) -> bool {
+    pub fn is_served(&self, read: &Read) -> bool {
         let (client, image) = (self.client(read), &self.images[&read.wish.content]);
         let (manifest, layer) = (&image.manifest.content, &image.layers[0]);
         let (call, object) = match read.object {
             Object::Tag => (client.manifest(&tag(read.wish.content)), manifest),
             Object::Manifest => (client.manifest(image.digest()), manifest),
+            Object::Config => (client.blob(&image.config), &image.config),
             Object::Layer => (client.blob(layer), layer),
             Object::RangeOfLayer => (client.blob(layer).range("1-"), layer),
         };
@@ -189,7 +190,11 @@ fn start_with(server: &Registry, trouble: Option<Trouble>) {
 }
 
 fn configure(mut setup: Setup, layout: Layout, mirror: &Registry, bucket: &Bucket) -> Setup {
-    let ttl = if layout.short_ttls { format!("{}ms", SHORT_TTL.as_millis()) } else { NEVER.into() };
+    let ttl = match layout.ttls {
+        Ttls::Zero => "1ns".into(),
+        Ttls::Short => format!("{}ms", SHORT_TTL.as_millis()),
+        Ttls::Endless => NEVER.into(),
+    };
     if layout.node_login {
         setup = with_node_login(setup);
     }
