@@ -3,7 +3,8 @@
 use nearpull_bucket::Content;
 use nearpull_oci::{Digest, Name};
 use nearpull_peers::wire::Subject;
-use nearpull_store::{Key, Topic};
+use nearpull_policy::RecordKey;
+use nearpull_store::Key;
 use nearpull_upstream::Credential;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -90,8 +91,8 @@ impl Query {
         content(self.name.registry.clone(), self.digest().clone())
     }
 
-    /// The object's name in statements.
-    pub fn topic(&self) -> Topic {
+    /// The object's name in records.
+    pub fn record_key(&self) -> Topic {
         match self.object.clone() {
             Object::Blob(digest) => Topic::Blob(digest),
             Object::Manifest(digest) => Topic::Manifest(digest),

@@ -257,8 +257,8 @@ pub fn deletions<'a>(records: &'a [Record], key: &RecordKey) -> impl Iterator<It
 
 /// Whether the registry has confirmed to this node since `denial`.
 pub fn is_overtaken(denial: &Record, records: &[Record]) -> bool {
-    on(records, &denial.key)
-        .any(|it| it.is_confirmation() && !it.is_relayed && concerns(denial, it) && it.at > denial.at)
+    let is_proof = |it: &Record| it.is_confirmation() && !it.is_relayed && it.status != Status::ServesBlobs;
+    on(records, &denial.key).any(|it| is_proof(it) && concerns(denial, it) && it.at > denial.at)
 }
 
 /// A denial to an anonymous request says nothing about private content.

@@ -30,5 +30,8 @@ pub fn is_admissible(record: &Record, name: &Name, key: &RecordKey, is_kept: boo
 /// A relayed record goes no further, with two exceptions. A kept image must outlive the nodes that asked the registry.
 /// And most nodes have their blobs from a peer, so few have asked about those themselves.
 pub fn may_relay(record: &Record, is_kept: bool) -> bool {
-    record.status != Status::ServesBlobs && (!record.is_relayed || is_kept || record.key.is_blob())
+    match record.is_relayed {
+        true => is_kept || record.key.is_blob(),
+        false => record.at.is_some() && record.status != Status::ServesBlobs,
+    }
 }

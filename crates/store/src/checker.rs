@@ -16,6 +16,7 @@ use std::{
 
 use lru::LruCache;
 use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
 use tracing::warn;
 
 use crate::{Key, Verifier, key::Kind, scan, store::Shared};
@@ -60,6 +61,7 @@ pub struct Checker {
     known: Mutex<LruCache<Key, (Stamp, Verdict)>>,
     queues: Mutex<Queues>,
     wake: Condvar,
+    hashed: Notify,
 }
 
 fn is_sealed(file: &Metadata) -> bool {
@@ -77,7 +79,7 @@ pub fn may_be_torn(file: &Metadata) -> bool {
 
 impl Checker {
     pub fn new() -> Self {
-        Self { known: Mutex::new(LruCache::new(REMEMBERED)), queues: Mutex::default(), wake: Condvar::new() }
+        Self { known: Mutex::new(LruCache::new(REMEMBERED)), queues: Mutex::default(), wake: Condvar::new(), hashed: Notify::new() }
     }
 
     pub fn note_committed(&self, key: &Key, file: &Metadata) {
@@ -95,6 +97,21 @@ impl Checker {
             self.known.lock().put(key.clone(), (stamp, Verdict::Queued { written }));
             queues.to_hash.push_back(key.clone());
             self.wake.notify_one();
+        }
+    }
+
+    /// Whether the file is right, once that is known.
+    pub async fn outcome(&self, key: &Key, stamp: Stamp) -> bool {
+        if self.verdict(key, stamp).is_none() {
+            self.hash_later(key, stamp, false);
+        }
+        loop {
+            let hashed = self.hashed.notified();
+            match self.verdict(key, stamp) {
+                Some(Verdict::Written | Verdict::Queued { written: true } | Verdict::Right) => return true,
+                Some(Verdict::Wrong) | None => return false,
+                Some(Verdict::Queued { written: false }) => hashed.await,
+            }
         }
     }
 
@@ -164,6 +181,7 @@ pub fn run(shared: &Shared) {
             if shared.folder.open(&key).and_then(|file| verify(shared, &key, &file)).is_err() {
                 checker.known.lock().pop(&key);
             }
+            checker.hashed.notify_waiters();
         } else if let Some((_, key)) = queues.to_seal.pop_front_if(|(due, _)| *due <= Instant::now()) {
             drop(queues);
             let _ = seal(shared, &key);

@@ -32,7 +32,7 @@ const SCAN_IN_COMPANY: u64 = 10;
 const TRIM_AGAIN: u64 = 10;
 const CLOSE_BLOBS: u64 = 4;
 
-pub enum Chore {
+pub enum Task {
     Write(Key, Vec<u8>),
     Remove(Key),
     /// Answers when all before it is done.
@@ -40,44 +40,44 @@ pub enum Chore {
 }
 
 /// The queue to the writing thread. A write that does not fit is dropped, at the price of a later miss.
-pub struct Chores {
-    queue: SyncSender<Chore>,
+pub struct Tasks {
+    queue: SyncSender<Task>,
     bytes: AtomicUsize,
 }
 
-impl Chores {
-    pub fn new() -> (Self, Receiver<Chore>) {
+impl Tasks {
+    pub fn new() -> (Self, Receiver<Task>) {
         let (queue, receiver) = sync_channel(QUEUED_CHORES);
         (Self { queue, bytes: AtomicUsize::new(0) }, receiver)
     }
 
-    pub fn send(&self, chore: Chore) {
-        let length = if let Chore::Write(_, bytes) = &chore { bytes.len().max(LIGHTEST_WRITE) } else { 0 };
+    pub fn send(&self, task: Task) {
+        let length = if let Task::Write(_, bytes) = &task { bytes.len().max(LIGHTEST_WRITE) } else { 0 };
         let has_room = self.bytes.fetch_add(length, Relaxed) < QUEUED_BYTES || length == 0;
-        if !has_room || self.queue.try_send(chore).is_err() {
+        if !has_room || self.queue.try_send(task).is_err() {
             self.bytes.fetch_sub(length, Relaxed);
         }
     }
 }
 
 /// The writing thread. It ends with the store.
-pub fn write(shared: Weak<Shared>, chores: Receiver<Chore>) {
-    for chore in chores {
+pub fn write(shared: Weak<Shared>, tasks: Receiver<Task>) {
+    for task in tasks {
         let Some(shared) = shared.upgrade() else { return };
-        match chore {
-            Chore::Write(key, bytes) => {
+        match task {
+            Task::Write(key, bytes) => {
                 // No sync: these files are checked whenever they are read.
                 let written = shared.space.reserve(bytes.len() as u64).and_then(|room| {
                     let (_lock, staged) = shared.folder.stage_bytes(&bytes)?.into_parts();
                     room.place(staged, &key)
                 });
-                shared.chores.bytes.fetch_sub(bytes.len().max(LIGHTEST_WRITE), Relaxed);
+                shared.tasks.bytes.fetch_sub(bytes.len().max(LIGHTEST_WRITE), Relaxed);
                 if let Err(error) = written {
                     debug!(file = %key.path().display(), %error, "kept in memory only");
                 }
             }
-            Chore::Remove(key) => drop(shared.space.remove(&key)),
-            Chore::Flush(done) => drop(done.send(())),
+            Task::Remove(key) => drop(shared.space.remove(&key)),
+            Task::Flush(done) => drop(done.send(())),
         }
     }
 }

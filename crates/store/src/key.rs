@@ -1,9 +1,11 @@
 use std::{
+    fmt::{self, Write},
     hash::{Hash, Hasher},
     path::{Path, PathBuf},
 };
 
-use nearpull_oci::{Digest, Registry};
+use nearpull_oci::{Digest, Name, Registry};
+use nearpull_policy::RecordKey;
 use serde::{Deserialize, Serialize};
 
 /// What a stored file is. Each kind has a folder of its own.
@@ -16,7 +18,8 @@ pub enum Kind {
     ManifestLink,
     Tag,
     Public,
-    Statements,
+    #[serde(rename = "statements")]
+    RecordList,
 }
 
 impl Kind {
@@ -27,7 +30,7 @@ impl Kind {
         Self::ManifestLink,
         Self::Tag,
         Self::Public,
-        Self::Statements,
+        Self::RecordList,
     ];
 
     pub fn folder(self) -> &'static str {
@@ -38,7 +41,7 @@ impl Kind {
             Self::ManifestLink => "manifest-links",
             Self::Tag => "tags",
             Self::Public => "public",
-            Self::Statements => "statements",
+            Self::RecordList => "statements",
         }
     }
 }
@@ -51,7 +54,7 @@ pub struct Key {
     pub(crate) digest: Digest,
 }
 
-/// A hit looks up six keys, and a part of the digest tells them apart as well as the whole.
+/// A hit looks up several keys, and a part of the digest tells them apart as well as the whole.
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write(&self.digest.as_bytes()[..8]);
@@ -67,9 +70,26 @@ impl Key {
         Self { kind: Kind::Manifest, ..Self::blob(registry, digest) }
     }
 
-    /// A note is filed under the hash of what it is about, which no name can outgrow or escape from.
-    pub(crate) fn note(kind: Kind, registry: &Registry, subject: &str) -> Self {
-        Self { kind, registry: registry.clone(), digest: Digest::sha256(subject.as_bytes()) }
+    /// The file of the node's own confirmation.
+    pub fn confirmation(name: &Name, key: &RecordKey) -> Self {
+        let repository = &name.repository;
+        match key {
+            RecordKey::Repository => Self::hashed(Kind::Public, name, format_args!("{repository}")),
+            RecordKey::Manifest(it) => Self::hashed(Kind::ManifestLink, name, format_args!("{repository}@{it}")),
+            RecordKey::Blob(it) => Self::hashed(Kind::BlobLink, name, format_args!("{repository}@{it}")),
+            RecordKey::Tag { tag, accept } => Self::hashed(Kind::Tag, name, format_args!("{repository}:{tag} {accept}")),
+        }
+    }
+
+    pub(crate) fn record_list(name: &Name, key: &RecordKey) -> Self {
+        Self::hashed(Kind::RecordList, name, format_args!("{} {key}", name.repository))
+    }
+
+    /// A record is filed under the hash of what it is about, which no name can outgrow or escape from.
+    fn hashed(kind: Kind, name: &Name, subject: fmt::Arguments) -> Self {
+        let mut text = String::with_capacity(256);
+        let _ = text.write_fmt(subject);
+        Self { kind, registry: name.registry.clone(), digest: Digest::sha256(text.as_bytes()) }
     }
 
     pub fn registry(&self) -> &Registry {

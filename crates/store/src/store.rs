@@ -1,4 +1,5 @@
 mod inventory;
+mod records;
 
 use std::{
     any::Any,
@@ -18,13 +19,15 @@ use bytes::Bytes;
 use lru::LruCache;
 use nearpull_oci::{MAX_MANIFEST_SIZE, Manifest, Registry, Repositories};
 use parking_lot::Mutex;
+pub use records::{Confirmation, KnownName};
 
 use crate::{
-    Amount, Blob, Key, Note, Staging, Usage,
+    Amount, Blob, Key, Staging, Usage,
     checker::{self, Checker, Stamp, Verdict},
     folder::Folder,
-    janitor::{self, Chore, Chores},
-    notes::{self, Recent},
+    janitor::{self, Task, Tasks},
+    key::Kind,
+ small_files::{self, Entry, Recent},
     pool::DiskPool,
     scan,
     space::Space,
@@ -54,7 +57,7 @@ pub(crate) struct Shared {
     pub folder: Arc<Folder>,
     pub space: Arc<Space>,
     pub checker: Checker,
-    pub chores: Chores,
+    pub tasks: Tasks,
     pub reads: DiskPool,
     pub writes: DiskPool,
     pub hashes: DiskPool,
@@ -129,7 +132,7 @@ impl Store {
                 let _closed_after_the_lock = memory.open.lock().pop(key);
             }
         };
-        let (chores, receiver) = Chores::new();
+        let (tasks, receiver) = Tasks::new();
         let shared = Arc::new(Shared {
             space: Arc::new(Space::new(
                 folder.clone(),
@@ -140,7 +143,7 @@ impl Store {
             )),
             folder,
             checker: Checker::new(),
-            chores,
+            tasks,
             reads: DiskPool::new(16),
             writes: DiskPool::new(8),
             hashes: DiskPool::new(thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)),
@@ -188,11 +191,10 @@ impl Store {
         Some(blob)
     }
 
-    /// Whether this process has seen `blob`, which [`Self::blob`] opened, match its digest.
-    pub fn has_hashed(&self, key: &Key, blob: &Blob) -> bool {
-        let verdict =
-            blob.file.metadata().ok().and_then(|file| self.0.checker.verdict(key, Stamp::of(&file)));
-        matches!(verdict, Some(Verdict::Written | Verdict::Queued { written: true } | Verdict::Right))
+    /// Waits until this process has hashed `blob`, which [`Self::blob`] opened. Returns whether it matches its digest.
+    pub async fn verify(&self, key: &Key, blob: &Blob) -> bool {
+        let Ok(file) = blob.file.metadata() else { return false };
+        self.0.checker.outcome(key, Stamp::of(&file)).await
     }
 
     /// Whether a blob's file is there. For a blob in use this takes no other thread.
@@ -213,37 +215,24 @@ impl Store {
     }
 
     pub async fn manifest(&self, key: &Key) -> Option<Arc<Manifest>> {
-        self.read_small(key, notes::decode_manifest).await.inspect(|_| self.0.space.touch(key))
+        self.read_small(key, small_files::decode_manifest).await.inspect(|_| self.0.space.touch(key))
     }
 
     /// Like [`Self::manifest`], but not a use.
     pub async fn peek_manifest(&self, key: &Key) -> Option<Arc<Manifest>> {
-        self.read_small(key, notes::decode_manifest).await
+        self.read_small(key, small_files::decode_manifest).await
     }
 
     pub fn put_manifest(&self, registry: &Registry, manifest: &Arc<Manifest>) {
         self.write_small(
             Key::manifest(registry, manifest.digest()),
             manifest.clone(),
-            notes::encode_manifest(manifest),
+            small_files::encode_manifest(manifest),
         );
     }
 
-    pub async fn note<N: Note>(&self, key: &Key) -> Option<Arc<N>> {
-        self.read_small(key, notes::decode_note).await.inspect(|_| self.0.space.touch(key))
-    }
 
-    pub fn put_note<N: Note>(&self, note: N) {
-        if let Ok(bytes) = serde_json::to_vec(&note) {
-            self.write_small(note.key(), Arc::new(note), bytes);
-        }
-    }
 
-    /// Takes a note back. This holds at once, and for this process even if the disk refuses.
-    pub fn withdraw_note(&self, key: &Key) {
-        self.0.memory.small.lock().put(key.clone(), None, 0);
-        self.0.chores.send(Chore::Remove(key.clone()));
-    }
 
     async fn read_small<T: Any + Send + Sync>(
         &self,
@@ -255,14 +244,19 @@ impl Store {
         }
         let (shared, key) = (self.0.clone(), key.clone());
         let load = move || {
-            let bytes = shared.folder.read(&key, LONGEST_SMALL_FILE)?;
-            let length = bytes.len();
-            let value = Arc::new(decode(&key, bytes.into()).ok_or(io::ErrorKind::InvalidData)?);
+            let (length, entry): (usize, Entry) = match shared.folder.read(&key, LONGEST_SMALL_FILE) {
+ // Every hit looks for lists of denials, and nearly always there is none.
+ Err(error) if error.kind() == io::ErrorKind::NotFound && key.kind == Kind::RecordList => (0, None),
+ read => {
+  let bytes = read?;
+  (bytes.len(), Some(Arc::new(decode(&key, bytes.into()).ok_or(io::ErrorKind::InvalidData)?)))
+ }
+};
             let mut small = shared.memory.small.lock();
             // What was put or withdrawn during the read is newer.
             Ok(small.get(&key).unwrap_or_else(|| {
-                small.put(key, Some(value.clone()), length);
-                Some(value)
+                small.put(key, entry.clone(), length);
+ entry
             }))
         };
         self.0.reads.run(load).await.ok()??.downcast().ok()
@@ -270,7 +264,7 @@ impl Store {
 
     fn write_small(&self, key: Key, value: Arc<dyn Any + Send + Sync>, bytes: Vec<u8>) {
         self.0.memory.small.lock().put(key.clone(), Some(value), bytes.len());
-        self.0.chores.send(Chore::Write(key, bytes));
+        self.0.tasks.send(Task::Write(key, bytes));
     }
 }
 

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use http::{Method, StatusCode, header};
 use nearpull_oci::{Accept, Name, Reference, Resource};
-use nearpull_store::{Said, Topic};
+use nearpull_policy::{RecordKey, Status};
 use nearpull_upstream::{
     Attempt, Catalog, Credential, Endpoint, Error, ExpiringMap, Identity, Memo, Mirror, Refusal, Request,
     Response, Upstream,
 };
 use tokio::time::{Instant, timeout};
 
-use super::{Settings, Witness, last_known::said_by, mirror_backoff::MirrorBackoff, quota, records::Records};
+use super::{errors::status_of, evidence::Witness, logins::Holder, mirror_backoff::MirrorBackoff, quota, recorder::Recorder};
 use crate::query::{Caller, Origin, Prefetch};
 
 /// How long a credential helper may hold up a public image, and a caller who may have a login of its own.
@@ -49,9 +49,8 @@ pub struct Answer {
 }
 
 pub struct Authorities {
-    credential_ttl: Duration,
     catalog: Arc<Catalog>,
-    records: Arc<Records>,
+    recorder: Arc<Recorder>,
     mirrors: MirrorBackoff,
     /// Whether the node's client auth is too little to open a repository.
     needs_login: Memo<Name, bool>,
@@ -59,7 +58,7 @@ pub struct Authorities {
 }
 
 /// One request on its way through the identities.
-struct Ask<'a> {
+struct Negotiation<'a> {
     authorities: &'a Authorities,
     server: &'a Arc<Endpoint>,
     caller: &'a Caller,
@@ -68,11 +67,10 @@ struct Ask<'a> {
 }
 
 impl Authorities {
-    pub(super) fn new(settings: Settings, catalog: Arc<Catalog>, records: Arc<Records>) -> Self {
+    pub fn new(catalog: Arc<Catalog>, recorder: Arc<Recorder>) -> Self {
         Self {
-            credential_ttl: settings.credential_ttl,
             catalog,
-            records,
+            recorder,
             mirrors: MirrorBackoff::new(),
             needs_login: Memo::default(),
             answered: ExpiringMap::new(REMEMBERED),
@@ -98,7 +96,8 @@ impl Authorities {
         }
     }
 
-    pub(super) fn has_answered(&self, name: &Name) -> bool {
+    /// Whether the registry has answered for this repository just now, and so is at worst slow.
+    pub fn has_answered(&self, name: &Name) -> bool {
         self.answered.contains(name)
     }
 
@@ -113,7 +112,7 @@ impl Authorities {
         if let Authority::Registry(registry) = authority {
             quota::check(&self.catalog, registry, caller, name, request)?;
         }
-        let ask = |server| Ask { authorities: self, server, caller, name, request };
+        let ask = |server| Negotiation { authorities: self, server, caller, name, request };
         let answer = match (authority, &caller.credential) {
             (Authority::Mirror(mirror), _) => ask(&mirror.endpoint).of_mirror().await,
             (Authority::Registry(server), Some(credential)) => ask(server).with_credential(credential).await,
@@ -155,7 +154,7 @@ impl Authorities {
     }
 }
 
-impl Ask<'_> {
+impl Negotiation<'_> {
     fn may_use_node(&self) -> bool {
         self.authorities.may_use_node(self.caller, self.name)
     }
@@ -172,24 +171,24 @@ impl Ask<'_> {
         if let Err(error) = &answer
             && self.request.attempt != Attempt::Optional
         {
-            let records = &self.authorities.records;
+            let recorder = &self.authorities.recorder;
             // Some registries answer a HEAD with 404, and then serve the GET.
-            let is_final = said_by(error) == Some(Said::Refused) || self.request.method == Method::GET;
-            if let Some(topic) = self.topic().filter(|_| is_final) {
-                Box::pin(records.note_denial(self.name, &topic, error, &identity)).await;
+            let is_final = status_of(error) == Some(Said::Refused) || self.request.method == Method::GET;
+            if let Some(key) = self.record_key().filter(|_| is_final) {
+                Box::pin(recorder.note_denial(self.name, &key, error, &identity)).await;
             }
             if matches!(error, Error::Refused(_)) {
-                Box::pin(records.note_refusal(self.name, &identity)).await;
+                Box::pin(recorder.note_refusal(self.name, &identity)).await;
             }
         }
         answer
     }
 
-    fn topic(&self) -> Option<Topic> {
+    fn record_key(&self) -> Option<Topic> {
         match self.request.resource.clone() {
             Resource::Manifest(Reference::Tag(tag)) => {
                 let accept = self.request.headers.get(header::ACCEPT).and_then(|line| line.to_str().ok());
-                Some(Topic::Tag { tag, accept: Accept::from_headers(accept).class() })
+                Some(Topic::tag(&tag, &Accept::from_headers(accept)))
             }
             Resource::Manifest(Reference::Digest(digest)) => Some(Topic::Manifest(digest)),
             Resource::Blob(digest) => Some(Topic::Blob(digest)),
@@ -226,7 +225,7 @@ impl Ask<'_> {
     /// A caller's credential may go with the node's client auth only where that alone is refused. Otherwise any
     /// made-up credential would be accepted.
     async fn needs_login(&self) -> Result<bool, Error> {
-        let (server, lifetime) = (self.server.clone(), self.authorities.credential_ttl);
+        let (server, lifetime) = (self.server.clone(), self.authorities.recorder.ttls().credential);
         let request = Request { shortcut: None, ..self.request.clone() };
         let ask = || async move {
             match server.send(&request, &Identity::ClientAuth).await {
@@ -239,8 +238,8 @@ impl Ask<'_> {
     }
 
     async fn without_credential(&self) -> Result<Answer, Error> {
-        let records = &self.authorities.records;
-        let was_public = records.public(self.name).await.is_some();
+        let recorder = &self.authorities.recorder;
+        let was_public = recorder.was_public(self.name).await;
         if was_public && let Some(answer) = self.on_the_nodes_quota().await {
             return Ok(answer);
         }
@@ -249,7 +248,7 @@ impl Ask<'_> {
         if !was_public
             && self.request.method == Method::GET
             && self.may_use_node()
-            && records.accepts_node(self.name)
+            && recorder.is_accepted(Holder::Node, self.name)
         {
             match self.ask_as(Identity::Node).await {
                 Err(refusal @ Error::Refused(_)) => as_node = Some(Err(refusal)),

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use nearpull_oci::{Digest, MAX_MANIFEST_SIZE, Manifest, Name, Reference};
-use nearpull_store::SeenBy;
+use nearpull_policy::Visibility;
 use nearpull_upstream::Identity;
 use tokio::time::Instant;
 
@@ -37,6 +37,14 @@ pub struct Evidence {
     asked: Instant,
     description: Description,
     is_proof: bool,
+}
+
+pub fn visibility_of(identity: &Identity) -> Visibility {
+    match identity {
+        Identity::Anonymous => Visibility::Anyone,
+        Identity::Caller { .. } => Visibility::Credential,
+        Identity::ClientAuth | Identity::Node => Visibility::Node,
+    }
 }
 
 impl Witness {
@@ -106,12 +114,8 @@ impl Evidence {
         self.asked.elapsed()
     }
 
-    pub(super) fn seen_by(&self) -> SeenBy {
-        match self.identity {
-            Identity::Anonymous => SeenBy::Anyone,
-            Identity::Caller { .. } => SeenBy::Credential,
-            Identity::ClientAuth | Identity::Node => SeenBy::Node,
-        }
+    pub(super) fn visibility(&self) -> Visibility {
+        visibility_of(&self.identity)
     }
 
     /// This as proof, given that the object with the right digest has `size` bytes.

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Method, StatusCode};
 use nearpull_oci::{Accept, ByteRange, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Resource, TagList};
-use nearpull_store::{Key, SeenBy, Store};
-use nearpull_upstream::{Error, Identity, Request, Response};
+use nearpull_policy::Visibility;
+use nearpull_store::{Key, Store};
+use nearpull_upstream::{Attempt, Error, Request, Response};
+use tokio::time::Instant;
 
 use super::{
-    Answer, Authorities, Authority, Description, Evidence, Sending, Statements, records::Records,
-    withdraws_object,
+    authority::{Answer, Authorities, Authority},
+    evidence::{Description, Evidence},
+    recorder::Recorder,
 };
 use crate::query::{Caller, Query};
 
@@ -19,28 +22,36 @@ const COMPARED: u64 = 4096;
 /// How many entries of an index are looked for in the store.
 const LOOKED_AT: usize = 64;
 
+/// How a request to an upstream server is to be sent.
+#[derive(Debug, Clone, Copy)]
+pub struct SendOptions {
+    pub attempt: Attempt,
+    pub deadline: Instant,
+}
+
+impl SendOptions {
+    pub fn apply(self, request: Request) -> Request {
+        Request { attempt: self.attempt, deadline: Some(self.deadline), ..request }
+    }
+}
+
 pub struct Prober {
     store: Arc<Store>,
-    records: Arc<Records>,
+    recorder: Arc<Recorder>,
     authorities: Arc<Authorities>,
-    statements: Arc<Statements>,
 }
 
 impl Prober {
-    pub fn new(
-        store: Arc<Store>,
-        records: Arc<Records>,
-        authorities: Arc<Authorities>,
-        statements: Arc<Statements>,
-    ) -> Self {
-        Self { store, records, authorities, statements }
+    pub fn new(store: Arc<Store>, recorder: Arc<Recorder>, authorities: Arc<Authorities>) -> Self {
+        Self { store, recorder, authorities }
     }
 
     pub async fn object(&self, query: &Query, sending: Sending) -> Result<Evidence, Error> {
         let Query { caller, name, .. } = query;
-        let was_public = caller.credential.is_none() && self.records.public(name).await.is_some();
-        let was_open = was_public || self.records.is_open(caller, name, false).await;
-        let link = if was_open { self.records.link(query).await } else { None };
+        let was_public = self.recorder.was_public(name).await;
+        let was_open = was_public || caller.credential.as_ref().is_some_and(|it| self.recorder.is_accepted(it.into(), name));
+        // A stranger's 404 says nothing of what others may read.
+        let was_readable = was_open && self.store.confirmation(name, &query.record_key()).await.is_some();
         let result = if query.is_manifest() {
             let reference = Reference::Digest(query.digest().clone());
             self.manifest(caller, name, &reference, &Accept::anything(), false, sending).await
@@ -49,17 +60,10 @@ impl Prober {
             let request = Request::blob(&name.repository, query.digest(), &[ByteRange::of(0..1)]);
             self.ask(caller, name, &sending.of(request), Some(query)).await
         };
-        // A stranger's 404 says nothing of what others may read.
-        if let Some((error, link)) = result.as_ref().err().zip(link) {
-            if withdraws_object(error, caller, self.statements.is_kept(name)) {
-                self.records.withdraw_link(query);
-            }
-            // The repository may have turned private at a registry that hides those behind 404.
-            if was_public && link.seen_by.is_some() && error.status() == Some(StatusCode::NOT_FOUND) {
-                self.records.note_refusal(name, &Identity::Anonymous).await;
-            }
-        }
-        result
+        if let Some(error) = result.as_ref().err().filter(|_| was_readable) {
+ self.recorder.note_failed_check(query, error, was_public && caller.credential.is_none()).await;
+}
+result
     }
 
     /// The kind of identity with which the caller of `query` can read its repository now, if one is needed. The proof
@@ -147,7 +151,7 @@ impl Prober {
             self.authorities.step_aside(mirror, caller, request, error).map_or(Ok(()), Err)?;
         }
         let evidence = result?;
-        self.records.note(&evidence).await;
+        self.recorder.note_evidence(&evidence).await;
         Ok(evidence)
     }
 
@@ -211,7 +215,7 @@ impl Prober {
                 .filter(|_| is_enough && is_same)
                 .ok_or_else(|| Error::wrong_content(&response.url));
         }
-        let proven_size = self.records.link(query).await.and_then(|link| link.size);
+        let proven_size = self.store.confirmation(&query.name, &query.record_key()).await.and_then(|link| link.size);
         if response.looks_like_page() || proven_size.is_some_and(|proven| size != Some(proven)) {
             return Err(Error::wrong_content(&response.url));
         }

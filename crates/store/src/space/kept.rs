@@ -7,16 +7,16 @@ use serde::Deserialize;
 
 use crate::{Key, folder::Folder, key::Kind, scan};
 
-const LONGEST_NOTE: usize = 64 << 10;
+const LONGEST_RECORD_FILE: usize = 64 << 10;
 
-/// What all kinds of notes have in common.
+/// What all kinds of record files have in common.
 #[derive(Deserialize)]
 struct About {
     name: Name,
     digest: Option<Digest>,
 }
 
-/// The notes about these repositories, and the manifests and blobs that they link.
+/// The records about these repositories, and the manifests and blobs that they link.
 pub fn files(folder: &Folder, kept: &Repositories) -> io::Result<HashSet<Key>> {
     let mut files = HashSet::new();
     if kept.is_empty() {
@@ -27,7 +27,7 @@ pub fn files(folder: &Folder, kept: &Repositories) -> io::Result<HashSet<Key>> {
             if !kept.patterns().iter().any(|pattern| pattern.matches_host(&key.registry)) {
                 return;
             }
-            let bytes = folder.read(&key, LONGEST_NOTE).unwrap_or_default();
+            let bytes = folder.read(&key, LONGEST_RECORD_FILE).unwrap_or_default();
             if let Ok(About { name, digest }) = serde_json::from_slice(&bytes)
                 && kept.contains(&name)
             {

@@ -5,18 +5,18 @@ use std::{collections::HashMap, io, time::Duration};
 use tokio::sync::oneshot;
 
 use super::{LONGEST_SMALL_FILE, Shared, Store};
-use crate::{Key, Note, Pin, PinError, checker, janitor::Chore, key::Kind, notes, scan};
+use crate::{Key, Pin, PinError, checker, janitor::Task, key::Kind, record_files::RecordFile, scan};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Store {
-    /// Every stored note of one kind.
-    pub async fn notes<N: Note>(&self) -> io::Result<Vec<N>> {
+    /// Every record file of one kind.
+    pub(super) async fn record_files<F: RecordFile>(&self) -> io::Result<Vec<F>> {
         self.administer(|shared| {
             let mut all = Vec::new();
-            scan::visit(&shared.folder, N::KIND, |key, _| {
+            scan::visit(&shared.folder, F::KIND, |key, _| {
                 let bytes = shared.folder.read(&key, LONGEST_SMALL_FILE).unwrap_or_default();
-                all.extend(notes::decode_note(&key, bytes.into()));
+                all.extend(F::decode(&key, bytes.into()));
             })?;
             Ok(all)
         })
@@ -49,7 +49,7 @@ impl Store {
                 pinned.pins.iter().filter(|pin| pin.files.iter().any(is_missing)).cloned().collect();
             Ok((incomplete, stored.into_values().map(scan::on_disk).sum()))
         };
-        tokio::time::timeout(PATIENCE, tokio::task::spawn_blocking(look)).await??
+        tokio::time::timeout(TIMEOUT, tokio::task::spawn_blocking(look)).await??
     }
 
     /// Whether the cap has room for `pin` beside the others.
@@ -85,7 +85,7 @@ impl Store {
         work: impl FnOnce(&Shared) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let (done, written) = oneshot::channel();
-        self.0.chores.send(Chore::Flush(done));
+        self.0.tasks.send(Task::Flush(done));
         let shared = self.0.clone();
         let run = async {
             let _ = written.await;
@@ -95,6 +95,6 @@ impl Store {
             })
             .await?
         };
-        tokio::time::timeout(PATIENCE, run).await?
+        tokio::time::timeout(TIMEOUT, run).await?
     }
 }
