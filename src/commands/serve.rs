@@ -6,7 +6,7 @@ use nearpull_cache::Cache;
 use nearpull_peers::Peers;
 use nearpull_server::{Listeners, Role};
 use nearpull_store::Store;
-use nearpull_upstream::Catalog;
+use nearpull_upstream::Upstreams;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::pod;
@@ -82,7 +82,7 @@ async fn serve(listeners: Listeners, config: Config, config_flags: Vec<OsString>
     let peers = peers
         .zip(bound)
         .map(|(peers, (_, address))| Peers::new(nearpull_peers::Settings { address, ..peers }));
-    let cache = Cache::new(daemon.policy, store, Catalog::new(upstream), peers, bucket.map(Bucket::new));
+    let cache = Cache::new(daemon.policy, store, Upstreams::new(upstream), peers, bucket.map(Bucket::new));
     let settings = nearpull_server::Settings {
         commit: env!("NEARPULL_COMMIT"),
         cache_dir,

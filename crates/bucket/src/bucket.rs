@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    hash::{BuildHasher, RandomState},
     ops::Range,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -85,7 +84,7 @@ fn if_present<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 
 /// A name that no other node picks.
 pub(crate) fn unique_id() -> String {
-    [0, 1].map(|half| format!("{:016x}", RandomState::new().hash_one(half))).concat()
+    format!("{:032x}", fastrand::u128(..))
 }
 
 impl Bucket {

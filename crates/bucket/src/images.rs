@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use nearpull_oci::{Digest, ImageRef, Name, Reference};
-use nearpull_store::{Said, Topic};
+use nearpull_policy::{Status, RecordKey};
 
 use crate::{
     Bucket, Error,
@@ -23,14 +23,14 @@ impl Bucket {
     }
 
     async fn image_at(&self, key: Key) -> Result<Option<(ImageRef, Digest)>, Error> {
-        let Key::Confirmed(name, topic) = key.clone() else { return Ok(None) };
-        let (reference, digest) = match topic {
-            Topic::Manifest(digest) => (Reference::Digest(digest.clone()), digest),
-            Topic::Tag { tag, .. } => match self.statement(&key).await?.map(|stored| stored.statement.said) {
-                Some(Said::Means { digest, .. }) => (Reference::Tag(tag), digest),
+        let Key::Confirmed(name, record_key) = key.clone() else { return Ok(None) };
+        let (reference, digest) = match record_key {
+            RecordKey::Manifest(digest) => (Reference::Digest(digest.clone()), digest),
+            RecordKey::Tag { tag, .. } => match self.record(&key).await?.map(|stored| stored.record.status) {
+                Some(Status::ResolvesTo { digest, .. }) => (Reference::Tag(tag), digest),
                 _ => return Ok(None),
             },
-            Topic::Repository | Topic::Blob(_) => return Ok(None),
+            RecordKey::Repository | RecordKey::Blob(_) => return Ok(None),
         };
         Ok(Some((ImageRef { name, reference }, digest)))
     }

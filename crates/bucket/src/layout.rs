@@ -13,7 +13,7 @@
 use std::fmt;
 
 use nearpull_oci::{Digest, Name, Registry};
-use nearpull_store::{Statement, Topic};
+use nearpull_policy::{Record, RecordKey};
 
 /// The version of the layout. Another one gets a folder beside this, so that old and new nodes can share a bucket.
 pub const VERSION: &str = "v1";
@@ -31,9 +31,9 @@ pub enum Content {
 pub enum Key {
     Content(Content),
     /// The registry's last yes.
-    Confirmed(Name, Topic),
+    Confirmed(Name, RecordKey),
     /// Its last no.
-    Denied(Name, Topic),
+    Denied(Name, RecordKey),
     /// The notice of an upload in progress.
     Upload(String),
     /// The notice of a prune in progress.
@@ -41,9 +41,9 @@ pub enum Key {
 }
 
 impl Key {
-    pub fn of(statement: &Statement) -> Self {
-        let key = if statement.is_confirmation() { Self::Confirmed } else { Self::Denied };
-        key(statement.name.clone(), statement.topic.clone())
+    pub fn of(record: &Record) -> Self {
+        let key = if record.is_confirmation() { Self::Confirmed } else { Self::Denied };
+        key(record.name.clone(), record.key.clone())
     }
 
     /// `None` for an object that is not nearpull's.
@@ -52,15 +52,15 @@ impl Key {
         let digest = |text: &str| text.replacen('-', ":", 1).parse::<Digest>().ok();
         let subject = |text: &str| {
             let (host, rest) = text.split_once('/')?;
-            let (repository, topic) = rest.split_once("/_")?;
-            let topic = match topic.split('/').collect::<Vec<_>>()[..] {
-                ["public"] => Topic::Repository,
-                ["manifests", file] => Topic::Manifest(digest(file)?),
-                ["blobs", file] => Topic::Blob(digest(file)?),
-                ["tags", tag, class] => Topic::Tag { tag: tag.parse().ok()?, accept: class.parse().ok()? },
+            let (repository, record_key) = rest.split_once("/_")?;
+            let record_key = match record_key.split('/').collect::<Vec<_>>()[..] {
+                ["public"] => RecordKey::Repository,
+                ["manifests", file] => RecordKey::Manifest(digest(file)?),
+                ["blobs", file] => RecordKey::Blob(digest(file)?),
+                ["tags", tag, class] => RecordKey::Tag { tag: tag.parse().ok()?, accept: class.parse().ok()? },
                 _ => return None,
             };
-            Some((Name::new(registry(host)?, repository.parse().ok()?), topic))
+            Some((Name::new(registry(host)?, repository.parse().ok()?), record_key))
         };
         let content = |kind: fn(Registry, Digest) -> Content, text: &str| {
             let (host, file) = text.split_once('/')?;
@@ -69,8 +69,8 @@ impl Key {
         let key = match text.strip_prefix(VERSION)?.strip_prefix('/')?.split_once('/')? {
             ("blobs", rest) => content(Content::Blob, rest),
             ("manifests", rest) => content(Content::Manifest, rest),
-            ("confirmed", rest) => subject(rest).map(|(name, topic)| Self::Confirmed(name, topic)),
-            ("denied", rest) => subject(rest).map(|(name, topic)| Self::Denied(name, topic)),
+            ("confirmed", rest) => subject(rest).map(|(name, record_key)| Self::Confirmed(name, record_key)),
+            ("denied", rest) => subject(rest).map(|(name, record_key)| Self::Denied(name, record_key)),
             (UPLOADS, id) => Some(Self::Upload(id.into())),
             (PRUNES, id) => Some(Self::Prune(id.into())),
             _ => None,
@@ -93,14 +93,14 @@ pub fn image_folders(name: Option<&Name>) -> Vec<String> {
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = |digest: &Digest| format!("{}-{}", digest.algorithm().as_str(), digest.hex());
-        let subject = |name: &Name, topic: &Topic| {
-            let topic = match topic {
-                Topic::Repository => "public".into(),
-                Topic::Manifest(digest) => format!("manifests/{}", file(digest)),
-                Topic::Blob(digest) => format!("blobs/{}", file(digest)),
-                Topic::Tag { tag, accept } => format!("tags/{tag}/{accept}"),
+        let subject = |name: &Name, record_key: &RecordKey| {
+            let record_key = match record_key {
+                RecordKey::Repository => "public".into(),
+                RecordKey::Manifest(digest) => format!("manifests/{}", file(digest)),
+                RecordKey::Blob(digest) => format!("blobs/{}", file(digest)),
+                RecordKey::Tag { tag, accept } => format!("tags/{tag}/{accept}"),
             };
-            format!("{}/{}/_{topic}", host(&name.registry), name.repository)
+            format!("{}/{}/_{record_key}", host(&name.registry), name.repository)
         };
         let (folder, rest) = match self {
             Self::Content(Content::Blob(from, digest)) => {
@@ -109,8 +109,8 @@ impl fmt::Display for Key {
             Self::Content(Content::Manifest(from, digest)) => {
                 ("manifests", format!("{}/{}", host(from), file(digest)))
             }
-            Self::Confirmed(name, topic) => ("confirmed", subject(name, topic)),
-            Self::Denied(name, topic) => ("denied", subject(name, topic)),
+            Self::Confirmed(name, record_key) => ("confirmed", subject(name, record_key)),
+            Self::Denied(name, record_key) => ("denied", subject(name, record_key)),
             Self::Upload(id) => (UPLOADS, id.clone()),
             Self::Prune(id) => (PRUNES, id.clone()),
         };

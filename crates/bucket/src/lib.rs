@@ -1,6 +1,6 @@
 //! Images in an object store, which outlives every node. `docs/bucket.md` describes the layout.
 //!
-//! - Nothing read from a bucket is trusted. Callers verify content, and judge statements.
+//! - Nothing read from a bucket is trusted. Callers verify content, and judge records.
 //! - A manifest is confirmed only once all that it names is stored, and a tag only once its manifest is confirmed.
 //! - There is no lock. An [`Upload`] and a prune each write a notice and then look for the other's, so at least one
 //!   of them sees the other: the prune then spares the image, or the upload confirms nothing and is tried again.
@@ -13,7 +13,7 @@ mod images;
 mod layout;
 mod prune;
 mod settings;
-mod statements;
+mod records;
 mod upload;
 
 pub use bucket::{Bucket, Health, Reading};

@@ -14,7 +14,7 @@ use std::{
 use bytes::Bytes;
 use inventory::{Inventory, Root};
 use nearpull_oci::{Digest, ImageRef, Reference, Repositories};
-use nearpull_store::Topic;
+use nearpull_policy::RecordKey;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::{
@@ -148,8 +148,8 @@ impl Bucket {
             Order::Remove(image, digests) => {
                 let is_named = |root: &Root<'_>| {
                     *root.name == image.name
-                        && match (&image.reference, root.topic) {
-                            (Reference::Tag(wanted), Topic::Tag { tag, .. }) => tag == wanted,
+                        && match (&image.reference, root.record_key) {
+                            (Reference::Tag(wanted), RecordKey::Tag { tag, .. }) => tag == wanted,
                             (Reference::Tag(_), _) => digests.contains(root.digest),
                             (Reference::Digest(wanted), _) => root.digest == wanted,
                         }
@@ -157,8 +157,8 @@ impl Bucket {
                 let own = inventory.reach_alone(self, is_named).await?;
                 let live = inventory.reach(self, |root| !own.has(&root.object.key)).await?;
                 let is_the_image = |key: &Key| match (key, &image.reference) {
-                    (Key::Confirmed(_, Topic::Tag { .. }), _) => true,
-                    (Key::Confirmed(_, Topic::Manifest(digest)), Reference::Digest(wanted)) => {
+                    (Key::Confirmed(_, RecordKey::Tag { .. }), _) => true,
+                    (Key::Confirmed(_, RecordKey::Manifest(digest)), Reference::Digest(wanted)) => {
                         digest == wanted
                     }
                     _ => false,

@@ -9,7 +9,8 @@ use std::{
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
 use nearpull_oci::{Digest, Manifest, Name};
-use nearpull_store::{Blob, Statement, Topic};
+use nearpull_policy::{Record, RecordKey};
+use nearpull_store::Blob;
 use object_store::{MultipartId, path::Path};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,8 @@ pub const NOTICE_LASTS: Duration = Upload::LONGEST.saturating_mul(4);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Notice {
     pub name: Name,
-    pub topic: Topic,
+    #[serde(rename = "topic")]
+    pub record_key: RecordKey,
     pub manifests: Vec<Digest>,
     pub blobs: Vec<Digest>,
 }
@@ -52,18 +54,18 @@ pub struct Upload<'a> {
 }
 
 impl Bucket {
-    /// Begins to confirm that `topic` means `root`, and to upload `manifests` for it. Only what is seen to exist
+    /// Begins to confirm that `record_key` means `root`, and to upload `manifests` for it. Only what is seen to exist
     /// from now on is sure to stay.
     pub async fn begin_upload(
         &self,
         name: &Name,
-        (topic, root): (&Topic, &Digest),
+        (record_key, root): (&RecordKey, &Digest),
         manifests: &[Arc<Manifest>],
     ) -> Result<Upload<'_>, Error> {
         let blobs = manifests.iter().flat_map(|manifest| manifest.contents().blobs());
         let notice = Notice {
             name: name.clone(),
-            topic: topic.clone(),
+            record_key: record_key.clone(),
             manifests: manifests.iter().map(|manifest| manifest.digest()).chain([root]).cloned().collect(),
             blobs: blobs.map(|blob| blob.digest.clone()).collect(),
         };
@@ -150,15 +152,15 @@ impl Upload<'_> {
     }
 
     /// Records that the repository has a blob, which by itself offers no image.
-    pub async fn link(&self, statement: &Statement) -> Result<(), Error> {
-        self.bucket.put_statement(statement).await
+    pub async fn link(&self, record: &Record) -> Result<(), Error> {
+        self.bucket.put_record(record).await
     }
 
-    /// Offers the image to readers, by writing `statements` in order. Returns `false`, and writes nothing, if a prune
+    /// Offers the image to readers, by writing `records` in order. Returns `false`, and writes nothing, if a prune
     /// that may not have seen this upload's notice could be deleting what the image needs.
-    pub async fn confirm(&self, statements: &[Statement]) -> Result<bool, Error> {
-        for statement in statements.iter().filter(|_| !self.meets_prune) {
-            self.bucket.put_statement(statement).await?;
+    pub async fn confirm(&self, records: &[Record]) -> Result<bool, Error> {
+        for record in records.iter().filter(|_| !self.meets_prune) {
+            self.bucket.put_record(record).await?;
         }
         Ok(!self.meets_prune)
     }

@@ -183,7 +183,7 @@ impl Access {
         from_records: impl Fn(Health) -> F,
     ) -> Result<Winner<T, U>, Error> {
         // If the upstream cannot be set up, `ask` fails for the same cause.
-        let host = self.upstreams.get(&name.registry).await.map(|it| it.registry.host_health());
+        let host = self.upstreams.get(&name.registry).await.map(|it| it.registry.health().clone());
         let host: Arc<HostHealth> = host.unwrap_or_default();
         let race = Race {
             host: &host,

@@ -8,6 +8,8 @@ use nearpull_upstream::{Attempt, Error, Tuning};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
+use crate::access::SendOptions;
+
 const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(100))
     .with_factor(3.0)
@@ -64,6 +66,10 @@ impl Budget {
     /// How the first request under this budget is sent.
     pub fn first_attempt(&self) -> Attempt {
         if self.purpose == Purpose::Resume { Attempt::Retry } else { Attempt::First }
+    }
+
+    pub fn first_options(&self) -> SendOptions {
+        SendOptions { attempt: self.first_attempt(), deadline: self.deadline }
     }
 
     /// Spends a retry on `error`, and says how long to pause first. `None` means that the error stands.

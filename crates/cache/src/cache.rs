@@ -1,33 +1,31 @@
-//! The parts of the request path, wired together, and the entry points that the server calls.
+//! The parts of the request path, wired together, and its entry points.
+//!
+//! The entry points return boxed futures, or their code would be generated again in every crate that awaits them.
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderMap;
-use nearpull_bucket::Bucket;
-use nearpull_oci::{
-    Accept, ByteRange, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Name, Platform, Reference,
-    Repositories, Resource,
-};
+use nearpull_oci::{Accept, ByteRange, Digest, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Repositories, Resource};
 use nearpull_peers::Peers;
-use nearpull_store::Store;
-use nearpull_upstream::{Catalog, Error, Request};
+use nearpull_store::{Blob, Key, Store};
+use nearpull_upstream::{Error, Request, Upstreams};
 
 use crate::{
-    BlobAnswer, Caller, DownloadStatus, Images, Keep, Keeper, ManifestAnswer, Outcome, Sharing, Stats,
-    WarmError, WarmProgress, Warmed,
-    access::{self, Access, Authority, Sending, StandIn, Statements},
+    access::{Access, Authorities, Authority, Keep, RecordSource, Recorder, Records, SendOptions, Ttls},
     budget::Budget,
-    download::{Downloads, Limits},
-    fetch::Fetcher,
-    lookup::{Blobs, Manifests, ReadAhead},
-    prefetch::{self, Expedited, Prefetcher},
-    query::{Origin, Prefetch, Query},
-    sharing::PeerStandIn,
+    download::{DownloadHandle, DownloadStatus, Downloads, Limits},
+    fetch::{Demand, Fetcher, Priority},
+    lookup::{BlobAnswer, Blobs, Digests, ManifestAnswer, Manifests, ReadAhead, Tags},
+    outcome::Outcome,
+    query::{Caller, Origin, Query},
+    sharing::{PeerRecords, Sharing},
     sources::SharedBucket,
-    uploads::{self, BucketStandIn, Queue, Uploads},
-    warm::{OPERATOR, Warmer},
+    stats::Stats,
 };
+
+type Answer<'a, T> = BoxFuture<'a, Result<T, Error>>;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -45,196 +43,188 @@ pub struct Settings {
 pub struct Cache {
     allowed_registries: Option<Repositories>,
     store: Arc<Store>,
-    catalog: Arc<Catalog>,
+    upstreams: Arc<Upstreams>,
     stats: Arc<Stats>,
+    records: Arc<Records>,
+    authorities: Arc<Authorities>,
     access: Arc<Access>,
     fetcher: Arc<Fetcher>,
     downloads: Arc<Downloads>,
     read_ahead: Arc<ReadAhead>,
-    manifests: Arc<Manifests>,
-    blobs: Arc<Blobs>,
-    warmer: Arc<Warmer>,
-    keeper: Keeper,
-    images: Images,
+    manifests: Manifests,
+    blobs: Blobs,
     sharing: Option<Sharing>,
-    uploads: Option<Arc<Uploads>>,
+}
+
+/// Keeps some downloads at the runtime's priority.
+#[derive(Default)]
+pub struct PriorityBoost {
+    _handles: Vec<DownloadHandle>,
 }
 
 impl Cache {
+    /// A `bucket` comes as a source of content and a source of records.
     pub fn new(
         settings: Settings,
         store: Store,
-        catalog: Arc<Catalog>,
+        upstreams: Arc<Upstreams>,
         peers: Option<Arc<Peers>>,
-        bucket: Option<Arc<Bucket>>,
+        bucket: Option<(Arc<SharedBucket>, Arc<dyn RecordSource>)>,
     ) -> Arc<Self> {
-        let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
-            settings;
-        let share_with_peers = peers.as_ref().is_some_and(|peers| peers.shares_private());
+        let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } = settings;
         let (store, stats) = (Arc::new(store), Arc::new(Stats::default()));
+        let (bucket, bucket_records) = bucket.unzip();
+        let peer_records = peers.clone().map(PeerRecords::new);
+        let sources = peer_records.iter().map(|it| it.clone() as Arc<dyn RecordSource>).chain(bucket_records);
 
-        let peer_stand_in = peers.clone().map(PeerStandIn::new);
-        let mut stand_ins: Vec<Arc<dyn StandIn>> = Vec::new();
-        stand_ins.extend(peer_stand_in.clone().map(|peers| peers as Arc<dyn StandIn>));
-        let bucket =
-            bucket.map(|bucket| BucketStandIn { shared: SharedBucket::new(bucket), queue: Queue::new() });
-        stand_ins.extend(bucket.clone().map(|bucket| Arc::new(bucket) as Arc<dyn StandIn>));
-        let statements = Statements::new(store.clone(), keep, stand_ins);
-
-        let access = Access::new(
-            access::Settings { public_ttl, credential_ttl, share_with_peers },
-            store.clone(),
-            catalog.clone(),
-            statements.clone(),
-        );
+        let records = Records::new(store.clone(), keep, sources.collect());
+        let ttls = Ttls { public: public_ttl, credential: credential_ttl };
+        let recorder = Arc::new(Recorder::new(ttls, store.clone(), records.clone()));
+        let authorities = Arc::new(Authorities::new(upstreams.clone(), recorder.clone()));
+        let shares_private = peers.as_ref().is_some_and(|peers| peers.shares_private());
+        let access = Access::new(shares_private, store.clone(), upstreams.clone(), records.clone(), recorder, authorities.clone());
         let access = Arc::new(access);
-        let shared_bucket = bucket.as_ref().map(|bucket| bucket.shared.clone());
-        let fetcher = Arc::new(Fetcher::new(access.clone(), peers.clone(), shared_bucket, stats.clone()));
+
+        let fetcher = Arc::new(Fetcher::new(access.clone(), authorities.clone(), peers, bucket, stats.clone()));
         let limits = Limits { node: fills, pods: pod_fills };
         let downloads = Arc::new(Downloads::new(limits, store.clone(), access.clone(), fetcher.clone()));
-        let read_ahead = Arc::new(ReadAhead::new(
-            read_ahead,
-            store.clone(),
-            catalog.clone(),
-            access.clone(),
-            downloads.clone(),
-        ));
-        let manifests = Arc::new(Manifests::new(
-            store.clone(),
-            catalog.clone(),
-            access.clone(),
-            fetcher.clone(),
-            downloads.clone(),
-            stats.clone(),
-        ));
-        let blobs = Arc::new(Blobs::new(
-            store.clone(),
-            catalog.clone(),
-            access.clone(),
-            fetcher.clone(),
-            downloads.clone(),
-            read_ahead.clone(),
-        ));
-        let stall_timeout = catalog.settings().defaults.tuning.stall_timeout;
-        let warmer =
-            Warmer::new(store.clone(), access.clone(), downloads.clone(), manifests.clone(), blobs.clone());
-        let warmer = Arc::new(warmer);
-        let uploads = bucket.map(|BucketStandIn { shared, queue }| {
-            let (store, access, downloads) = (store.clone(), access.clone(), downloads.clone());
-            let (blobs, warmer) = (blobs.clone(), warmer.clone());
-            Uploads::new(queue, uploads::Parts { shared, store, access, downloads, blobs, warmer })
+        let read_ahead = ReadAhead::new(read_ahead, store.clone(), upstreams.clone(), access.clone(), downloads.clone());
+        let read_ahead = Arc::new(read_ahead);
+        let digests = Arc::new(Digests::new(store.clone(), access.clone(), fetcher.clone(), stats.clone()));
+        let manifests = Manifests {
+            upstreams: upstreams.clone(),
+            access: access.clone(),
+            authorities: authorities.clone(),
+            blob_downloads: downloads.clone(),
+            tags: Arc::new(Tags::new(upstreams.clone(), access.clone(), fetcher.clone(), digests.clone())),
+            digests,
+        };
+        let blobs = Blobs::new(store.clone(), upstreams.clone(), access.clone(), authorities.clone(), fetcher.clone(), downloads.clone(), read_ahead.clone());
+        let stall_timeout = upstreams.settings().defaults.tuning.stall_timeout;
+        let sharing = peer_records.map(|peers| {
+            Sharing::new(peers, store.clone(), access.clone(), records.clone(), downloads.clone(), stall_timeout)
         });
-        Arc::new(Self {
-            uploads,
-            keeper: Keeper::new(access.clone(), manifests.clone(), warmer.clone()),
-            warmer,
-            images: Images::new(store.clone(), statements),
-            sharing: peer_stand_in.map(|peers| {
-                Sharing::new(peers, store.clone(), access.clone(), downloads.clone(), stall_timeout)
-            }),
-            allowed_registries,
-            store,
-            catalog,
-            stats,
-            access,
-            fetcher,
-            downloads,
-            read_ahead,
-            manifests,
-            blobs,
-        })
+        Arc::new(Self { allowed_registries, store, upstreams, stats, records, authorities, access, fetcher, downloads, read_ahead, manifests, blobs, sharing })
     }
 
-    pub async fn manifest(
-        &self,
-        caller: &Caller,
-        name: &Name,
-        reference: &Reference,
+    pub fn manifest<'a>(
+        &'a self,
+        caller: &'a Caller,
+        name: &'a Name,
+        reference: &'a Reference,
         accept: Accept,
         with_body: bool,
-    ) -> Result<ManifestAnswer, Error> {
-        self.check_allowed(name)?;
-        let answer = self.manifests.get(caller, name, reference, accept.clone(), with_body).await?;
-        self.note_answer(caller, (name, reference, &accept), &answer).await;
-        answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
-        Ok(answer)
+    ) -> Answer<'a, ManifestAnswer> {
+        async move {
+            self.check_allowed(name)?;
+            let answer = self.manifests.get(caller, name, reference, accept, with_body).await?;
+            if matches!(caller.origin, Origin::Node | Origin::Remote | Origin::Pod) {
+                answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
+            }
+            Ok(answer)
+        }
+        .boxed()
     }
 
     /// With no `ranges`, the whole blob.
-    pub async fn blob(
-        &self,
-        caller: &Caller,
-        name: &Name,
-        digest: &Digest,
-        ranges: &[ByteRange],
-    ) -> Result<BlobAnswer, Error> {
-        self.check_allowed(name)?;
-        let answer = self.blobs.get(&Query::blob(caller, name, digest), ranges).await?;
-        if let Some(uploads) = self.uploads.as_ref().filter(|_| ranges.is_empty()) {
-            uploads.note_blob(caller, name, digest);
+    pub fn blob<'a>(&'a self, query: &'a Query, ranges: &'a [ByteRange]) -> Answer<'a, BlobAnswer> {
+        async move {
+            self.check_allowed(&query.name)?;
+            self.blobs.get(query, ranges).await
         }
-        Ok(answer)
+        .boxed()
+    }
+
+    /// The whole of a blob that no client waits for, and so may queue for long.
+    pub fn blob_in_background<'a>(&'a self, query: &'a Query, claimed_size: u64) -> Answer<'a, BlobAnswer> {
+        async move {
+            self.check_allowed(&query.name)?;
+            self.blobs.get_in_background(query, claimed_size).await
+        }
+        .boxed()
     }
 
     /// For a HEAD, which starts no download.
-    pub async fn blob_size(
-        &self,
-        caller: &Caller,
-        name: &Name,
-        digest: &Digest,
-    ) -> Result<(Outcome, Option<u64>), Error> {
-        self.check_allowed(name)?;
-        self.blobs.size(&Query::blob(caller, name, digest)).await
+    pub fn blob_size<'a>(&'a self, query: &'a Query) -> Answer<'a, (Outcome, Option<u64>)> {
+        async move {
+            self.check_allowed(&query.name)?;
+            self.blobs.size(query).await
+        }
+        .boxed()
+    }
+
+    /// The stored blob, once this process has seen it match its digest.
+    pub fn verified_blob<'a>(&'a self, query: &'a Query) -> Answer<'a, Option<Arc<Blob>>> {
+        async move {
+            let budget = self.blobs.budget(query);
+            let stored = budget.within(&query.name.registry, self.blobs.stored(query, &budget)).await?;
+            let Some(blob) = stored else { return Ok(None) };
+            Ok(self.store.verify(&query.key(), &blob).await.then_some(blob))
+        }
+        .boxed()
     }
 
     /// Forwards a request for a tag list or for referrers. The registry judges each one itself, and since a list may
     /// be open where the images are not, its answer is evidence of nothing. A mirror would list only what it holds.
-    pub async fn list(
-        &self,
-        caller: &Caller,
-        name: &Name,
-        resource: Resource,
-        query: &str,
-    ) -> Result<(HeaderMap, Bytes), Error> {
-        self.check_allowed(name)?;
-        let request = &Request { query: query.into(), ..Request::get(&name.repository, resource) };
-        let budget = Budget::for_lookup(&self.catalog.settings().of(&name.registry).tuning);
-        let forward = |sending: Sending| async move {
-            let (upstream, request) = (self.catalog.get(&name.registry).await?, sending.of(request.clone()));
-            let registry = Authority::Registry(&upstream.registry);
-            let mut response =
-                self.access.authorities().send(registry, caller, name, &request).await?.response;
-            let body = response.bytes(MAX_MANIFEST_SIZE).await?;
-            Ok((response.headers, body))
-        };
-        budget.within(&name.registry, self.fetcher.retrying(name, &budget, forward)).await
+    pub fn list<'a>(&'a self, caller: &'a Caller, name: &'a Name, resource: Resource, query: &'a str) -> Answer<'a, (HeaderMap, Bytes)> {
+        async move {
+            self.check_allowed(name)?;
+            let request = &Request { query: query.into(), ..Request::get(&name.repository, resource) };
+            let budget = Budget::for_lookup(&self.upstreams.settings().of(&name.registry).tuning);
+            let forward = |options: SendOptions| async move {
+                let (upstream, request) = (self.upstreams.get(&name.registry).await?, options.apply(request.clone()));
+                let registry = Authority::Registry(&upstream.registry);
+                let mut response = self.authorities.send(registry, caller, name, &request).await?.response;
+                let body = response.bytes(MAX_MANIFEST_SIZE).await?;
+                Ok((response.headers, body))
+            };
+            budget.within(&name.registry, self.fetcher.retrying(name, &budget, forward)).await
+        }
+        .boxed()
     }
 
-    /// Stores `image`, whose repository is really `name`. With an `owner` it is pinned, once it is whole.
-    pub async fn warm(
-        &self,
-        image: &ImageRef,
-        name: &Name,
-        platform: Platform,
-        owner: Option<&str>,
-        progress: &WarmProgress,
-    ) -> Result<Warmed, WarmError> {
-        self.check_allowed(name)?;
-        let warmed = self.warmer.warm(image, name, platform, owner, progress).await?;
-        self.note_answer(&OPERATOR, (name, &image.reference, &Accept::anything()), &warmed.root).await;
-        Ok(warmed)
+    /// Asks the registry about a tag or a manifest, only to have its answer on record.
+    pub fn check_reference<'a>(&'a self, caller: &'a Caller, name: &'a Name, reference: &'a Reference, accept: Accept) -> Answer<'a, ()> {
+        self.manifests.check(caller, name, reference, accept).boxed()
     }
 
-    pub fn prefetcher<'a>(&'a self, name: &'a Name, prefetch: Prefetch) -> Result<Prefetcher<'a>, Error> {
-        self.check_allowed(name)?;
-        let Self { access, manifests, blobs, warmer, .. } = self;
-        let caller = Caller::anonymous(Origin::Prefetch(prefetch));
-        Ok(Prefetcher { access, manifests, blobs, warmer, name, caller })
+    /// The same for any object.
+    pub fn check<'a>(&'a self, query: &'a Query) -> Answer<'a, ()> {
+        self.access.check(query, self.blobs.budget(query).first_options()).boxed()
     }
 
-    /// For a pull that waits for prefetched layers to be unpacked, and so does not ask for them itself.
-    pub fn expedite(&self, name: &Name, manifest: &Manifest) -> Expedited {
-        prefetch::expedite(&self.downloads, name, manifest)
+    /// Whether this manifest was public when the registry last answered, or is kept from a time when it was.
+    pub fn is_public<'a>(&'a self, name: &'a Name, manifest: &'a Digest) -> BoxFuture<'a, bool> {
+        self.access.is_public(name, manifest).boxed()
+    }
+
+    /// Whether the node's identity may open private content to this caller.
+    pub fn may_use_node(&self, caller: &Caller, name: &Name) -> bool {
+        self.authorities.may_use_node(caller, name)
+    }
+
+    /// For a pull that waits for prefetched layers to be unpacked, and so does not ask for them itself. It starts no
+    /// download.
+    pub fn boost(&self, name: &Name, manifest: &Manifest) -> PriorityBoost {
+        let layers = manifest.contents().layers.iter();
+        let running = layers.filter_map(|it| self.downloads.get(&Key::blob(&name.registry, &it.digest)));
+        // Others are wanted by a client already, or are read-ahead, which must stay within its allowance.
+        let prefetched = running.filter(|download| download.is_prefetched());
+        let demand = Demand { priority: Priority::Runtime, until: u64::MAX };
+        PriorityBoost { _handles: prefetched.map(|download| download.want(demand)).collect() }
+    }
+
+    /// Whether a blob is on disk, once its download has ended if there is one.
+    pub async fn is_stored(&self, blob: &Key) -> bool {
+        if let Some(download) = self.downloads.get(blob) {
+            self.downloads.ended(&download).await;
+        }
+        self.store.has_blob(blob).await
+    }
+
+    /// Waits until nothing is being downloaded for the repository.
+    pub async fn idle(&self, name: &Name) {
+        self.downloads.idle(name).await;
     }
 
     /// Waits for the blobs that have arrived whole to be committed, and for the disk to have them.
@@ -247,29 +237,20 @@ impl Cache {
         &self.store
     }
 
-    pub fn catalog(&self) -> &Catalog {
-        &self.catalog
+    pub fn upstreams(&self) -> &Upstreams {
+        &self.upstreams
     }
 
     pub fn stats(&self) -> &Stats {
         &self.stats
     }
 
-    pub fn images(&self) -> &Images {
-        &self.images
-    }
-
-    pub fn keeper(&self) -> &Keeper {
-        &self.keeper
+    pub fn records(&self) -> &Records {
+        &self.records
     }
 
     pub fn sharing(&self) -> Option<&Sharing> {
         self.sharing.as_ref()
-    }
-
-    /// Present if there is a bucket.
-    pub fn uploads(&self) -> Option<&Arc<Uploads>> {
-        self.uploads.as_ref()
     }
 
     pub fn peers(&self) -> Option<&Arc<Peers>> {
@@ -281,21 +262,7 @@ impl Cache {
         self.downloads.status()
     }
 
-    /// Starts what follows an answer about a manifest in the background.
-    async fn note_answer(
-        &self,
-        caller: &Caller,
-        asked: (&Name, &Reference, &Accept),
-        answer: &ManifestAnswer,
-    ) {
-        self.keeper.note_answer(caller, asked, answer).await;
-        let (name, reference, accept) = asked;
-        if let Some(uploads) = &self.uploads {
-            uploads.note_manifest(caller, name, (reference, accept), &answer.digest);
-        }
-    }
-
-    fn check_allowed(&self, name: &Name) -> Result<(), Error> {
+    pub fn check_allowed(&self, name: &Name) -> Result<(), Error> {
         match self.allowed_registries.as_ref().is_none_or(|allowed| allowed.contains(name)) {
             true => Ok(()),
             false => Err(Error::Forbidden(format!("{name} is not in allowed_registries").into())),

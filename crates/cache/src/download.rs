@@ -1,6 +1,6 @@
 //! A download brings one blob into one staging file, which any number of readers follow at their own pace.
 //!
-//! It runs for as long as someone holds an [`Interest`] in it. What has arrived is kept for a minute after that.
+//! It runs for as long as someone holds an [`DownloadHandle`] in it. What has arrived is kept for a minute after that.
 
 mod incoming;
 mod reader;
@@ -20,7 +20,7 @@ use nearpull_store::{Blob, Verifier};
 use nearpull_upstream::Error;
 use parking_lot::Mutex;
 pub use reader::{Reader, Step};
-pub use table::{DownloadStatus, Downloads, Limits, Slot, Start};
+pub use table::{DownloadStatus, Downloads, Limits, Permit, Start};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
@@ -111,18 +111,18 @@ pub struct Download {
 }
 
 /// Keeps a download going.
-pub struct Interest {
+pub struct DownloadHandle {
     download: Arc<Download>,
     demand: Demand,
 }
 
-impl Interest {
+impl DownloadHandle {
     pub fn download(&self) -> &Arc<Download> {
         &self.download
     }
 }
 
-impl Drop for Interest {
+impl Drop for DownloadHandle {
     fn drop(&mut self) {
         self.download.demands.send_modify(|demands| {
             if let Some(own) = demands.iter().position(|demand| *demand == self.demand) {
@@ -146,9 +146,9 @@ impl Download {
         })
     }
 
-    pub fn want(self: &Arc<Self>, demand: Demand) -> Interest {
+    pub fn want(self: &Arc<Self>, demand: Demand) -> DownloadHandle {
         self.demands.send_modify(|demands| demands.push(demand));
-        Interest { download: self.clone(), demand }
+        DownloadHandle { download: self.clone(), demand }
     }
 
     /// Whether a prefetch is among those who want it.

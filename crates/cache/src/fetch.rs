@@ -19,7 +19,7 @@ pub use failover::{Failover, Part};
 use http::StatusCode;
 use nearpull_oci::{Name, Registry};
 use nearpull_peers::Peers;
-use nearpull_upstream::{Attempt, Error, ExpiringMap};
+use nearpull_upstream::{Attempt, Error, ExpiringMap, Tuning};
 use parking_lot::Mutex;
 pub use range_set::RangeSet;
 use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler};
@@ -34,7 +34,7 @@ use tracing::trace;
 
 use crate::{
     Stats,
-    access::{Access, Sending},
+    access::{Access, Authorities, SendOptions},
     budget::Budget,
     query::{Object, Query},
     sources::{self, Choice, Host, SharedBucket},
@@ -51,6 +51,7 @@ type Suspects = ExpiringMap<(Registry, Object), ()>;
 
 pub struct Fetcher {
     access: Arc<Access>,
+    authorities: Arc<Authorities>,
     peers: Option<Arc<Peers>>,
     bucket: Option<Arc<SharedBucket>>,
     stats: Arc<Stats>,
@@ -107,13 +108,12 @@ async fn tick(dispatch: Weak<Mutex<Dispatch>>) {
 
 impl Fetcher {
     pub fn new(
-        access: Arc<Access>,
-        peers: Option<Arc<Peers>>,
+access: Arc<Access>, authorities: Arc<Authorities>, peers: Option<Arc<Peers>>,
         bucket: Option<Arc<SharedBucket>>,
         stats: Arc<Stats>,
     ) -> Self {
         let (suspects, dispatch) = (Arc::new(ExpiringMap::new(SUSPECTS)), Arc::default());
-        Self { access, peers, bucket, stats, suspects, dispatch, hasher: RandomState::new() }
+        Self { access, authorities, peers, bucket, stats, suspects, dispatch, hasher: RandomState::new() }
     }
 
     /// The sources for one object. Peers are among them only if it `will_be_stored`.
@@ -126,8 +126,12 @@ impl Fetcher {
             false => Choice::NoPeers,
         };
         let list =
-            sources::list(&self.access, self.peers.as_ref(), self.bucket.as_ref(), query, choice).await?;
+            sources::list(&self.authorities, self.peers.as_ref(), self.bucket.as_ref(), query, choice).await?;
         Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.suspects.clone()))
+    }
+
+    pub fn blob_budget(&self, name: &Name, tuning: &Tuning) -> Budget {
+        Budget::for_blob(tuning, self.authorities.has_answered(name))
     }
 
     /// Puts a blob before the scheduler. It gets connections once it has a demand.
@@ -146,21 +150,21 @@ impl Fetcher {
         &self,
         name: &Name,
         budget: &Budget,
-        attempt: impl Fn(Sending) -> F,
+        attempt: impl Fn(SendOptions) -> F,
     ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let mut sending = Sending { attempt: budget.first_attempt(), deadline: budget.deadline() };
+        let mut options = budget.first_options();
         let mut may_give_back = true;
         loop {
             let asked = Instant::now();
-            let error = match attempt(sending).await {
+            let error = match attempt(options).await {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
             };
             let pause = if std::mem::take(&mut may_give_back) && self.give_back(name, &error).await {
-                sending.attempt = Attempt::Retry;
+                options.attempt = Attempt::Retry;
                 AFTER_GIVING_BACK
             } else {
                 budget.retry(&error).ok_or(error)?
@@ -175,7 +179,7 @@ impl Fetcher {
         if failure_of(error) == Failure::Other {
             return false;
         }
-        let Ok(upstream) = self.access.authorities().upstream(name).await else { return false };
+        let Ok(upstream) = self.authorities.upstream(name).await else { return false };
         let mut dispatch = self.dispatch.lock();
         let had_extras =
             dispatch.scheduler.give_back(&upstream.registry.origin().to_string(), Instant::now());

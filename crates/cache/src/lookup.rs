@@ -2,13 +2,16 @@
 
 mod blobs;
 mod body;
+mod digests;
 mod manifest_locks;
 mod manifests;
 mod pass_through;
 mod read_ahead;
 mod tags;
 
-pub use blobs::{BlobAnswer, BlobContent, Blobs, demand_of};
+pub use blobs::{LONGEST_QUEUE, BlobAnswer, BlobContent, Blobs};
 pub use body::{BlobBody, Piece};
-pub use manifests::{ManifestAnswer, Manifests};
+pub use digests::{Digests, ManifestAnswer};
+pub use manifests::Manifests;
+pub use tags::Tags;
 pub use read_ahead::ReadAhead;

@@ -92,10 +92,10 @@ impl Query {
     }
 
     /// The object's name in records.
-    pub fn record_key(&self) -> Topic {
+    pub fn record_key(&self) -> RecordKey {
         match self.object.clone() {
-            Object::Blob(digest) => Topic::Blob(digest),
-            Object::Manifest(digest) => Topic::Manifest(digest),
+            Object::Blob(digest) => RecordKey::Blob(digest),
+            Object::Manifest(digest) => RecordKey::Manifest(digest),
         }
     }
 

@@ -1,7 +1,7 @@
 //! What peers get from this node: only what it has or is already fetching, and only by digest. A peer's
-//! request starts no download. Each node authorizes its own callers, in an outage on the statements of others.
+//! request starts no download. Each node authorizes its own callers, in an outage on the records of others.
 
-mod stand_in;
+mod peer_records;
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,19 +10,19 @@ use nearpull_peers::{
     Peers,
     wire::{self, Subject, Time},
 };
-use nearpull_store::{Blob, Key, SeenBy, Store};
-pub use stand_in::{Announcement, PeerStandIn, Question, RemovalOrder, Reply};
-use tokio::time::{sleep, timeout};
+use nearpull_policy::Visibility;
+use nearpull_store::{Key, Store};
+pub use peer_records::{Announcement, PeerRecords, Question, RemovalOrder, Reply};
+use tokio::time::timeout;
 
 use crate::{
     BlobAnswer, ManifestAnswer, Outcome,
-    access::{Access, Basis, Grant},
+    access::{Access, Mode, Grant, Records},
     download::{Downloads, State},
     fetch::{Demand, Priority},
     query::{Caller, Origin, Query},
 };
 
-const LOOK_AGAIN: Duration = Duration::from_millis(20);
 const PEER: Caller = Caller::anonymous(Origin::Peer);
 
 /// An answer for a peer.
@@ -34,11 +34,11 @@ pub struct Shared<T> {
 
 impl<T> Shared<T> {
     fn new(answer: T, grant: &Grant) -> Self {
-        let linked = match grant.seen_by() {
-            SeenBy::Anyone => Some(wire::LINKED_FOR_ANYONE),
-            SeenBy::Credential => Some(wire::LINKED_FOR_CALLERS),
+        let linked = match grant.visibility() {
+            Visibility::Anyone => Some(wire::LINKED_FOR_ANYONE),
+            Visibility::Credential => Some(wire::LINKED_FOR_CALLERS),
             // The peer's callers may not be entitled to this node's identity.
-            SeenBy::Node => None,
+            Visibility::Node => None,
         };
         Self { answer, linked }
     }
@@ -46,41 +46,41 @@ impl<T> Shared<T> {
 
 pub struct Sharing {
     peers: Arc<Peers>,
-    stand_in: Arc<PeerStandIn>,
+    peer_records: Arc<PeerRecords>,
     store: Arc<Store>,
-    access: Arc<Access>,
+    access: Arc<Access>, records: Arc<Records>,
     downloads: Arc<Downloads>,
     stall_timeout: Duration,
 }
 
 impl Sharing {
     pub(crate) fn new(
-        stand_in: Arc<PeerStandIn>,
+        peer_records: Arc<PeerRecords>,
         store: Arc<Store>,
-        access: Arc<Access>,
+        access: Arc<Access>, records: Arc<Records>,
         downloads: Arc<Downloads>,
         stall_timeout: Duration,
     ) -> Self {
-        Self { peers: stand_in.peers().clone(), stand_in, store, access, downloads, stall_timeout }
+        Self { peers: peer_records.peers().clone(), peer_records, store, access, records, downloads, stall_timeout }
     }
 
     pub fn peers(&self) -> &Arc<Peers> {
         &self.peers
     }
 
-    pub async fn statements(&self, question: &Question) -> Reply {
-        let Question { name, topic } = question;
-        let statements = self.access.statements().to_pass_on(name, topic, self.peers.shares_private()).await;
-        self.stand_in.reply(question, &statements)
+    pub async fn records(&self, question: &Question) -> Reply {
+        let Question { name, key } = question;
+        let records = self.records.to_relay(name, key, self.peers.shares_private()).await;
+        self.peer_records.reply(question, &records)
     }
 
     pub fn note_announcement(&self, announcement: Announcement) {
-        self.stand_in.note_announcement(announcement);
+        self.peer_records.note_announcement(announcement);
     }
 
-    /// Lets the nodes of a large cluster find this one's statements. It never ends.
+    /// Lets the nodes of a large cluster find this one's records. It never ends.
     pub async fn keep_announcing(&self) {
-        self.stand_in.keep_announcing(&self.store).await;
+        self.peer_records.keep_announcing(&self.store).await;
     }
 
     pub async fn stores(&self, subject: &Subject) -> bool {
@@ -100,9 +100,9 @@ impl Sharing {
         {
             self.peers.outcome(&query.subject()).await;
         }
-        let grant = self.access.authorize(&query, Basis::Peer(&[])).await.ok()?;
+        let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
         Some(Shared::new(
-            ManifestAnswer::of(Outcome::Hit, self.access.stored_manifest(&grant).await?),
+            ManifestAnswer::of(Outcome::Hit, grant.stored_manifest(&self.store).await?),
             &grant,
         ))
     }
@@ -121,25 +121,17 @@ impl Sharing {
             && let _interest = download.want(Demand { priority: Priority::Runtime, until: u64::MAX })
             && let State::Running { .. } | State::Verified = download.opened().await
         {
-            let grant = self.access.authorize(&query, Basis::Peer(&download.grants())).await.ok()?;
+            let grant = self.access.authorize(&query, Mode::Offline(&download.grants())).await.ok()?;
             return Some(Shared::new(
                 BlobAnswer::following(Outcome::Collapsed, &download, &grant, ranges, None)?,
                 &grant,
             ));
         }
-        let grant = self.access.authorize(&query, Basis::Peer(&[])).await.ok()?;
-        let blob = timeout(self.stall_timeout, self.hashed_blob(&grant)).await.ok()??;
-        Some(Shared::new(BlobAnswer::stored(blob, ranges), &grant))
+        let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
+        let blob = grant.stored_blob(&self.store).await?;
+ // A damaged file must not spread, so a peer waits until this process has hashed it.
+ let is_right = timeout(self.stall_timeout, self.store.verify(&query.key(), &blob)).await.ok()?;
+ is_right.then(|| Shared::new(BlobAnswer::stored(blob, ranges), &grant))
     }
 
-    /// A damaged file must not spread, so a peer waits until this process has hashed it.
-    async fn hashed_blob(&self, grant: &Grant) -> Option<Arc<Blob>> {
-        loop {
-            let blob = self.access.stored_blob(grant).await?;
-            if self.store.has_hashed(&grant.query().key(), &blob) {
-                return Some(blob);
-            }
-            sleep(LOOK_AGAIN).await;
-        }
-    }
 }

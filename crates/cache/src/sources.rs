@@ -1,9 +1,9 @@
 //! Where bytes come from. Peers, the bucket, mirrors and the registry all open an object at a range through [`Source`].
 //!
 //! A source gets only the identity that is meant for it, and cannot hand out bytes without a [`Grant`]: from the
-//! registry's own answer to the caller, or from [`Wanted::authorize`].
+//! registry's own answer to the caller, or from [`OpenRequest::authorize`].
 
-mod arrivals;
+mod upload_states;
 mod bucket;
 mod mirror;
 mod opened;
@@ -12,7 +12,7 @@ mod registry;
 
 use std::sync::Arc;
 
-pub use arrivals::{Arrival, Arrivals};
+pub use upload_states::{UploadState, UploadStates};
 use bucket::BucketSource;
 pub use bucket::SharedBucket;
 use futures_util::future::BoxFuture;
@@ -27,7 +27,7 @@ use registry::RegistrySource;
 
 use crate::{
     SourceKind,
-    access::{Access, Basis, Grant, Sending},
+    access::{Access, Authorities, Mode, Grant, SendOptions},
     query::{Object, Query},
 };
 
@@ -37,13 +37,13 @@ pub trait Source: Send + Sync {
 
     fn host(&self) -> Host;
 
-    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>>;
+    fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>>;
 
     /// What it sent has broken off or made no sense. Returns whether it is worth asking again.
     fn note_failure(&self, error: &Error) -> bool;
 
-    /// It had a part in bytes with the wrong digest.
-    fn note_mismatch(&self, error: &Error) {
+    /// It had a part in bytes with the wrong digest. Only if it `sent_all` of them is it known to be at fault.
+    fn note_mismatch(&self, error: &Error, _sent_all: bool) {
         self.note_failure(error);
     }
 
@@ -87,7 +87,7 @@ impl Host {
 }
 
 /// What a source is asked for.
-pub struct Wanted<'a> {
+pub struct OpenRequest<'a> {
     pub access: &'a Access,
     pub query: &'a Query,
     /// Present once the transfer that this is part of has been authorized.
@@ -95,13 +95,13 @@ pub struct Wanted<'a> {
     /// With none, the whole object.
     pub ranges: &'a [ByteRange],
     pub accept: &'a Accept,
-    pub sending: Sending,
+    pub options: SendOptions,
 }
 
-impl Wanted<'_> {
+impl OpenRequest<'_> {
     fn request(&self) -> Request {
         let repository = &self.query.name.repository;
-        self.sending.of(match &self.query.object {
+        self.options.apply(match &self.query.object {
             Object::Blob(digest) => Request::blob(repository, digest, self.ranges),
             Object::Manifest(digest) => {
                 Request::manifest(Method::GET, repository, Reference::Digest(digest.clone()), self.accept)
@@ -109,10 +109,10 @@ impl Wanted<'_> {
         })
     }
 
-    async fn authorize(&self, basis: Basis<'_>) -> Result<Grant, Miss> {
+    async fn authorize(&self, mode: Mode<'_>) -> Result<Grant, Miss> {
         match self.grant {
             Some(grant) => Ok(grant.clone()),
-            None => self.access.authorize(self.query, basis).await.map_err(Miss::Final),
+            None => self.access.authorize(self.query, mode).await.map_err(Miss::Final),
         }
     }
 }
@@ -128,13 +128,13 @@ pub enum Choice {
 
 /// The sources for `query`, in the order in which they are tried. The registry is always the last.
 pub async fn list(
-    access: &Arc<Access>,
+    authorities: &Arc<Authorities>,
     peers: Option<&Arc<Peers>>,
     bucket: Option<&Arc<SharedBucket>>,
     query: &Query,
     choice: Choice,
 ) -> Result<Vec<Box<dyn Source>>, Error> {
-    let upstream = access.authorities().upstream(&query.name).await?;
+    let upstream = authorities.upstream(&query.name).await?;
     let mut sources: Vec<Box<dyn Source>> = Vec::new();
     if let Some(peers) = peers.filter(|_| choice == Choice::All)
         && peers.any_reachable().await
@@ -145,8 +145,8 @@ pub async fn list(
         sources.push(Box::new(BucketSource::new(bucket.clone(), upstream.clone(), query)));
     }
     for mirror in upstream.mirrors.iter().filter(|_| choice != Choice::RegistryOnly) {
-        sources.push(Box::new(MirrorSource::new(access.clone(), mirror.clone(), query.name.clone())));
+        sources.push(Box::new(MirrorSource::new(authorities.clone(), mirror.clone(), query.name.clone())));
     }
-    sources.push(Box::new(RegistrySource::new(upstream.registry.clone())));
+    sources.push(Box::new(RegistrySource::new(authorities.clone(), upstream.registry.clone())));
     Ok(sources)
 }

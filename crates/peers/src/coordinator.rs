@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use lru::LruCache;
-use nearpull_upstream::Memo;
+use nearpull_upstream::SingleFlight;
 use parking_lot::Mutex;
 
 use crate::{
@@ -21,12 +21,12 @@ const MOST_HOLDERS_TOLD: usize = 512;
 
 pub struct Coordinator {
     trees: Mutex<LruCache<Subject, Tree>>,
-    inquiries: Memo<Subject, ()>,
+    inquiries: SingleFlight<Subject, ()>,
 }
 
 impl Default for Coordinator {
     fn default() -> Self {
-        Self { trees: Mutex::new(LruCache::unbounded()), inquiries: Memo::default() }
+        Self { trees: Mutex::new(LruCache::unbounded()), inquiries: SingleFlight::default() }
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{HeaderMap, HeaderValue, header};
 use nearpull_oci::Name;
-use nearpull_upstream::{Error, ExpiringMap, Memo, PeerFiles, PeerLink, Tuning};
+use nearpull_upstream::{Error, ExpiringMap, SingleFlight, PeerFiles, PeerLink, Tuning};
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{
@@ -69,7 +69,7 @@ pub struct Peers {
     link: Mutex<Result<Arc<PeerLink>, String>>,
     pub(crate) roster: watch::Sender<Roster>,
     pub(crate) outsiders: Outsiders,
-    probes: Memo<SocketAddr, ()>,
+    probes: SingleFlight<SocketAddr, ()>,
     pub(crate) coordinator: Coordinator,
     pub(crate) likely_holders: ExpiringMap<Name, Vec<SocketAddr>>,
     /// This node's own downloads. The standing is absent until a coordinator has answered.
@@ -90,7 +90,7 @@ impl Peers {
             link: Mutex::new(Err("it has not been read yet".into())),
             roster: watch::Sender::new(roster),
             outsiders: Outsiders::default(),
-            probes: Memo::default(),
+            probes: SingleFlight::default(),
             coordinator: Coordinator::default(),
             likely_holders: ExpiringMap::new(REPOSITORIES),
             downloads: Mutex::default(),

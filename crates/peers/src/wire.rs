@@ -18,7 +18,7 @@ pub const REPORT: &str = "/peer/v1/report";
 /// [`Subject`] → a list of [`Holder`]: the node itself if it is one, and those that it knows of as coordinator.
 pub const HOLDERS: &str = "/peer/v1/holders";
 /// What a registry has said about a tag or an object. The bodies of this and the next two are the cache's own types.
-pub const STATEMENTS: &str = "/peer/v1/statements";
+pub const RECORDS: &str = "/peer/v1/statements";
 /// A node that is no member tells a member what it has statements on.
 pub const ANNOUNCE: &str = "/peer/v1/announce";
 /// Removes an image from the node's cache.

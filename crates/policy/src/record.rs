@@ -2,7 +2,7 @@
 
 use std::{fmt, time::SystemTime};
 
-use nearpull_oci::{Accept, Digest, Name, Tag};
+use nearpull_oci::{Accept, Digest, Name, Reference, Tag};
 use serde::{Deserialize, Serialize};
 
 /// One answer of a registry: about what, to which kind of caller, and when.
@@ -86,6 +86,13 @@ impl Record {
 }
 
 impl RecordKey {
+    pub fn of(reference: &Reference, accept: &Accept) -> Self {
+        match reference {
+            Reference::Tag(tag) => Self::tag(tag, accept),
+            Reference::Digest(digest) => Self::Manifest(digest.clone()),
+        }
+    }
+
     pub fn tag(tag: &Tag, accept: &Accept) -> Self {
         Self::Tag { tag: tag.clone(), accept: accept.class() }
     }

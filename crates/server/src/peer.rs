@@ -85,7 +85,7 @@ async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>
                 let subject = read_json(body).await?;
                 json(&peers.answer_holders(&subject, sharing.stores(&subject).await))
             }
-            wire::STATEMENTS => json(&sharing.statements(&read_json(body).await?).await),
+            wire::RECORDS => json(&sharing.statements(&read_json(body).await?).await),
             wire::ANNOUNCE => {
                 sharing.note_announcement(read_json(body).await?);
                 json(&())

@@ -170,7 +170,7 @@ impl Pull<'_> {
         } else {
             let name = self.spelled_registry();
             let step_aside =
-                self.state.cache.catalog().step_aside(&name).await.filter(|it| it.covers(&self.resource))?;
+                self.state.cache.upstreams().step_aside(&name).await.filter(|it| it.covers(&self.resource))?;
             (Refusal::SteppedAside, step_aside.to_string())
         };
         self.state.metrics.note_refusal(refusal);

@@ -87,7 +87,7 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
 }
 
 fn new_state(listeners: &Listeners, settings: Settings, cache: Arc<Cache>) -> State {
-    let (bound, upstream) = (listeners.addresses(), cache.catalog().settings());
+    let (bound, upstream) = (listeners.addresses(), cache.upstreams().settings());
     let instance = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
     State {
         naming: Naming {

@@ -29,7 +29,7 @@ use crate::{
     Backlog, Error, Proxies, Url,
     backlog::Watched,
     error::with_causes,
-    guard::{self, Denied, Trust},
+    address_filter::{self, Denied, Trust},
     tls::Material,
 };
 
@@ -69,12 +69,12 @@ impl Connector {
 
     fn check(&self, url: &Url, address: SocketAddr, trust: Trust) -> Result<(), Error> {
         let forbid = |why: Denied| Error::Forbidden(format!("will not connect to {url}: {why}").into());
-        guard::check(address, trust, &self.own).map_err(forbid)
+        address_filter::check(address, trust, &self.own).map_err(forbid)
     }
 
     /// What can be told of `url` before it is resolved, which is all there is to tell behind a proxy.
     pub fn check_name(&self, url: &Url) -> Result<(), Error> {
-        guard::evident_ip(url.host())
+        address_filter::evident_ip(url.host())
             .map_or(Ok(()), |ip| self.check(url, (ip, url.port()).into(), self.trust(url)))
     }
 

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use crate::{CredentialSettings, Memo, PasswordFile};
+use crate::{CredentialSettings, SingleFlight, PasswordFile};
 
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// How long a source that failed is left alone, so that it floods neither the node nor the log.
@@ -86,7 +86,7 @@ impl Credentials {
     ) -> Option<Keyring> {
         let has_sources = password.is_some() || !self.docker.is_empty() || self.providers.is_some();
         let sources = Arc::new(Sources { shared: self.clone(), names, password });
-        has_sources.then(|| Keyring { sources, found: Memo::default(), slow_until: Mutex::default() })
+        has_sources.then(|| Keyring { sources, found: SingleFlight::default(), slow_until: Mutex::default() })
     }
 }
 
@@ -130,7 +130,7 @@ impl Sources {
 /// The node's logins for one server.
 pub struct Keyring {
     sources: Arc<Sources>,
-    found: Memo<Repository, Option<Login>>,
+    found: SingleFlight<Repository, Option<Login>>,
     slow_until: Mutex<Option<Instant>>,
 }
 

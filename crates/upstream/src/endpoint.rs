@@ -7,11 +7,10 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use nearpull_oci::{Registry, Repository, Resource};
-use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{
-    Attempt, BaseUrl, Challenge, Error, ExpiringMap, Identity, Memo, RateLimit, Request, Response, Side,
+use crate::{health::HostHealth,
+    Attempt, BaseUrl, Challenge, Error, ExpiringMap, Identity, SingleFlight, RateLimit, Request, Response,
     Tuning, Url,
     connect::Connector,
     credentials::Keyring,
@@ -45,22 +44,16 @@ pub struct Endpoint {
     cert_transport: Option<Transport>,
     auth_headers: HeaderMap,
     keyring: Option<Keyring>,
-    tokens: Memo<(Identity, Repository), auth::Token>,
+    tokens: SingleFlight<(Identity, Repository), auth::Token>,
     /// For the registries that this one redirects to, by origin.
     foreign_tokens: ExpiringMap<(String, Repository), HeaderValue>,
     /// The challenge at `/v2/`, with and without the node's client auth.
-    pings: Memo<bool, Option<Challenge>>,
+    pings: SingleFlight<bool, Option<Challenge>>,
     lockout: Lockout,
     throttle: Throttle,
-    last_outage: Mutex<Option<Error>>,
+    health: Arc<HostHealth>,
 }
 
-#[derive(Debug, Clone)]
-pub struct Health {
-    /// Why the latest request got no answer, if it got none.
-    pub problem: Option<Error>,
-    pub rate_limit: Option<RateLimit>,
-}
 
 impl Endpoint {
     pub(crate) fn new(parts: Parts) -> Arc<Self> {
@@ -68,22 +61,23 @@ impl Endpoint {
             parts;
         // Some front ends filter on this header. It says nothing of who is asking, so every request carries it.
         let user_agent = auth_headers.remove(header::USER_AGENT);
-        let transport = |connector| Transport::new(connector, tuning, user_agent.clone());
+        let health = Arc::<HostHealth>::default();
+let transport = |connector, presents_certificate| Transport::new(connector, presents_certificate, health.clone(), tuning, user_agent.clone());
         Arc::new(Self {
             base,
             ns,
             tuning,
             is_last_resort,
-            transport: transport(connector),
-            cert_transport: cert_connector.map(transport),
+            transport: transport(connector, false),
+            cert_transport: cert_connector.map(|connector| transport(connector, true)),
             auth_headers,
             keyring,
-            tokens: Memo::default(),
+            tokens: SingleFlight::default(),
             foreign_tokens: ExpiringMap::new(FOREIGN_TOKENS),
-            pings: Memo::default(),
+            pings: SingleFlight::default(),
             lockout: Lockout::new(),
             throttle: Throttle::new(),
-            last_outage: Mutex::default(),
+            health,
         })
     }
 
@@ -99,8 +93,12 @@ impl Endpoint {
         &self.tuning
     }
 
-    pub fn health(&self) -> Health {
-        Health { problem: self.last_outage.lock().clone(), rate_limit: self.throttle.rate_limit() }
+    pub fn health(&self) -> &Arc<HostHealth> {
+        &self.health
+    }
+
+    pub fn rate_limit(&self) -> Option<RateLimit> {
+        self.throttle.rate_limit()
     }
 
     /// Whether the node has a client certificate or extra headers for this server.
@@ -120,8 +118,7 @@ impl Endpoint {
         let result = result.unwrap_or_else(|_| Err(Error::timeout(self.origin(), started.elapsed())));
         self.throttle.note_result(identity, request, result.as_ref().err());
         if request.attempt != Attempt::Optional {
-            *self.last_outage.lock() =
-                result.as_ref().err().filter(|error| error.side() != Side::Caller).cloned();
+            self.health.note_result(&request.repository, result.as_ref().err());
         }
         result
     }

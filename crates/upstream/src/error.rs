@@ -33,7 +33,7 @@ pub enum Error {
     /// A success whose content is not the object asked for, such as a gateway's sign-in page.
     #[error("{0}")]
     WrongContent(Arc<str>),
-    /// nearpull's configuration or its address guard does not allow the request.
+    /// nearpull's configuration or its address filter does not allow the request.
     #[error("{0}")]
     Forbidden(Arc<str>),
     /// A certificate or the like is missing or wrong.

@@ -4,26 +4,26 @@
 //!
 //! - Every request names its [`Identity`], and nothing of one identity is used for another.
 //! - A caller's credential is sent to its registry's own origin and nowhere else.
-//! - Every connection passes the address guard, after its name is resolved.
+//! - Every connection passes the address filter, after its name is resolved.
 //! - No error or log line holds a credential or a signed URL.
 //!
 //! HTTP is hyper's own client, not reqwest, which rewrites signed URLs as it parses them and cannot bound a
 //! connection's read buffer.
 
 mod backlog;
-mod catalog;
+mod upstreams;
 mod challenge;
 mod connect;
 mod credentials;
 mod endpoint;
 mod error;
 mod expiring;
-mod guard;
+mod address_filter;
+mod health;
 mod hosts;
 mod identity;
 mod lockout;
-mod memo;
-mod outage;
+mod single_flight;
 mod peer;
 mod proxy;
 mod request;
@@ -37,13 +37,14 @@ mod transport;
 mod url;
 
 pub use backlog::Backlog;
-pub use catalog::{Catalog, Mirror, Upstream};
+pub use upstreams::{Upstreams, Mirror, Upstream};
 pub use challenge::Challenge;
-pub use endpoint::{Endpoint, Health};
+pub use endpoint::Endpoint;
+pub use health::HostHealth;
 pub use error::{Error, Refusal, Side};
 pub use expiring::ExpiringMap;
 pub use identity::{Credential, Identity};
-pub use memo::Memo;
+pub use single_flight::SingleFlight;
 pub use peer::{PeerFiles, PeerLink};
 pub use proxy::Proxies;
 pub use request::{Attempt, Request};

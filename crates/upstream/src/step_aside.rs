@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::{
-    Catalog, Error, Memo, Mirror, Settings,
-    catalog::REREAD_AFTER,
+    Upstreams, Error, SingleFlight, Mirror, Settings,
+    upstreams::REREAD_AFTER,
     hosts::{self, DEFAULT_FOLDER},
     tls::Material,
 };
@@ -76,7 +76,7 @@ fn is_tag(resource: &Resource) -> bool {
 
 /// What the hosts folders have said lately, by the registry's name as images spell it.
 pub(crate) struct Decisions {
-    recent: Memo<String, Option<StepAside>>,
+    recent: SingleFlight<String, Option<StepAside>>,
     folders: Arc<Folders>,
 }
 
@@ -91,11 +91,11 @@ impl Decisions {
     pub(crate) fn new(settings: &Settings) -> Self {
         let (roots, own) = (settings.hosts_dirs.clone(), settings.own.clone());
         let folders = Folders { roots, own, latest: Mutex::new(LruCache::new(REMEMBERED)) };
-        Self { recent: Memo::default(), folders: Arc::new(folders) }
+        Self { recent: SingleFlight::default(), folders: Arc::new(folders) }
     }
 }
 
-impl Catalog {
+impl Upstreams {
     /// Whether the runtime's settings for a registry go beyond what nearpull can do. `name` is the registry as the
     /// image spells it, since containerd has one folder for `docker.io` and another for `index.docker.io`.
     pub async fn step_aside(&self, name: &str) -> Option<StepAside> {

@@ -15,7 +15,7 @@ use crate::{
     Attempt, Error, Response, Tuning, Url,
     connect::{Connect, Connector},
     error::with_causes,
-    outage::Outages,
+    health::{HostHealth, Route},
 };
 
 const MOST_REDIRECTS: usize = 10;
@@ -60,13 +60,14 @@ pub struct Transport {
     roomy: Client<Connect, Full<Bytes>>,
     lean: Client<Connect, Full<Bytes>>,
     connector: Arc<Connector>,
-    outages: Arc<Outages>,
+    presents_certificate: bool,
+    health: Arc<HostHealth>,
     tuning: Tuning,
     user_agent: HeaderValue,
 }
 
 impl Transport {
-    pub fn new(connector: Connector, tuning: Tuning, user_agent: Option<HeaderValue>) -> Self {
+    pub fn new(connector: Connector, presents_certificate: bool, health: Arc<HostHealth>, tuning: Tuning, user_agent: Option<HeaderValue>) -> Self {
         let connector = Arc::new(connector);
         let client = |read_buffer| {
             Client::builder(TokioExecutor::new())
@@ -80,7 +81,7 @@ impl Transport {
             roomy: client(READ_BUFFER),
             lean: client(LEAN_READ_BUFFER),
             connector,
-            outages: Arc::default(),
+            presents_certificate, health,
             tuning,
             user_agent: user_agent.unwrap_or(USER_AGENT),
         }
@@ -126,7 +127,7 @@ impl Transport {
         let url = &exchange.url;
         self.connector.check_name(url)?;
         if exchange.attempt == Attempt::First {
-            self.outages.check(url)?;
+            self.health.check_reachable(&self.route(url))?;
         }
         let mut request = http::Request::new(Full::new(exchange.body.clone()));
         *request.method_mut() = exchange.method.clone();
@@ -165,6 +166,10 @@ impl Transport {
         })
     }
 
+    fn route(&self, url: &Url) -> Route {
+ (url.to_string(), self.presents_certificate)
+ }
+
     fn explain(&self, exchange: &Exchange, error: &hyper_util::client::legacy::Error) -> Error {
         let Some(error) = error.source().and_then(|cause| cause.downcast_ref::<Error>()) else {
             return Error::broken(format_args!(
@@ -175,7 +180,7 @@ impl Transport {
         };
         // A transfer's extra connection may fail where its first one works.
         if matches!(error, Error::Unreachable(_)) && exchange.attempt == Attempt::First {
-            self.outages.begin(&self.connector, &exchange.url, error);
+            self.health.note_unreachable(self.route(&exchange.url), &self.connector, &exchange.url, error);
         }
         error.clone()
     }

@@ -11,7 +11,7 @@ use std::{
 
 use http::Method;
 use nearpull_oci::{Accept, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Reference, Registry};
-use nearpull_upstream::{Catalog, Endpoint, Error, Identity, Proxies, Request};
+use nearpull_upstream::{Upstreams, Endpoint, Error, Identity, Proxies, Request};
 
 use super::{Check, Finding, daemon::Daemon, registry::fix_for};
 use crate::config::Config;
@@ -95,12 +95,12 @@ async fn as_registry(
         }
         _ => env::var(name).ok(),
     };
-    let catalog = Catalog::new(nearpull_upstream::Settings {
+    let upstreams = Upstreams::new(nearpull_upstream::Settings {
         registries: [(registry.clone(), entry)].into(),
         proxies: Proxies::new(variable),
         ..config.upstream.clone()
     });
-    Ok(catalog.get(registry).await?.registry.clone())
+    Ok(upstreams.get(registry).await?.registry.clone())
 }
 
 /// The direct pull by an ordinary client. `None` leaves it to the daemon's own client, which can present the

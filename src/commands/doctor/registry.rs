@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 use futures_util::future::join_all;
 use http::Method;
 use nearpull_oci::{Accept, ImageRef, Name, Naming, Reference, Registry, Tag};
-use nearpull_upstream::{Catalog, Endpoint, Error, Identity, Request, Upstream};
+use nearpull_upstream::{Upstreams, Endpoint, Error, Identity, Request, Upstream};
 use parking_lot::Mutex;
 use tracing::{Event, Subscriber, field::Field};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};
@@ -23,13 +23,13 @@ pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&Im
     let problems = Problems::default();
     let _ = tracing_subscriber::registry().with(problems.clone()).try_init();
     let own = daemon.map_or(&config.listen, |daemon| &daemon.status.listen).clone();
-    let catalog = Catalog::new(nearpull_upstream::Settings { own, ..config.upstream.clone() });
+    let upstreams = Upstreams::new(nearpull_upstream::Settings { own, ..config.upstream.clone() });
 
     let mut findings = match image {
-        Some(image) => of_image(config, &catalog, daemon, image).await,
-        None => of_configured(config, &catalog, daemon).await,
+        Some(image) => of_image(config, &upstreams, daemon, image).await,
+        None => of_configured(config, &upstreams, daemon).await,
     };
-    findings.extend(step_aside::examine(&catalog, daemon).await);
+    findings.extend(step_aside::examine(&upstreams, daemon).await);
     let fix = "nearpull skips it until it is corrected; that needs no restart";
     findings.extend(problems.0.lock().iter().map(|problem| FILES.fail(problem, fix)));
     findings
@@ -37,7 +37,7 @@ pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&Im
 
 async fn of_image(
     config: &Config,
-    catalog: &Arc<Catalog>,
+    upstreams: &Arc<Upstreams>,
     daemon: Option<&Daemon>,
     image: &ImageRef,
 ) -> Vec<Finding> {
@@ -45,25 +45,25 @@ async fn of_image(
     let naming = Naming {
         default_registry: config.default_registry.clone(),
         configured: config.upstream.registries.keys().cloned().collect(),
-        own: catalog.settings().own.clone(),
+        own: upstreams.settings().own.clone(),
     };
     let name = naming.name(Some(image.name.registry.clone()), image.name.repository.as_str());
     let image = ImageRef { name: name.unwrap_or_else(|_| image.name.clone()), ..image.clone() };
-    let upstream = match catalog.get(&image.name.registry).await {
+    let upstream = match upstreams.get(&image.name.registry).await {
         Ok(upstream) => upstream,
         Err(error) => return vec![unreachable(REGISTRY, &image.name.registry, &error)],
     };
-    let mut findings = of_servers(catalog, &upstream, &image).await;
+    let mut findings = of_servers(upstreams, &upstream, &image).await;
     findings.extend(pull::compare(config, &upstream.registry, daemon, &image).await);
     findings
 }
 
-async fn of_configured(config: &Config, catalog: &Arc<Catalog>, daemon: Option<&Daemon>) -> Vec<Finding> {
+async fn of_configured(config: &Config, upstreams: &Arc<Upstreams>, daemon: Option<&Daemon>) -> Vec<Finding> {
     let configured = &config.upstream.registries;
     let names: BTreeSet<&Registry> = configured.keys().chain([&config.default_registry]).collect();
     let examine = async |registry: &Registry| {
         let name = Name::new(registry.clone(), PROBE_REPOSITORY.parse().ok()?);
-        let upstream = match catalog.get(registry).await {
+        let upstream = match upstreams.get(registry).await {
             Ok(upstream) => upstream,
             Err(error) => return Some(vec![unreachable(REGISTRY, registry, &error)]),
         };
@@ -71,13 +71,13 @@ async fn of_configured(config: &Config, catalog: &Arc<Catalog>, daemon: Option<&
         let login = if has_login { "the node has a login" } else { "the node has no login" };
         let advice = "`nearpull doctor IMAGE` tries a pull";
         if !configured.contains_key(registry) {
-            let way = way_to(catalog, &upstream.registry);
+            let way = way_to(upstreams, &upstream.registry);
             return Some(vec![
                 REGISTRY.note(format_args!("{registry}: {way} not contacted, {login}; {advice}")),
             ]);
         }
         let image = ImageRef { name, reference: Reference::Tag(Tag::latest()) };
-        let mut findings = of_servers(catalog, &upstream, &image).await;
+        let mut findings = of_servers(upstreams, &upstream, &image).await;
         findings.extend(has_login.then(|| REGISTRY.note(format_args!("{registry}: {login}; {advice}"))));
         Some(findings)
     };
@@ -99,14 +99,14 @@ async fn of_configured(config: &Config, catalog: &Arc<Catalog>, daemon: Option<&
 }
 
 /// Whether the registry and each of its mirrors give any answer at all. No login is presented.
-async fn of_servers(catalog: &Catalog, upstream: &Upstream, image: &ImageRef) -> Vec<Finding> {
+async fn of_servers(upstreams: &Upstreams, upstream: &Upstream, image: &ImageRef) -> Vec<Finding> {
     let ImageRef { name, reference } = image;
     let request = Request::manifest(Method::HEAD, &name.repository, reference.clone(), &Accept::anything());
     let ask = async |check: Check, server: &Arc<Endpoint>| {
         let identity = if server.has_client_auth() { Identity::ClientAuth } else { Identity::Anonymous };
         match server.send(&request, &identity).await {
             Err(error) if error.is_outage() => unreachable(check, &name.registry, &error),
-            _ => check.ok(format_args!("{}: {} answers", name.registry, way_to(catalog, server))),
+            _ => check.ok(format_args!("{}: {} answers", name.registry, way_to(upstreams, server))),
         }
     };
     let mirrors = join_all(upstream.mirrors.iter().map(|mirror| ask(MIRROR, &mirror.endpoint)));
@@ -130,8 +130,8 @@ async fn of_servers(catalog: &Catalog, upstream: &Upstream, image: &ImageRef) ->
     findings
 }
 
-fn way_to(catalog: &Catalog, server: &Endpoint) -> String {
-    let proxy = catalog.settings().proxies.describe(server.origin());
+fn way_to(upstreams: &Upstreams, server: &Endpoint) -> String {
+    let proxy = upstreams.settings().proxies.describe(server.origin());
     format!(
         "{}{}",
         server.origin(),

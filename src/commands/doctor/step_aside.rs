@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use nearpull_upstream::{Catalog, Scope, StepAside};
+use nearpull_upstream::{Upstreams, Scope, StepAside};
 
 use super::{Check, Finding, daemon::Daemon};
 
 const HOSTS: Check = Check("hosts");
 
-pub async fn examine(catalog: &Arc<Catalog>, daemon: Option<&Daemon>) -> Vec<Finding> {
-    let catalog = catalog.clone();
+pub async fn examine(upstreams: &Arc<Upstreams>, daemon: Option<&Daemon>) -> Vec<Finding> {
+    let upstreams = upstreams.clone();
     let mut findings =
-        HOSTS.on_disk(move || catalog.survey_hosts_folders().iter().map(of_folder).collect()).await;
+        HOSTS.on_disk(move || upstreams.survey_hosts_folders().iter().map(of_folder).collect()).await;
     // The daemon also knows what the mirrors have answered, and it may be unable to read a file that root can.
     for registry in daemon.iter().flat_map(|daemon| &daemon.status.registries) {
         let Some(why) = &registry.stepped_aside else { continue };

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use nearpull_oci::{Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Registry};
-use nearpull_store::{Said, Topic};
+use nearpull_policy::{Status, RecordKey};
 
 use crate::{
     Bucket, Content, Error,
@@ -38,7 +38,7 @@ struct Parts {
 pub struct Root<'a> {
     pub object: &'a Listed,
     pub name: &'a Name,
-    pub topic: &'a Topic,
+    pub record_key: &'a RecordKey,
     pub digest: &'a Digest,
 }
 
@@ -50,21 +50,21 @@ impl Reach {
     /// A denial goes with its confirmation.
     pub fn has(&self, key: &Key) -> bool {
         match key {
-            Key::Denied(name, topic) => self.0.contains(&Key::Confirmed(name.clone(), topic.clone())),
+            Key::Denied(name, record_key) => self.0.contains(&Key::Confirmed(name.clone(), record_key.clone())),
             key => self.0.contains(key),
         }
     }
 
     fn add_blob(&mut self, name: &Name, digest: &Digest) {
         self.0.insert(Key::Content(Content::Blob(name.registry.clone(), digest.clone())));
-        self.0.insert(Key::Confirmed(name.clone(), Topic::Blob(digest.clone())));
+        self.0.insert(Key::Confirmed(name.clone(), RecordKey::Blob(digest.clone())));
     }
 
     /// Returns whether it is new.
     fn add_manifest(&mut self, name: &Name, digest: &Digest) -> bool {
         self.0.insert(Key::Content(Content::Manifest(name.registry.clone(), digest.clone())));
-        self.0.insert(Key::Confirmed(name.clone(), Topic::Repository));
-        self.0.insert(Key::Confirmed(name.clone(), Topic::Manifest(digest.clone())))
+        self.0.insert(Key::Confirmed(name.clone(), RecordKey::Repository));
+        self.0.insert(Key::Confirmed(name.clone(), RecordKey::Manifest(digest.clone())))
     }
 }
 
@@ -88,10 +88,10 @@ impl Inventory {
         let objects = bucket.list("").await?;
         let keys: HashSet<Key> = objects.iter().map(|object| object.key.clone()).collect();
         let tags =
-            keys.iter().filter(|key| matches!(key, Key::Confirmed(_, Topic::Tag { .. }))).cloned().collect();
+            keys.iter().filter(|key| matches!(key, Key::Confirmed(_, RecordKey::Tag { .. }))).cloned().collect();
         let tags = read_each(tags, |key: Key| async move {
-            Ok(match bucket.statement(&key).await?.map(|stored| stored.statement.said) {
-                Some(Said::Means { digest, .. }) => Some((key, digest)),
+            Ok(match bucket.record(&key).await?.map(|stored| stored.record.status) {
+                Some(Status::ResolvesTo { digest, .. }) => Some((key, digest)),
                 _ => None,
             })
         });
@@ -111,7 +111,7 @@ impl Inventory {
     ) -> Result<Reach, Error> {
         // Deleting a tag that an upload is about to move would lose its new meaning.
         let is_uploading =
-            |root: &Root<'_>| self.uploads.iter().any(|it| (&it.name, &it.topic) == (root.name, root.topic));
+            |root: &Root<'_>| self.uploads.iter().any(|it| (&it.name, &it.record_key) == (root.name, root.record_key));
         let (mut reach, mut next) = self.start_at(|root| chosen(root) || is_uploading(root));
         for Notice { name, manifests, blobs, .. } in &self.uploads {
             blobs.iter().for_each(|digest| reach.add_blob(name, digest));
@@ -120,7 +120,7 @@ impl Inventory {
         let unreadable = self.follow(bucket, &mut reach, next).await?;
         // There is no telling which of its repository's blobs a damaged manifest names, and the next pull mends it.
         for object in &self.objects {
-            if let Key::Confirmed(name, Topic::Blob(digest)) = &object.key
+            if let Key::Confirmed(name, RecordKey::Blob(digest)) = &object.key
                 && unreadable.contains(name)
             {
                 reach.add_blob(name, digest);
@@ -154,13 +154,13 @@ impl Inventory {
         let mut named: HashSet<(&Name, &Digest)> = HashSet::new();
         for root in &roots {
             let children = self.parts(root.name, root.digest).into_iter().flat_map(|parts| &parts.manifests);
-            let tagged = matches!(root.topic, Topic::Tag { .. }).then_some(root.digest);
+            let tagged = matches!(root.record_key, RecordKey::Tag { .. }).then_some(root.digest);
             named.extend(children.chain(tagged).map(|digest| (root.name, digest)));
         }
         let mut images = BTreeMap::new();
         for root in &roots {
-            let reference = match root.topic {
-                Topic::Tag { tag, .. } => Reference::Tag(tag.clone()),
+            let reference = match root.record_key {
+                RecordKey::Tag { tag, .. } => Reference::Tag(tag.clone()),
                 _ if named.contains(&(root.name, root.digest)) => continue,
                 _ => Reference::Digest(root.digest.clone()),
             };
@@ -174,8 +174,8 @@ impl Inventory {
     /// Objects go in this order, so that an interrupted prune leaves no image on offer that it has broken.
     pub fn step(&self, key: &Key) -> u8 {
         match key {
-            Key::Confirmed(_, Topic::Tag { .. }) => 0,
-            Key::Confirmed(name, Topic::Manifest(digest)) => {
+            Key::Confirmed(_, RecordKey::Tag { .. }) => 0,
+            Key::Confirmed(name, RecordKey::Manifest(digest)) => {
                 if self.parts(name, digest).is_some_and(|parts| !parts.manifests.is_empty()) { 1 } else { 2 }
             }
             Key::Confirmed(..) => 3,
@@ -184,9 +184,9 @@ impl Inventory {
     }
 
     fn root<'a>(&'a self, object: &'a Listed) -> Option<Root<'a>> {
-        let Key::Confirmed(name, topic) = &object.key else { return None };
-        let digest = if let Topic::Manifest(digest) = topic { digest } else { self.tags.get(&object.key)? };
-        Some(Root { object, name, topic, digest })
+        let Key::Confirmed(name, record_key) = &object.key else { return None };
+        let digest = if let RecordKey::Manifest(digest) = record_key { digest } else { self.tags.get(&object.key)? };
+        Some(Root { object, name, record_key, digest })
     }
 
     fn parts(&self, name: &Name, digest: &Digest) -> Option<&Parts> {
@@ -197,7 +197,7 @@ impl Inventory {
     fn start_at(&self, chosen: impl Fn(&Root<'_>) -> bool) -> (Reach, Vec<(Name, Digest)>) {
         let (mut reach, mut next) = (Reach::default(), Vec::new());
         for root in self.objects.iter().filter_map(|object| self.root(object)).filter(chosen) {
-            if matches!(root.topic, Topic::Tag { .. }) {
+            if matches!(root.record_key, RecordKey::Tag { .. }) {
                 reach.0.insert(root.object.key.clone());
             }
             next.push((root.name.clone(), root.digest.clone()));
@@ -220,7 +220,7 @@ impl Inventory {
                 if let Some(parts) = self.parts(&name, &digest) {
                     parts.blobs.iter().for_each(|blob| reach.add_blob(&name, blob));
                     next.extend(parts.manifests.iter().map(|child| (name.clone(), child.clone())));
-                } else if self.keys.contains(&Key::Confirmed(name.clone(), Topic::Manifest(digest))) {
+                } else if self.keys.contains(&Key::Confirmed(name.clone(), RecordKey::Manifest(digest))) {
                     unreadable.insert(name);
                 }
             }

@@ -1,4 +1,4 @@
-//! Sending a request on a caller's behalf to a server that may decide access, and choosing the identity it goes as.
+//! SendOptions a request on a caller's behalf to a server that may decide access, and choosing the identity it goes as.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,12 +6,12 @@ use http::{Method, StatusCode, header};
 use nearpull_oci::{Accept, Name, Reference, Resource};
 use nearpull_policy::{RecordKey, Status};
 use nearpull_upstream::{
-    Attempt, Catalog, Credential, Endpoint, Error, ExpiringMap, Identity, Memo, Mirror, Refusal, Request,
+    Attempt, Upstreams, Credential, Endpoint, Error, ExpiringMap, Identity, SingleFlight, Mirror, Refusal, Request,
     Response, Upstream,
 };
 use tokio::time::{Instant, timeout};
 
-use super::{errors::status_of, evidence::Witness, logins::Holder, mirror_backoff::MirrorBackoff, quota, recorder::Recorder};
+use super::{errors::status_of, evidence::Requester, logins::Holder, mirror_backoff::MirrorBackoff, quota, recorder::Recorder};
 use crate::query::{Caller, Origin, Prefetch};
 
 /// How long a credential helper may hold up a public image, and a caller who may have a login of its own.
@@ -45,15 +45,15 @@ impl<'a> Authority<'a> {
 
 pub struct Answer {
     pub response: Response,
-    pub witness: Witness,
+    pub requester: Requester,
 }
 
 pub struct Authorities {
-    catalog: Arc<Catalog>,
+    upstreams: Arc<Upstreams>,
     recorder: Arc<Recorder>,
     mirrors: MirrorBackoff,
     /// Whether the node's client auth is too little to open a repository.
-    needs_login: Memo<Name, bool>,
+    needs_login: SingleFlight<Name, bool>,
     answered: ExpiringMap<Name, ()>,
 }
 
@@ -67,18 +67,18 @@ struct Negotiation<'a> {
 }
 
 impl Authorities {
-    pub fn new(catalog: Arc<Catalog>, recorder: Arc<Recorder>) -> Self {
+    pub fn new(upstreams: Arc<Upstreams>, recorder: Arc<Recorder>) -> Self {
         Self {
-            catalog,
+            upstreams,
             recorder,
             mirrors: MirrorBackoff::new(),
-            needs_login: Memo::default(),
+            needs_login: SingleFlight::default(),
             answered: ExpiringMap::new(REMEMBERED),
         }
     }
 
     pub async fn upstream(&self, name: &Name) -> Result<Arc<Upstream>, Error> {
-        self.catalog.get(&name.registry).await
+        self.upstreams.get(&name.registry).await
     }
 
     pub fn mirrors(&self) -> &MirrorBackoff {
@@ -90,7 +90,7 @@ impl Authorities {
         match caller.origin {
             Origin::Operator | Origin::Prefetch(Prefetch::Cache) => true,
             Origin::Node | Origin::Prefetch(Prefetch::Unpack) => {
-                self.catalog.settings().of(&name.registry).share_private.contains(name)
+                self.upstreams.settings().of(&name.registry).share_private.contains(name)
             }
             Origin::Remote | Origin::Pod | Origin::Peer | Origin::Prefetch(Prefetch::Guess) => false,
         }
@@ -110,7 +110,7 @@ impl Authorities {
         request: &Request,
     ) -> Result<Answer, Error> {
         if let Authority::Registry(registry) = authority {
-            quota::check(&self.catalog, registry, caller, name, request)?;
+            quota::check(&self.upstreams, registry, caller, name, request)?;
         }
         let ask = |server| Negotiation { authorities: self, server, caller, name, request };
         let answer = match (authority, &caller.credential) {
@@ -143,7 +143,7 @@ impl Authorities {
         name: &Name,
         request: impl FnOnce() -> Request,
     ) -> Result<(), Error> {
-        let settings = self.catalog.settings().of(&name.registry);
+        let settings = self.upstreams.settings().of(&name.registry);
         let has_no_credential_to_bring = matches!(caller.origin, Origin::Operator | Origin::Prefetch(_));
         if !settings.challenge_first || caller.credential.is_some() || has_no_credential_to_bring {
             return Ok(());
@@ -162,7 +162,7 @@ impl Negotiation<'_> {
     async fn send_as(&self, identity: Identity, request: &Request) -> Result<Answer, Error> {
         let asked = Instant::now();
         let response = self.server.send(request, &identity).await?;
-        Ok(Answer { response, witness: Witness::new(self.caller, self.name, identity, asked) })
+        Ok(Answer { response, requester: Requester::new(self.caller, self.name, identity, asked) })
     }
 
     /// Asks the registry. Its refusal ends what the identity was trusted with.
@@ -173,7 +173,7 @@ impl Negotiation<'_> {
         {
             let recorder = &self.authorities.recorder;
             // Some registries answer a HEAD with 404, and then serve the GET.
-            let is_final = status_of(error) == Some(Said::Refused) || self.request.method == Method::GET;
+            let is_final = status_of(error) == Some(Status::Refused) || self.request.method == Method::GET;
             if let Some(key) = self.record_key().filter(|_| is_final) {
                 Box::pin(recorder.note_denial(self.name, &key, error, &identity)).await;
             }
@@ -184,14 +184,14 @@ impl Negotiation<'_> {
         answer
     }
 
-    fn record_key(&self) -> Option<Topic> {
+    fn record_key(&self) -> Option<RecordKey> {
         match self.request.resource.clone() {
             Resource::Manifest(Reference::Tag(tag)) => {
                 let accept = self.request.headers.get(header::ACCEPT).and_then(|line| line.to_str().ok());
-                Some(Topic::tag(&tag, &Accept::from_headers(accept)))
+                Some(RecordKey::tag(&tag, &Accept::from_headers(accept)))
             }
-            Resource::Manifest(Reference::Digest(digest)) => Some(Topic::Manifest(digest)),
-            Resource::Blob(digest) => Some(Topic::Blob(digest)),
+            Resource::Manifest(Reference::Digest(digest)) => Some(RecordKey::Manifest(digest)),
+            Resource::Blob(digest) => Some(RecordKey::Blob(digest)),
             Resource::Tags | Resource::Referrers(_) => None,
         }
     }
@@ -291,8 +291,8 @@ impl Negotiation<'_> {
     }
 
     async fn has_node_identity(&self) -> bool {
-        let patience = (self.caller.origin != Origin::Operator).then_some(LOGIN_FOR_ACCESS);
-        self.server.has_client_auth() || self.server.has_login(&self.name.repository, patience).await
+        let timeout_after = (self.caller.origin != Origin::Operator).then_some(LOGIN_FOR_ACCESS);
+        self.server.has_client_auth() || self.server.has_login(&self.name.repository, timeout_after).await
     }
 
     /// A manifest download counts against a quota, so it is made with the node's login where there is one. A HEAD is
@@ -309,7 +309,7 @@ impl Negotiation<'_> {
         let head = self.send_as(Identity::Anonymous, &head).await.ok()?;
         head.response.digest().filter(|named| named == digest)?;
         let response = self.server.send(self.request, &Identity::Node).await.ok()?;
-        Some(Answer { response, witness: head.witness })
+        Some(Answer { response, requester: head.requester })
     }
 
     async fn explain_client_auth(&self, anonymous: Error) -> Error {

@@ -14,7 +14,7 @@ use crate::query::{Caller, Query};
 
 /// Who asked, and as whom the request went. Only [`super::Authorities`] makes one, as it sends the request.
 #[derive(Debug, Clone)]
-pub struct Witness {
+pub struct Requester {
     caller: Caller,
     name: Name,
     identity: Identity,
@@ -47,7 +47,7 @@ pub fn visibility_of(identity: &Identity) -> Visibility {
     }
 }
 
-impl Witness {
+impl Requester {
     pub(super) fn new(caller: &Caller, name: &Name, identity: Identity, asked: Instant) -> Self {
         Self { caller: caller.clone(), name: name.clone(), identity, asked }
     }
@@ -131,9 +131,9 @@ mod tests {
     use super::*;
     use crate::Origin;
 
-    fn witness() -> Witness {
+    fn requester() -> Requester {
         let name = "registry.example/app".parse().unwrap();
-        Witness::new(&Caller::anonymous(Origin::Node), &name, Identity::Anonymous, Instant::now())
+        Requester::new(&Caller::anonymous(Origin::Node), &name, Identity::Anonymous, Instant::now())
     }
 
     #[test]
@@ -141,7 +141,7 @@ mod tests {
         let (wanted, other) = (Digest::sha256(b"wanted"), Digest::sha256(b"other"));
         let (by_tag, by_digest) = (Reference::Tag("v1".parse().unwrap()), Reference::Digest(wanted.clone()));
         let proves = |reference, digest: Option<&Digest>| {
-            witness().saw_manifest_head(reference, digest.cloned(), Description::default()).is_some()
+            requester().saw_manifest_head(reference, digest.cloned(), Description::default()).is_some()
         };
         assert!(proves(&by_tag, Some(&other)) && proves(&by_digest, Some(&wanted)));
         assert!(!proves(&by_tag, None) && !proves(&by_digest, None) && !proves(&by_digest, Some(&other)));
@@ -149,8 +149,8 @@ mod tests {
 
     #[test]
     fn a_blobs_headers_become_proof_only_if_the_verified_blob_has_their_size() {
-        let query = Query::blob(&witness().caller, &witness().name, &Digest::sha256(b"layer"));
-        let evidence = witness().saw_headers(&query, Some(29));
+        let query = Query::blob(&requester().caller, &requester().name, &Digest::sha256(b"layer"));
+        let evidence = requester().saw_headers(&query, Some(29));
         assert!(!evidence.is_proof() && evidence.borne_out_by(4096).is_none());
         assert!(evidence.borne_out_by(29).is_some_and(|proof| proof.is_proof()));
     }

@@ -46,7 +46,7 @@ impl Prober {
         Self { store, recorder, authorities }
     }
 
-    pub async fn object(&self, query: &Query, sending: Sending) -> Result<Evidence, Error> {
+    pub async fn object(&self, query: &Query, options: SendOptions) -> Result<Evidence, Error> {
         let Query { caller, name, .. } = query;
         let was_public = self.recorder.was_public(name).await;
         let was_open = was_public || caller.credential.as_ref().is_some_and(|it| self.recorder.is_accepted(it.into(), name));
@@ -54,11 +54,11 @@ impl Prober {
         let was_readable = was_open && self.store.confirmation(name, &query.record_key()).await.is_some();
         let result = if query.is_manifest() {
             let reference = Reference::Digest(query.digest().clone());
-            self.manifest(caller, name, &reference, &Accept::anything(), false, sending).await
+            self.manifest(caller, name, &reference, &Accept::anything(), false, options).await
         } else {
             // Not a HEAD, which some registries refuse for blobs.
             let request = Request::blob(&name.repository, query.digest(), &[ByteRange::of(0..1)]);
-            self.ask(caller, name, &sending.of(request), Some(query)).await
+            self.ask(caller, name, &options.apply(request), Some(query)).await
         };
         if let Some(error) = result.as_ref().err().filter(|_| was_readable) {
  self.recorder.note_failed_check(query, error, was_public && caller.credential.is_none()).await;
@@ -68,7 +68,7 @@ result
 
     /// The kind of identity with which the caller of `query` can read its repository now, if one is needed. The proof
     /// is a blob of the missing manifest, since registries collect those later, or else any tag that is left.
-    pub async fn reader_of_repository(&self, query: &Query, sending: Sending) -> Option<SeenBy> {
+    pub async fn reader_of_repository(&self, query: &Query, options: SendOptions) -> Option<Visibility> {
         let Query { caller, name, .. } = query;
         let by_blob = async {
             let mut manifest =
@@ -82,22 +82,22 @@ result
                 }
             }
             let blob = Query::blob(caller, name, &manifest.contents().blobs().next()?.digest);
-            self.object(&blob, sending).await.ok().filter(Evidence::is_proof)
+            self.object(&blob, options).await.ok().filter(Evidence::is_proof)
         };
         let by_tag = async {
             let request = Request { query: "n=1".into(), ..Request::get(&name.repository, Resource::Tags) };
-            let (upstream, request) = (self.authorities.upstream(name).await.ok()?, sending.of(request));
+            let (upstream, request) = (self.authorities.upstream(name).await.ok()?, options.apply(request));
             let registry = Authority::Registry(&upstream.registry);
             let mut list = self.authorities.send(registry, caller, name, &request).await.ok()?.response;
             let list = TagList::parse("", &list.bytes(MAX_MANIFEST_SIZE).await.ok()?)?;
             let tag = Reference::Tag(list.tags.into_iter().next()?);
-            self.manifest(caller, name, &tag, &Accept::anything(), false, sending).await.ok()
+            self.manifest(caller, name, &tag, &Accept::anything(), false, options).await.ok()
         };
         let evidence = match Box::pin(by_blob).await {
             Some(evidence) => evidence,
             None => Box::pin(by_tag).await?,
         };
-        Some(evidence.seen_by()).filter(|by| *by != SeenBy::Anyone)
+        Some(evidence.visibility()).filter(|by| *by != Visibility::Anyone)
     }
 
     pub async fn manifest(
@@ -107,11 +107,11 @@ result
         reference: &Reference,
         accept: &Accept,
         by_get: bool,
-        sending: Sending,
+        options: SendOptions,
     ) -> Result<Evidence, Error> {
         let method = if by_get { Method::GET } else { Method::HEAD };
         let request = Request::manifest(method, &name.repository, reference.clone(), accept);
-        self.ask(caller, name, &sending.of(request), None).await
+        self.ask(caller, name, &options.apply(request), None).await
     }
 
     /// Asks the mirrors that stand in for the registry, then the registry, and records what the answer proves.
@@ -167,11 +167,11 @@ result
         };
         if request.method == Method::HEAD {
             match self.authorities.send(authority, caller, name, request).await {
-                Ok(Answer { response, witness }) => {
+                Ok(Answer { response, requester }) => {
                     let media_type = response.content_type().map(Into::into);
                     let description = Description { size: response.length(), media_type, manifest: None };
                     if let Some(evidence) =
-                        witness.saw_manifest_head(reference, response.digest(), description)
+                        requester.saw_manifest_head(reference, response.digest(), description)
                     {
                         return Ok(evidence);
                     }
@@ -183,12 +183,12 @@ result
             }
         }
         let get = Request { method: Method::GET, ..request.clone() };
-        let Answer { mut response, witness } = self.authorities.send(authority, caller, name, &get).await?;
+        let Answer { mut response, requester } = self.authorities.send(authority, caller, name, &get).await?;
         let expected =
             if let Reference::Digest(digest) = reference { Some(digest.clone()) } else { response.digest() };
         let bytes = response.bytes(MAX_MANIFEST_SIZE).await?;
         let manifest = Manifest::new(bytes, response.content_type(), expected.as_ref());
-        Ok(witness.saw_manifest(
+        Ok(requester.saw_manifest(
             manifest.map_err(|error| Error::WrongContent(format!("{}: {error}", response.url).into()))?,
         ))
     }
@@ -200,10 +200,10 @@ result
         query: &Query,
         request: &Request,
     ) -> Result<Evidence, Error> {
-        let Answer { mut response, witness } =
+        let Answer { mut response, requester } =
             self.authorities.send(authority, &query.caller, &query.name, request).await?;
-        let size = authority.server().blob_size(request, witness.identity(), &response).await;
-        let evidence = witness.saw_headers(query, size);
+        let size = authority.server().blob_size(request, requester.identity(), &response).await;
+        let evidence = requester.saw_headers(query, size);
         let stored = self.store.blob(&query.key(), None).await;
         let start = first_bytes(&mut response, stored.as_ref().map_or(0, |blob| blob.size())).await?;
         if let Some(blob) = stored.filter(|blob| size.is_none_or(|size| size == blob.size())) {

@@ -2,14 +2,14 @@
 
 use http::Method;
 use nearpull_oci::{Name, Resource};
-use nearpull_upstream::{Catalog, Endpoint, Error, Request};
+use nearpull_upstream::{Upstreams, Endpoint, Error, Request};
 
 use crate::query::{Caller, Origin, Prefetch};
 
 /// Refuses a request to the registry that a prefetch must leave to the pull. The cache, peers and mirrors may still
 /// supply the manifest.
 pub fn check(
-    catalog: &Catalog,
+    upstreams: &Upstreams,
     registry: &Endpoint,
     caller: &Caller,
     name: &Name,
@@ -21,8 +21,8 @@ pub fn check(
         return Ok(());
     };
     // A registry states its quota in its answer to a HEAD too, and a HEAD has come first.
-    let has_quota = || name.registry.is_docker_hub() || registry.health().rate_limit.is_some();
-    let cause = if catalog.settings().of(&name.registry).challenge_first {
+    let has_quota = || name.registry.is_docker_hub() || registry.rate_limit().is_some();
+    let cause = if upstreams.settings().of(&name.registry).challenge_first {
         "with challenge_first, a manifest is downloaded on the quota of the pod's own credentials"
     } else if prefetch == Prefetch::Guess && has_quota() {
         "the registry counts downloads of manifests, and a guess spends no quota"

@@ -5,9 +5,9 @@ use std::ops::Range;
 use nearpull_store::Verifier;
 use nearpull_upstream::Error;
 
-use super::{Interest, State};
+use super::{DownloadHandle, State};
 
-pub struct Reader(Interest);
+pub struct Reader(DownloadHandle);
 
 pub enum Step {
     ReadTo(u64),
@@ -16,8 +16,8 @@ pub enum Step {
 }
 
 impl Reader {
-    pub fn new(interest: Interest) -> Self {
-        Self(interest)
+    pub fn new(handle: DownloadHandle) -> Self {
+        Self(handle)
     }
 
     /// Waits until some of `wanted` can be had.

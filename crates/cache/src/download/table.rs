@@ -12,11 +12,11 @@ use nearpull_upstream::{Error, ExpiringMap, Tuning};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
 use super::{
-    Download, Interest,
+    Download, DownloadHandle,
     task::{self, Context},
     writer::BUFFERS,
 };
@@ -31,7 +31,6 @@ use crate::{
 const ENDED_REMEMBERED: usize = 1024;
 /// Longer than anyone takes between looking for a blob and starting its download.
 const ENDED_FOR: Duration = Duration::from_secs(60);
-const LOOK_FOR_SPARE_SLOT: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub struct DownloadStatus {
@@ -52,8 +51,16 @@ pub struct Limits {
 }
 
 /// A place among the downloads and pass-through streams that may run at once.
-pub struct Slot {
-    _permit: OwnedSemaphorePermit,
+pub struct Permit {
+    permit: Option<OwnedSemaphorePermit>,
+    returned: Arc<Notify>,
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        drop(self.permit.take());
+        self.returned.notify_waiters();
+    }
 }
 
 /// What a download starts with.
@@ -67,15 +74,16 @@ pub struct Start {
     pub budget: Option<Budget>,
     /// When the starter began to look for the blob, in vain.
     pub looked: Instant,
-    pub slot: Slot,
+    pub permit: Permit,
 }
 
 pub struct Downloads {
     context: Arc<Context>,
     running: Arc<Running>,
     limits: Limits,
-    node_slots: Arc<Semaphore>,
-    pod_slots: Arc<Semaphore>,
+    node_permits: Arc<Semaphore>,
+    pod_permits: Arc<Semaphore>,
+    permit_returned: Arc<Notify>,
 }
 
 struct Running {
@@ -100,7 +108,7 @@ impl Drop for Listing {
 impl Downloads {
     pub fn new(limits: Limits, store: Arc<Store>, access: Arc<Access>, fetcher: Arc<Fetcher>) -> Self {
         let context =
-            Context { store, access, fetcher, buffers: Semaphore::new(BUFFERS), slot_wanted: Notify::new() };
+            Context { store, access, fetcher, buffers: Semaphore::new(BUFFERS), permit_wanted: Notify::new() };
         let running = Running {
             by_key: Mutex::default(),
             ended: ExpiringMap::new(ENDED_REMEMBERED),
@@ -110,8 +118,9 @@ impl Downloads {
             context: Arc::new(context),
             running: Arc::new(running),
             limits,
-            node_slots: Arc::new(Semaphore::new(limits.node)),
-            pod_slots: Arc::new(Semaphore::new(limits.pods)),
+            node_permits: Arc::new(Semaphore::new(limits.node)),
+            pod_permits: Arc::new(Semaphore::new(limits.pods)),
+ permit_returned: Arc::default(),
         }
     }
 
@@ -120,7 +129,7 @@ impl Downloads {
     }
 
     /// `None` if another download of the blob is running, or has ended since the starter looked.
-    pub fn start(&self, start: Start) -> Option<Interest> {
+    pub fn start(&self, start: Start) -> Option<DownloadHandle> {
         let key = start.query.key();
         let mut by_key = self.running.by_key.lock();
         let Entry::Vacant(entry) = by_key.entry(key.clone()) else { return None };
@@ -129,42 +138,47 @@ impl Downloads {
         }
         let download = entry.insert(Download::new(start.query.clone())).clone();
         drop(by_key);
-        let interest = download.want(start.demand);
+        let handle = download.want(start.demand);
         tokio::spawn(task::run(self.context.clone(), download, Listing(self.running.clone(), key), start));
-        Some(interest)
+        Some(handle)
     }
 
-    pub async fn slot(&self, origin: Origin, patience: Duration) -> Result<Slot, Error> {
+    pub async fn permit(&self, origin: Origin, longest: Duration) -> Result<Permit, Error> {
         if let Origin::Prefetch(_) = origin {
-            return timeout(patience, self.wait_for_spare_slot(origin)).await.map_err(|_| Error::Busy);
+            return timeout(longest, self.wait_for_spare_permit(origin)).await.map_err(|_| Error::Busy);
         }
         self.is_full(origin);
-        let permit = timeout(patience, self.slots(origin).0.clone().acquire_owned()).await;
-        permit.ok().and_then(Result::ok).map(|permit| Slot { _permit: permit }).ok_or(Error::Busy)
+        let permit = timeout(longest, self.permits(origin).0.clone().acquire_owned()).await;
+        permit.ok().and_then(Result::ok).map(|permit| self.wrap(permit)).ok_or(Error::Busy)
     }
 
-    /// A slot for read-ahead or a prefetch, which leave half of them to clients.
-    pub fn spare_slot(&self, origin: Origin) -> Option<Slot> {
-        let (slots, count) = self.slots(origin);
-        let permit = slots.clone().try_acquire_owned().ok()?;
-        (slots.available_permits() >= count.div_ceil(2)).then_some(Slot { _permit: permit })
+    /// A permit for read-ahead or a prefetch, which leave half of them to clients.
+    pub fn spare_permit(&self, origin: Origin) -> Option<Permit> {
+        let (permits, count) = self.permits(origin);
+        let permit = permits.clone().try_acquire_owned().ok()?;
+        (permits.available_permits() >= count.div_ceil(2)).then(|| self.wrap(permit))
     }
 
     /// It does not queue for one, since a client that came later would then wait behind it.
-    async fn wait_for_spare_slot(&self, origin: Origin) -> Slot {
+    async fn wait_for_spare_permit(&self, origin: Origin) -> Permit {
         loop {
-            match self.spare_slot(origin) {
-                Some(slot) => return slot,
-                None => sleep(LOOK_FOR_SPARE_SLOT).await,
+let returned = self.permit_returned.notified();
+ match self.spare_permit(origin) {
+                Some(permit) => return permit,
+                None => returned.await,
             }
         }
     }
 
-    /// If so, the downloads that nobody wants just now are also told to give up their slots.
+    fn wrap(&self, permit: OwnedSemaphorePermit) -> Permit {
+        Permit { permit: Some(permit), returned: self.permit_returned.clone() }
+    }
+
+    /// If so, the downloads that nobody wants just now are also told to give up their permits.
     pub fn is_full(&self, origin: Origin) -> bool {
-        let is_full = self.slots(origin).0.available_permits() == 0;
+        let is_full = self.permits(origin).0.available_permits() == 0;
         if is_full {
-            self.context.slot_wanted.notify_waiters();
+            self.context.permit_wanted.notify_waiters();
         }
         is_full
     }
@@ -173,6 +187,11 @@ impl Downloads {
     pub async fn ended(&self, download: &Arc<Download>) {
         let key = download.query.key();
         self.wait_until(|running| running.get(&key).is_none_or(|it| !Arc::ptr_eq(it, download))).await;
+    }
+
+    /// Waits until nothing is being downloaded for the repository.
+    pub async fn idle(&self, name: &Name) {
+        self.wait_until(|running| running.values().all(|it| it.query.name != *name)).await;
     }
 
     /// Waits until no download has all its bytes and has yet to be committed.
@@ -197,11 +216,11 @@ impl Downloads {
         all
     }
 
-    fn slots(&self, origin: Origin) -> (&Arc<Semaphore>, usize) {
+    fn permits(&self, origin: Origin) -> (&Arc<Semaphore>, usize) {
         if origin == Origin::Pod {
-            (&self.pod_slots, self.limits.pods)
+            (&self.pod_permits, self.limits.pods)
         } else {
-            (&self.node_slots, self.limits.node)
+            (&self.node_permits, self.limits.node)
         }
     }
 

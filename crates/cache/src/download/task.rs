@@ -24,7 +24,7 @@ use super::{
     writer::Writer,
 };
 use crate::{
-    access::{Access, Sending},
+    access::{Access, SendOptions},
     budget::Budget,
     fetch::{Connection, Demand, Failover, Fetcher, Job, Part, Priority},
     query::Query,
@@ -41,7 +41,7 @@ pub(super) struct Context {
     pub access: Arc<Access>,
     pub fetcher: Arc<Fetcher>,
     pub buffers: Semaphore,
-    pub slot_wanted: Notify,
+    pub permit_wanted: Notify,
 }
 
 /// Why a download ends without its blob.
@@ -65,7 +65,7 @@ struct Task<'a> {
 }
 
 pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing: Listing, start: Start) {
-    let Start { query, claimed_size, tuning, budget, slot, .. } = start;
+    let Start { query, claimed_size, tuning, budget, permit, .. } = start;
     let (name, digest) = (&query.name, query.digest());
     let found = context.fetcher.sources(&query, true).await;
     let (sources, (_, host)) =
@@ -92,7 +92,7 @@ pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing:
         () = task.follow_demand() => Err(Stop::Abandoned),
         result = task.fetch(&mut verifier) => result,
     };
-    drop((task, slot));
+    drop((task, permit));
 
     let (source, seconds) = (sources.describe_used(), download.elapsed().as_millis() as f64 / 1000.0);
     let readable = download.state().readable();
@@ -165,7 +165,7 @@ impl Task<'_> {
                 biased;
                 _ = demands.changed() => {}
                 () = sleep(KEPT_FOR) => return,
-                () = self.context.slot_wanted.notified(), if !is_worth_finishing => return,
+                () = self.context.permit_wanted.notified(), if !is_worth_finishing => return,
             }
         }
     }
@@ -271,7 +271,7 @@ impl Task<'_> {
         match self.download.target() {
             Some(_) => Budget::for_resume(&self.tuning),
             None => {
-                Budget::for_blob(&self.tuning, self.context.access.has_answered(&self.download.query.name))
+                self.context.fetcher.blob_budget(&self.download.query.name, &self.tuning)
             }
         }
     }
@@ -289,10 +289,10 @@ impl Task<'_> {
         let attempt = if connection.is_extra { Attempt::Optional } else { budget.first_attempt() };
         let range = [ByteRange::of(connection.span.clone())];
         let ranges = if connection.span == (0..u64::MAX) { &[] } else { &range[..] };
-        let (accept, sending) = (Accept::anything(), Sending { attempt, deadline: budget.deadline() });
+        let (accept, options) = (Accept::anything(), SendOptions { attempt, deadline: budget.deadline() });
         let open = budget.within(
             &query.name.registry,
-            self.sources.open(query, grant.as_ref(), (ranges, &accept), sending),
+            self.sources.open(query, grant.as_ref(), (ranges, &accept), options),
         );
         let error = match connection.unless_closed(open).await {
             Some(Ok(part)) => return Ok(Some((connection, part))),

@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 use super::Suspects;
 use crate::{
     Counters, SourceKind, Stats,
-    access::{Access, Grant, Sending},
+    access::{Access, Grant, SendOptions},
     query::Query,
-    sources::{Choice, Extent, Host, Miss, Opened, Source, Wanted},
+    sources::{Choice, Extent, Host, Miss, Opened, Source, OpenRequest},
     transfers::{Activity, Stage},
 };
 
@@ -105,9 +105,9 @@ impl Failover {
         query: &Query,
         grant: Option<&Grant>,
         (ranges, accept): (&[ByteRange], &Accept),
-        sending: Sending,
+        options: SendOptions,
     ) -> Result<Part, Error> {
-        let mut wanted = Wanted { access: &self.access, query, grant, ranges, accept, sending };
+        let mut wanted = OpenRequest { access: &self.access, query, grant, ranges, accept, options };
         let _asking = self.transfer.enter(Activity::Asking);
         loop {
             let index = self.state.lock().current;
@@ -122,7 +122,7 @@ impl Failover {
                 Err(Miss::Unavailable(_)) if self.leave(index) => {}
                 // A server that mishandles ranges may still send the whole.
                 Err(Miss::Final(Error::WrongRange(_)))
-                    if !wanted.ranges.is_empty() && sending.attempt != Attempt::Optional =>
+                    if !wanted.ranges.is_empty() && options.attempt != Attempt::Optional =>
                 {
                     wanted.ranges = &[];
                 }
@@ -130,7 +130,7 @@ impl Failover {
                     let error = miss.into_error();
                     // What is not kept is retried by `Fetcher::retrying`, which counts for itself.
                     if error.is_retryable()
-                        && sending.attempt != Attempt::Optional
+                        && options.attempt != Attempt::Optional
                         && self.choice != Choice::NoPeers
                     {
                         self.transfer.note_failure();
@@ -152,15 +152,20 @@ impl Failover {
         part.source + 1 < self.sources.len()
     }
 
-    /// The whole did not match its digest, and there is no telling which part was wrong.
+    /// The whole did not match its digest. If several servers sent parts, there is no telling which was wrong.
     pub fn note_mismatch(&self, error: &Error) {
+        let has_one_sender = self.state.lock().used.len() == 1;
+        self.blame(error, has_one_sender);
+    }
+
+    fn blame(&self, error: &Error, sent_all: bool) {
         self.suspects.insert((self.query.name.registry.clone(), self.query.object.clone()), (), SUSPECT_FOR);
         self.counters().mismatches.fetch_add(1, Relaxed);
         let mut used: Vec<usize> = self.state.lock().used.iter().map(|(index, _)| *index).collect();
         used.dedup();
-        used.into_iter()
-            .filter_map(|index| self.sources.get(index))
-            .for_each(|source| source.note_mismatch(error));
+        for source in used.into_iter().filter_map(|index| self.sources.get(index)) {
+            source.note_mismatch(error, sent_all);
+        }
     }
 
     /// The object has arrived whole and right.
@@ -212,9 +217,9 @@ impl Failover {
             Error::WrongContent(format!("the {} gives another size for {digest}", opened.from).into());
         let has_used_others = state.used.iter().any(|(used, _)| *used != index);
         drop(state);
-        // Where the registry disagrees with an earlier source, that one was wrong.
+        // Where the registry disagrees with an earlier source, what that one sent is not used.
         if has_used_others && index + 1 == self.sources.len() {
-            self.note_mismatch(&error);
+            self.blame(&error, false);
         }
         Err(Miss::Unavailable(error))
     }

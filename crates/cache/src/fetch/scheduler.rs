@@ -142,7 +142,7 @@ impl Scheduler {
             takes_ranges: true,
             wait: None,
             delay: None,
-            patience: 1,
+            timeout_after: 1,
         };
         self.jobs.insert(JobId(self.serial), job);
         JobId(self.serial)

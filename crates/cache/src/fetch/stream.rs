@@ -147,7 +147,7 @@ impl PassThrough {
         let (query, ranges, accept) =
             (self.grant.query(), [ByteRange::of(self.span.clone())], Accept::anything());
         let (sources, grant) = (&self.sources, &self.grant);
-        let open = |sending| sources.open(query, Some(grant), (&ranges, &accept), sending);
+        let open = |options| sources.open(query, Some(grant), (&ranges, &accept), options);
         let part = self.fetcher.retrying(&query.name, &budget, open).await?;
         match part.opened.extent {
             Extent::Span { start, .. } => Ok((part, start)),

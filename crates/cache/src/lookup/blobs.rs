@@ -1,18 +1,18 @@
 //! A request for a blob: a hit, a running download, a new one, or a stream of its own.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use nearpull_oci::ByteRange;
 use nearpull_store::{Blob, Store};
-use nearpull_upstream::{Catalog, Error, Refusal, Request, Tuning};
-use tokio::time::Instant;
+use nearpull_upstream::{Upstreams, Error, Refusal, Request, Tuning};
+use tokio::time::{Instant, timeout};
 
 use super::{BlobBody, ReadAhead, pass_through::PassThroughs};
 use crate::{
     Outcome,
-    access::{Access, Basis, Grant},
+    access::{Access, Authorities, Mode, Grant},
     budget::Budget,
-    download::{Download, Downloads, Interest, Reader, Slot, Start, State},
+    download::{Download, Downloads, DownloadHandle, Reader, Permit, Start, State},
     fetch::{Demand, Fetcher, Priority},
     query::{Origin, Prefetch, Query},
 };
@@ -21,6 +21,8 @@ use crate::{
 const NEAR: u64 = 8 << 20;
 /// A blob up to this size is verified before its response begins, so that a wrong one is an error status.
 const VERIFIED_FIRST: u64 = 16 << 10;
+/// How long a blob that no client waits for may queue behind pulls.
+pub const LONGEST_QUEUE: Duration = Duration::from_secs(600);
 
 pub struct BlobAnswer {
     pub outcome: Outcome,
@@ -89,7 +91,7 @@ impl BlobAnswer {
 }
 
 /// How much the caller of `query` wants the whole blob.
-pub fn demand_of(query: &Query) -> Demand {
+fn demand_of(query: &Query) -> Demand {
     let priority = match query.caller.origin {
         Origin::Node | Origin::Remote | Origin::Peer => Priority::Runtime,
         Origin::Pod => Priority::Pod,
@@ -102,8 +104,9 @@ pub fn demand_of(query: &Query) -> Demand {
 
 pub struct Blobs {
     store: Arc<Store>,
-    catalog: Arc<Catalog>,
+    upstreams: Arc<Upstreams>,
     access: Arc<Access>,
+    authorities: Arc<Authorities>,
     fetcher: Arc<Fetcher>,
     downloads: Arc<Downloads>,
     read_ahead: Arc<ReadAhead>,
@@ -113,48 +116,62 @@ pub struct Blobs {
 impl Blobs {
     pub fn new(
         store: Arc<Store>,
-        catalog: Arc<Catalog>,
+        upstreams: Arc<Upstreams>,
         access: Arc<Access>,
+ authorities: Arc<Authorities>,
         fetcher: Arc<Fetcher>,
         downloads: Arc<Downloads>,
         read_ahead: Arc<ReadAhead>,
     ) -> Self {
-        let streams = PassThroughs::new(fetcher.clone(), catalog.clone());
-        Self { store, catalog, access, fetcher, downloads, read_ahead, streams }
+        let streams = PassThroughs::new(fetcher.clone(), upstreams.clone());
+        Self { store, upstreams, access, authorities, fetcher, downloads, read_ahead, streams }
     }
 
     pub async fn get(&self, query: &Query, ranges: &[ByteRange]) -> Result<BlobAnswer, Error> {
         self.challenge_first(query).await?;
         // A ranged read is a lazy snapshotter's or a resume, and says nothing of what comes next.
-        let (claimed_size, presence) = match ranges {
+        let (claimed_size, client_guard) = match ranges {
             [] => self.read_ahead.note_request(query).unzip(),
             _ => (None, None),
         };
-        let (budget, key) = (self.budget(query), query.key());
-        // It goes round again only after another request's download has come or gone.
-        let find = async {
-            loop {
-                let looked = Instant::now();
-                let answer = if let Some(download) = self.downloads.get(&key) {
-                    Box::pin(self.join(query, ranges, download.want(demand_of(query)), false, &budget))
-                        .await?
-                } else if let Some(blob) = self.stored(query, &budget).await? {
-                    Some(BlobAnswer::stored(blob, ranges))
-                } else if ranges.is_empty() {
-                    Box::pin(self.start(query, claimed_size, looked, &budget)).await?
-                } else {
-                    Some(Box::pin(self.pass_through(query, ranges, &budget)).await?)
-                };
-                if let Some(answer) = answer {
-                    return Ok(answer);
-                }
-            }
-        };
-        let mut answer = budget.within(&query.name.registry, find).await?;
-        if let BlobContent::Whole(body) = &mut answer.content {
-            body.attach(presence);
+        let budget = self.budget(query);
+ let mut answer = budget.within(&query.name.registry, self.find(query, ranges, claimed_size, Some(&budget))).await?;
+if let BlobContent::Whole(body) = &mut answer.content {
+            body.attach(client_guard);
         }
         Ok(answer)
+    }
+
+    /// The same for a blob that no client waits for. It may queue for long, and sets off no read-ahead.
+    pub async fn get_in_background(&self, query: &Query, claimed_size: u64) -> Result<BlobAnswer, Error> {
+        let find = self.find(query, &[], Some(claimed_size), None);
+        timeout(2 * LONGEST_QUEUE, find).await.unwrap_or(Err(Error::Busy))
+    }
+
+    /// With no `client`, each step that asks a server gets a budget of its own.
+    async fn find(
+        &self,
+        query: &Query,
+        ranges: &[ByteRange],
+        claimed_size: Option<u64>,
+        client: Option<&Budget>,
+    ) -> Result<BlobAnswer, Error> {
+        // It goes round again only after another request's download has come or gone.
+        loop {
+            let (looked, budget) = (Instant::now(), self.budget_of(client, query));
+            let answer = if let Some(download) = self.downloads.get(&query.key()) {
+                Box::pin(self.join(query, ranges, download.want(demand_of(query)), false, client)).await?
+            } else if let Some(blob) = self.stored(query, &budget).await? {
+                Some(BlobAnswer::stored(blob, ranges))
+            } else if ranges.is_empty() {
+                Box::pin(self.start(query, claimed_size, looked, client)).await?
+            } else {
+                Some(Box::pin(self.pass_through(query, ranges, &budget)).await?)
+            };
+            if let Some(answer) = answer {
+                return Ok(answer);
+            }
+        }
     }
 
     /// For a HEAD, which starts no download.
@@ -165,7 +182,7 @@ impl Blobs {
             if let Some(blob) = self.stored(query, &budget).await? {
                 return Ok((Outcome::Hit, Some(blob.size())));
             }
-            let probe = |sending| self.access.authorize(query, Basis::Probe(sending));
+            let probe = |options| self.access.authorize(query, Mode::Probe(options));
             Ok((Outcome::Passed, self.fetcher.retrying(&query.name, &budget, probe).await?.size()))
         };
         budget.within(&query.name.registry, size).await
@@ -178,30 +195,34 @@ impl Blobs {
             return Ok(None);
         }
         let grant = self.authorize(query, &[], budget).await?;
-        Ok(self.access.stored_blob(&grant).await)
+        Ok(grant.stored_blob(&self.store).await)
     }
 
-    pub fn tuning(&self, query: &Query) -> Tuning {
-        self.catalog.settings().of(&query.name.registry).tuning
+    fn tuning(&self, query: &Query) -> Tuning {
+        self.upstreams.settings().of(&query.name.registry).tuning
     }
 
     pub fn budget(&self, query: &Query) -> Budget {
-        Budget::for_blob(&self.tuning(query), self.access.has_answered(&query.name))
+        self.fetcher.blob_budget(&query.name, &self.tuning(query))
+    }
+
+    fn budget_of(&self, client: Option<&Budget>, query: &Query) -> Budget {
+        client.cloned().unwrap_or_else(|| self.budget(query))
     }
 
     async fn challenge_first(&self, query: &Query) -> Result<(), Error> {
         let request = || Request::blob(&query.name.repository, query.digest(), &[ByteRange::of(0..1)]);
-        self.access.authorities().challenge_first(&query.caller, &query.name, request).await
+        self.authorities.challenge_first(&query.caller, &query.name, request).await
     }
 
     async fn authorize(&self, query: &Query, earlier: &[Grant], budget: &Budget) -> Result<Grant, Error> {
-        let authorize = |sending| self.access.authorize(query, Basis::Records(earlier, sending));
+        let authorize = |options| self.access.authorize(query, Mode::Records(earlier, options));
         self.fetcher.retrying(&query.name, budget, authorize).await
     }
 
-    async fn slot(&self, query: &Query) -> Result<Slot, Error> {
+    async fn permit(&self, query: &Query) -> Result<Permit, Error> {
         // It ends a little before the request's own deadline, which would blame the registry.
-        self.downloads.slot(query.caller.origin, self.tuning(query).answer_timeout.mul_f64(0.95)).await
+        self.downloads.permit(query.caller.origin, self.tuning(query).answer_timeout.mul_f64(0.95)).await
     }
 
     async fn pass_through(
@@ -210,7 +231,7 @@ impl Blobs {
         ranges: &[ByteRange],
         budget: &Budget,
     ) -> Result<BlobAnswer, Error> {
-        self.streams.open(query, ranges, self.slot(query).await?, budget).await
+        self.streams.open(query, ranges, self.permit(query).await?, budget).await
     }
 
     async fn start(
@@ -218,19 +239,16 @@ impl Blobs {
         query: &Query,
         claimed_size: Option<u64>,
         looked: Instant,
-        budget: &Budget,
+        client: Option<&Budget>,
     ) -> Result<Option<BlobAnswer>, Error> {
-        let start = Start {
-            query: query.clone(),
-            demand: demand_of(query),
-            claimed_size,
-            tuning: self.tuning(query),
-            budget: Some(budget.clone()),
-            looked,
-            slot: self.slot(query).await?,
+        let permit = match client {
+            Some(_) => self.permit(query).await?,
+            None => self.downloads.permit(query.caller.origin, LONGEST_QUEUE).await?,
         };
-        let Some(interest) = self.downloads.start(start) else { return Ok(None) };
-        self.join(query, &[], interest, true, budget).await
+        let (demand, tuning, budget) = (demand_of(query), self.tuning(query), client.cloned());
+        let start = Start { query: query.clone(), demand, claimed_size, tuning, budget, looked, permit };
+        let Some(handle) = self.downloads.start(start) else { return Ok(None) };
+        self.join(query, &[], handle, true, client).await
     }
 
     /// `None` if the download has ended in a way that says nothing about this request.
@@ -238,21 +256,21 @@ impl Blobs {
         &self,
         query: &Query,
         ranges: &[ByteRange],
-        interest: Interest,
-        is_starter: bool,
-        budget: &Budget,
+        handle: DownloadHandle,
+        is_starter: bool, client: Option<&Budget>,
     ) -> Result<Option<BlobAnswer>, Error> {
-        let download = interest.download().clone();
+        let download = handle.download().clone();
         let mut state = download.opened().await;
         let is_small = download.target().is_some_and(|target| target.file.size() <= VERIFIED_FIRST);
         if is_small && download.query == *query {
             state = download.wait_for(|state| !matches!(state, State::Running { .. })).await;
         }
+        let budget = &self.budget_of(client, query);
         let target = match (state, download.target()) {
             (State::Uncached, _) => {
                 return match download.take_unread(query) {
                     Some((sources, part)) => {
-                        self.streams.answer(sources, part, ranges, self.slot(query).await?).await
+                        self.streams.answer(sources, part, ranges, self.permit(query).await?).await
                     }
                     None => self.pass_through(query, ranges, budget).await,
                 }
@@ -289,7 +307,7 @@ impl Blobs {
         match following.filter(|_| select(ranges, target.file.size()).iter().flatten().all(is_near)) {
             Some(answer) => Ok(Some(answer)),
             None => {
-                drop(interest);
+                drop(handle);
                 self.pass_through(query, ranges, budget).await.map(Some)
             }
         }

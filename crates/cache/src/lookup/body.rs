@@ -6,10 +6,10 @@ use bytes::Bytes;
 use nearpull_store::Blob;
 use nearpull_upstream::Error;
 
-use super::{pass_through::PassThroughs, read_ahead::Presence};
+use super::{pass_through::PassThroughs, read_ahead::ClientGuard};
 use crate::{
     access::Grant,
-    download::{Reader, Slot, Step},
+    download::{Reader, Permit, Step},
     fetch::{Part, PassThrough},
 };
 
@@ -25,8 +25,8 @@ pub enum Piece {
 pub struct BlobBody {
     state: State,
     /// Tells read-ahead that the pull goes on.
-    presence: Option<Presence>,
-    _slot: Option<Arc<Slot>>,
+    client_guard: Option<ClientGuard>,
+    _slot: Option<Arc<Permit>>,
 }
 
 enum State {
@@ -61,20 +61,20 @@ impl BlobBody {
         Self::new(State::File { blob, span, follower: Some(Box::new(Follower { reader, fallback })) }, None)
     }
 
-    pub(super) fn streamed(stream: PassThrough, slot: Arc<Slot>) -> Self {
-        Self::new(State::Stream(Box::new(stream)), Some(slot))
+    pub(super) fn streamed(stream: PassThrough, permit: Arc<Permit>) -> Self {
+        Self::new(State::Stream(Box::new(stream)), Some(permit))
     }
 
-    pub(super) fn relayed(part: Part, slot: Arc<Slot>) -> Self {
-        Self::new(State::Relayed(Box::new(part)), Some(slot))
+    pub(super) fn relayed(part: Part, permit: Arc<Permit>) -> Self {
+        Self::new(State::Relayed(Box::new(part)), Some(permit))
     }
 
-    fn new(state: State, slot: Option<Arc<Slot>>) -> Self {
-        Self { state, presence: None, _slot: slot }
+    fn new(state: State, permit: Option<Arc<Permit>>) -> Self {
+        Self { state, client_guard: None, _slot: permit }
     }
 
-    pub(super) fn attach(&mut self, presence: Option<Presence>) {
-        self.presence = presence;
+    pub(super) fn attach(&mut self, client_guard: Option<ClientGuard>) {
+        self.client_guard = client_guard;
     }
 
     /// The next bytes, in memory.
@@ -95,7 +95,7 @@ impl BlobBody {
             State::Relayed(_) => piece.is_none(),
         };
         if is_last {
-            self.presence.take().into_iter().for_each(Presence::finish);
+            self.client_guard.take().into_iter().for_each(ClientGuard::finish);
         }
         Ok(piece)
     }

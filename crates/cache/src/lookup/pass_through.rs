@@ -4,14 +4,14 @@ use std::{ops::Range, sync::Arc};
 
 use nearpull_oci::{Accept, ByteRange};
 use nearpull_store::Verifier;
-use nearpull_upstream::{Catalog, Error, Tuning};
+use nearpull_upstream::{Upstreams, Error, Tuning};
 
 use super::{BlobAnswer, BlobBody, BlobContent, blobs::select};
 use crate::{
     Outcome,
     access::Grant,
     budget::Budget,
-    download::Slot,
+    download::Permit,
     fetch::{Failover, Fetcher, Part, PassThrough},
     query::Query,
     sources::Extent,
@@ -20,25 +20,25 @@ use crate::{
 #[derive(Clone)]
 pub struct PassThroughs {
     fetcher: Arc<Fetcher>,
-    catalog: Arc<Catalog>,
+    upstreams: Arc<Upstreams>,
 }
 
 impl PassThroughs {
-    pub fn new(fetcher: Arc<Fetcher>, catalog: Arc<Catalog>) -> Self {
-        Self { fetcher, catalog }
+    pub fn new(fetcher: Arc<Fetcher>, upstreams: Arc<Upstreams>) -> Self {
+        Self { fetcher, upstreams }
     }
 
     pub async fn open(
         &self,
         query: &Query,
         ranges: &[ByteRange],
-        slot: Slot,
+        permit: Permit,
         budget: &Budget,
     ) -> Result<BlobAnswer, Error> {
         let (sources, accept) = (self.fetcher.sources(query, false).await?, Accept::anything());
-        let open = |sending| sources.open(query, None, (ranges, &accept), sending);
+        let open = |options| sources.open(query, None, (ranges, &accept), options);
         let part = self.fetcher.retrying(&query.name, budget, open).await?;
-        self.answer(Arc::new(sources), part, ranges, slot).await
+        self.answer(Arc::new(sources), part, ranges, permit).await
     }
 
     /// Makes the response from a source's first answer.
@@ -47,16 +47,16 @@ impl PassThroughs {
         sources: Arc<Failover>,
         part: Part,
         ranges: &[ByteRange],
-        slot: Slot,
+        permit: Permit,
     ) -> Result<BlobAnswer, Error> {
-        let (grant, size, slot) = (part.opened.grant.clone(), part.opened.extent.size(), Arc::new(slot));
+        let (grant, size, permit) = (part.opened.grant.clone(), part.opened.extent.size(), Arc::new(permit));
         let answer = |content| Ok(BlobAnswer { outcome: Outcome::Passed, size, content });
         if let Extent::Multipart(length) = part.opened.extent {
             let content_type = part.opened.media_type.clone().unwrap_or_default();
             return answer(BlobContent::Multipart {
                 content_type,
                 length,
-                body: BlobBody::relayed(part, slot),
+                body: BlobBody::relayed(part, permit),
             });
         }
         let whole = 0..size.unwrap_or(u64::MAX);
@@ -69,7 +69,7 @@ impl PassThroughs {
         let Some(spans) = size.and_then(|size| select(ranges, size)) else {
             return answer(BlobContent::Whole(BlobBody::streamed(
                 stream(whole.clone()).starting_with(part),
-                slot,
+                permit,
             )));
         };
         // Many registries answer several ranges with the whole blob. Each range is then asked for by itself.
@@ -81,7 +81,7 @@ impl PassThroughs {
                 Some(part) => stream(span.clone()).starting_with(part).primed().await?,
                 None => stream(span.clone()),
             };
-            parts.push((span, BlobBody::streamed(stream, slot.clone())));
+            parts.push((span, BlobBody::streamed(stream, permit.clone())));
         }
         answer(BlobContent::Ranges(parts))
     }
@@ -93,6 +93,6 @@ impl PassThroughs {
     }
 
     fn tuning(&self, grant: &Grant) -> Tuning {
-        self.catalog.settings().of(&grant.query().name.registry).tuning
+        self.upstreams.settings().of(&grant.query().name.registry).tuning
     }
 }

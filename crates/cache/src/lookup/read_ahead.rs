@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use nearpull_oci::{Descriptor, Manifest, Name};
 use nearpull_store::Store;
-use nearpull_upstream::{Catalog, ExpiringMap};
+use nearpull_upstream::{Upstreams, ExpiringMap};
 use tokio::{
     sync::{Semaphore, watch},
     time::{Instant, timeout},
@@ -15,14 +15,14 @@ use tokio::{
 
 use crate::{
     access::Access,
-    download::{Downloads, Interest, Start, State},
+    download::{Downloads, DownloadHandle, Start, State},
     fetch::{Demand, Priority},
     query::Query,
 };
 
 /// The most bytes of one pull that are fetched before the client has asked for them.
 const ALLOWANCE: u64 = 24 << 20;
-/// The most layers. Each has a slot and, once it has begun, a file.
+/// The most layers. Each has a permit and, once it has begun, a file.
 const MOST_LAYERS: usize = 32;
 const REPOSITORIES: usize = 64;
 const MANIFESTS_EACH: usize = 4;
@@ -51,18 +51,18 @@ struct Activity {
 }
 
 /// One response of a pull. Dropping it without [`Self::finish`] says that the client has hung up.
-pub struct Presence {
+pub struct ClientGuard {
     pull: Arc<Pull>,
     is_finished: bool,
 }
 
-impl Presence {
+impl ClientGuard {
     pub fn finish(mut self) {
         self.is_finished = true;
     }
 }
 
-impl Drop for Presence {
+impl Drop for ClientGuard {
     fn drop(&mut self) {
         self.pull
             .activity
@@ -73,7 +73,7 @@ impl Drop for Presence {
 pub struct ReadAhead {
     is_enabled: bool,
     store: Arc<Store>,
-    catalog: Arc<Catalog>,
+    upstreams: Arc<Upstreams>,
     access: Arc<Access>,
     downloads: Arc<Downloads>,
     /// Newest first.
@@ -85,12 +85,12 @@ impl ReadAhead {
     pub fn new(
         is_enabled: bool,
         store: Arc<Store>,
-        catalog: Arc<Catalog>,
+        upstreams: Arc<Upstreams>,
         access: Arc<Access>,
         downloads: Arc<Downloads>,
     ) -> Self {
         let (pulls, followers) = (ExpiringMap::new(REPOSITORIES), Arc::new(Semaphore::new(PULLS_AT_ONCE)));
-        Self { is_enabled, store, catalog, access, downloads, pulls, followers }
+        Self { is_enabled, store, upstreams, access, downloads, pulls, followers }
     }
 
     pub fn note_manifest(&self, name: &Name, manifest: &Arc<Manifest>) {
@@ -114,7 +114,7 @@ impl ReadAhead {
     }
 
     /// A client has asked for a whole blob. If it is a layer of a pull, returns the size that the manifest claims.
-    pub fn note_request(self: &Arc<Self>, query: &Query) -> Option<(u64, Presence)> {
+    pub fn note_request(self: &Arc<Self>, query: &Query) -> Option<(u64, ClientGuard)> {
         let pulls = self.pulls.get(&query.name)?;
         let position =
             |pull: &Pull| pull.manifest.contents().layers.iter().position(|it| it.digest == *query.digest());
@@ -143,7 +143,7 @@ impl ReadAhead {
                 drop(permit);
             });
         }
-        Some((layers[index].size, Presence { pull: pull.clone(), is_finished: false }))
+        Some((layers[index].size, ClientGuard { pull: pull.clone(), is_finished: false }))
     }
 
     /// Keeps ahead of a pull, as the caller of `first`, until its client has gone.
@@ -153,7 +153,7 @@ impl ReadAhead {
         }
         let (layers, mut activity) = (&pull.manifest.contents().layers, pull.activity.subscribe());
         // By layer: how much of the allowance it has, and its download unless it needs none.
-        let mut ahead: BTreeMap<usize, (u64, Option<Interest>)> = BTreeMap::new();
+        let mut ahead: BTreeMap<usize, (u64, Option<DownloadHandle>)> = BTreeMap::new();
         // More than this would evict the image's first layers for its last.
         let usage = self.store.usage();
         let mut room = usage.limit.saturating_sub(usage.pinned).saturating_sub(usage.staged);
@@ -165,13 +165,13 @@ impl ReadAhead {
             if responses == 0 && was_abandoned {
                 return;
             }
-            for (index, (bytes, interest)) in &mut ahead {
+            for (index, (bytes, handle)) in &mut ahead {
                 if is_requested[*index] {
                     *bytes = 0;
                 }
                 // Only once the download has ended, since the client's request may not have reached it yet. Held any
                 // longer, it would keep the file open, and evicting that would free nothing.
-                interest
+                handle
                     .take_if(|it| !matches!(it.download().state(), State::Opening | State::Running { .. }));
             }
             for (index, layer) in layers.iter().enumerate().skip_while(|(index, _)| !is_requested[*index]) {
@@ -186,18 +186,18 @@ impl ReadAhead {
                 }
                 let fits = room.checked_sub(layer.size).inspect(|left| room = *left).is_some();
                 let is_wanted = fits && !is_requested[index] && !layer.foreign;
-                let interest = if is_wanted { self.fetch(first, layer, left).await } else { None };
-                ahead.insert(index, (if interest.is_some() { layer.size.min(left) } else { 0 }, interest));
+                let handle = if is_wanted { self.fetch(first, layer, left).await } else { None };
+                ahead.insert(index, (if handle.is_some() { layer.size.min(left) } else { 0 }, handle));
             }
-            let patience = if responses == 0 { GONE_AFTER } else { Duration::MAX };
-            if timeout(patience, activity.changed()).await.is_err() {
+            let timeout_after = if responses == 0 { GONE_AFTER } else { Duration::MAX };
+            if timeout(timeout_after, activity.changed()).await.is_err() {
                 return;
             }
         }
     }
 
     /// Has the first `until` bytes of `layer` fetched, unless it is stored.
-    async fn fetch(&self, first: &Query, layer: &Descriptor, until: u64) -> Option<Interest> {
+    async fn fetch(&self, first: &Query, layer: &Descriptor, until: u64) -> Option<DownloadHandle> {
         let (query, looked) = (Query::blob(&first.caller, &first.name, &layer.digest), Instant::now());
         let demand = Demand { priority: Priority::ReadAhead, until };
         if let Some(download) = self.downloads.get(&query.key()) {
@@ -205,9 +205,9 @@ impl ReadAhead {
         } else if self.store.has_blob(&query.key()).await {
             return None;
         }
-        let (tuning, slot) = (
-            self.catalog.settings().of(&query.name.registry).tuning,
-            self.downloads.spare_slot(query.caller.origin)?,
+        let (tuning, permit) = (
+            self.upstreams.settings().of(&query.name.registry).tuning,
+            self.downloads.spare_permit(query.caller.origin)?,
         );
         self.downloads.start(Start {
             query,
@@ -216,7 +216,7 @@ impl ReadAhead {
             tuning,
             budget: None,
             looked,
-            slot,
+            permit,
         })
     }
 }

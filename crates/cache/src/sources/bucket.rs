@@ -10,14 +10,13 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture};
 use nearpull_bucket::{Bucket, Content, Problem, Reading};
-use nearpull_oci::Name;
 use nearpull_upstream::{Attempt, Backlog, Error, Upstream};
 use tokio::time::Instant;
 
-use super::{Arrival, Arrivals, Extent, Host, Miss, Opened, Source, Wanted};
+use super::{UploadState, UploadStates, Extent, Host, Miss, Opened, Source, OpenRequest};
 use crate::{
     SourceKind,
-    access::{Access, Basis},
+    access::Mode,
     query::{Caller, Query},
 };
 
@@ -29,12 +28,12 @@ const LAST_RESORT_FAILURES: u32 = 3;
 /// The bucket, and what reading from it has shown that it lacks.
 pub struct SharedBucket {
     pub bucket: Arc<Bucket>,
-    pub arrivals: Arrivals,
+    pub upload_states: UploadStates,
 }
 
 impl SharedBucket {
     pub fn new(bucket: Arc<Bucket>) -> Arc<Self> {
-        Arc::new(Self { bucket, arrivals: Arrivals::default() })
+        Arc::new(Self { bucket, upload_states: UploadStates::default() })
     }
 
     fn has_failed_within(&self, time: Duration) -> bool {
@@ -48,8 +47,8 @@ impl SharedBucket {
     }
 
     /// Whether this is a pull of a private image, which this node would not have put there.
-    pub async fn excludes(&self, access: &Access, caller: &Caller, name: &Name) -> bool {
-        !self.bucket.takes_private() && caller.credential.is_some() && !access.was_public(name).await
+    pub fn excludes(&self, caller: &Caller, was_public: bool) -> bool {
+        !self.bucket.takes_private() && caller.credential.is_some() && !was_public
     }
 }
 
@@ -77,16 +76,16 @@ impl BucketSource {
 
     /// To pass over the bucket while the registry is down would turn one failed request into failed pulls.
     fn is_last_resort(&self) -> bool {
-        self.upstream.mirrors.is_empty() && self.upstream.registry.health().problem.is_some()
+        self.upstream.mirrors.is_empty() && self.upstream.registry.health().problem().is_some()
     }
 
     fn note_damage(&self) {
         self.shared.bucket.note_damage(&self.content);
-        self.shared.arrivals.note(&self.content, Arrival::Damaged);
+        self.shared.upload_states.note(&self.content, UploadState::Damaged);
     }
 
     /// Several ranges get the first. Their reader asks for each of the others by itself.
-    async fn read(&self, wanted: &Wanted<'_>) -> Result<Option<Reading>, Error> {
+    async fn read(&self, wanted: &OpenRequest<'_>) -> Result<Option<Reading>, Error> {
         loop {
             match self.shared.bucket.open(&self.content, wanted.ranges.first().copied()).await {
                 Err(error)
@@ -97,13 +96,13 @@ impl BucketSource {
         }
     }
 
-    async fn fetch(&self, wanted: &Wanted<'_>) -> Result<Opened, Miss> {
+    async fn fetch(&self, wanted: &OpenRequest<'_>) -> Result<Opened, Miss> {
         let Query { caller, name, .. } = wanted.query;
-        if self.shared.excludes(wanted.access, caller, name).await {
+        if self.shared.excludes(caller, wanted.access.was_public(name).await) {
             return Err(Miss::Unavailable(Error::broken("the bucket takes no private image")));
         }
         // One connection too many is no reason to leave the bucket.
-        let is_extra = wanted.sending.attempt == Attempt::Optional && wanted.grant.is_some();
+        let is_extra = wanted.options.attempt == Attempt::Optional && wanted.grant.is_some();
         let is_first = !self.was_asked.swap(true, Relaxed);
         // It is asked before the registry is, so that an object which it lacks costs the registry nothing.
         let reading = match is_first && self.shared.has_failed_within(BACKOFF) && !self.is_last_resort() {
@@ -115,7 +114,7 @@ impl BucketSource {
             Err(error) if is_extra => return Err(Miss::Final(error)),
             miss => {
                 if is_first && wanted.ranges.is_empty() {
-                    self.shared.arrivals.note(&self.content, Arrival::Missing);
+                    self.shared.upload_states.note(&self.content, UploadState::Missing);
                 }
                 return Err(Miss::Unavailable(
                     miss.err().unwrap_or_else(|| Error::broken("the bucket lacks it")),
@@ -123,7 +122,7 @@ impl BucketSource {
             }
         };
         let opened = Opened {
-            grant: wanted.authorize(Basis::Records(&[], wanted.sending)).await?,
+            grant: wanted.authorize(Mode::Records(&[], wanted.options)).await?,
             from: self.kind().as_str().into(),
             extent: Extent::Span { start: span.start, end: Some(span.end), size: Some(size) },
             media_type,
@@ -143,7 +142,7 @@ impl Source for BucketSource {
         Host::new(self.shared.bucket.url(), self.upstream.registry.tuning())
     }
 
-    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+    fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
         self.fetch(wanted).boxed()
     }
 
@@ -153,14 +152,14 @@ impl Source for BucketSource {
             && self.failures.fetch_add(1, Relaxed) < LAST_RESORT_FAILURES
     }
 
-    fn note_mismatch(&self, _: &Error) {
+    fn note_mismatch(&self, _: &Error, _: bool) {
         self.note_damage();
     }
 
     /// Only peers come before the bucket.
     fn note_complete(&self) {
         if !self.was_asked.load(Relaxed) {
-            self.shared.arrivals.note(&self.content, Arrival::FromPeer(Instant::now()));
+            self.shared.upload_states.note(&self.content, UploadState::FromPeer(Instant::now()));
         }
     }
 }

@@ -7,36 +7,36 @@ use nearpull_oci::Name;
 use nearpull_upstream::{Attempt, Error, Identity, Mirror};
 
 use super::{
-    Extent, Host, Miss, Opened, Source, Wanted,
+    Extent, Host, Miss, Opened, Source, OpenRequest,
     registry::{LastRedirect, open_at},
 };
 use crate::{
     SourceKind,
-    access::{Access, Authority, Basis},
+    access::{Authorities, Authority, Mode},
 };
 
 pub struct MirrorSource {
-    access: Arc<Access>,
+    authorities: Arc<Authorities>,
     mirror: Arc<Mirror>,
     name: Name,
     redirect: LastRedirect,
 }
 
 impl MirrorSource {
-    pub fn new(access: Arc<Access>, mirror: Arc<Mirror>, name: Name) -> Self {
-        Self { access, mirror, name, redirect: LastRedirect::default() }
+    pub fn new(authorities: Arc<Authorities>, mirror: Arc<Mirror>, name: Name) -> Self {
+        Self { authorities, mirror, name, redirect: LastRedirect::default() }
     }
 
-    async fn fetch(&self, wanted: &Wanted<'_>) -> Result<Opened, Miss> {
+    async fn fetch(&self, wanted: &OpenRequest<'_>) -> Result<Opened, Miss> {
         let server = &self.mirror.endpoint;
         // Where it stands in for the registry, its answer saves a request to authorize the caller first.
         if self.mirror.resolves && wanted.grant.is_none() && !server.has_client_auth() {
-            match open_at(Authority::Mirror(&self.mirror), &self.redirect, self.kind(), wanted).await {
+            match open_at(&self.authorities, Authority::Mirror(&self.mirror), &self.redirect, self.kind(), wanted).await {
                 Err(Error::Refused(_)) => {}
                 opened => return opened.map_err(Miss::Unavailable),
             }
         }
-        let grant = wanted.authorize(Basis::Records(&[], wanted.sending)).await?;
+        let grant = wanted.authorize(Mode::Records(&[], wanted.options)).await?;
         let open = async {
             let request = self.redirect.request(wanted);
             let response = server.send(&request, &Identity::Node).await?;
@@ -58,9 +58,9 @@ impl Source for MirrorSource {
         Host::new(self.mirror.endpoint.origin(), self.mirror.endpoint.tuning())
     }
 
-    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+    fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
         async move {
-            let (authorities, server) = (self.access.authorities(), &self.mirror.endpoint);
+            let (authorities, server) = (&self.authorities, &self.mirror.endpoint);
             authorities.mirrors().check(server, &self.name).map_err(Miss::Unavailable)?;
             let error = match self.fetch(wanted).await {
                 Err(Miss::Unavailable(error)) => error,
@@ -68,7 +68,7 @@ impl Source for MirrorSource {
             };
             let request = wanted.request();
             // One connection too many is no reason to leave the mirror.
-            if wanted.sending.attempt == Attempt::Optional
+            if wanted.options.attempt == Attempt::Optional
                 && (wanted.grant.is_some() || error.is_throttling())
             {
                 return Err(Miss::Final(error));
@@ -85,7 +85,7 @@ impl Source for MirrorSource {
     }
 
     fn note_failure(&self, error: &Error) -> bool {
-        self.access.authorities().mirrors().note_failure(&self.mirror.endpoint, &self.name, error);
+        self.authorities.mirrors().note_failure(&self.mirror.endpoint, &self.name, error);
         false
     }
 }

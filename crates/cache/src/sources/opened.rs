@@ -13,7 +13,7 @@ use crate::access::Grant;
 
 pub struct Opened {
     pub grant: Grant,
-    /// Who is sending it, for the log.
+    /// Who is options it, for the log.
     pub from: String,
     pub extent: Extent,
     pub media_type: Option<String>,

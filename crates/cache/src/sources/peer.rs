@@ -7,12 +7,12 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use nearpull_peers::{PeerDownload, Peers, wire};
-use nearpull_store::SeenBy;
+use nearpull_policy::Visibility;
 use nearpull_upstream::{Error, Tuning};
 use parking_lot::Mutex;
 
-use super::{Extent, Host, Miss, Opened, Source, Wanted};
-use crate::{SourceKind, access::Basis};
+use super::{Extent, Host, Miss, Opened, Source, OpenRequest};
+use crate::{SourceKind, access::Mode};
 
 pub struct PeerSource {
     peers: Arc<Peers>,
@@ -34,13 +34,13 @@ impl PeerSource {
         self.download.get()?.as_ref()
     }
 
-    async fn fetch(&self, wanted: &Wanted<'_>) -> Result<Opened, Miss> {
-        let (query, sending) = (wanted.query, wanted.sending);
+    async fn fetch(&self, wanted: &OpenRequest<'_>) -> Result<Opened, Miss> {
+        let (query, options) = (wanted.query, wanted.options);
         let none = || Miss::Unavailable(Error::broken("no peer offers it"));
         // No peer is asked for a caller who would be refused whatever it says.
-        let best_case = wanted.authorize(Basis::PeerLink(SeenBy::Anyone, sending)).await?;
+        let best_case = wanted.authorize(Mode::PeerLink(Visibility::Anyone, options)).await?;
         if !self.peers.shares_private()
-            && !best_case.is_last_known()
+            && !best_case.is_stale()
             && !wanted.access.was_public(&query.name).await
         {
             return Err(none());
@@ -53,8 +53,8 @@ impl PeerSource {
         let grant = match response.header(wire::LINKED) {
             _ if best_case.description().is_some() => best_case,
             Some(wire::LINKED_FOR_ANYONE) => best_case,
-            Some(_) => wanted.authorize(Basis::PeerLink(SeenBy::Credential, sending)).await?,
-            None => wanted.authorize(Basis::Records(&[], sending)).await?,
+            Some(_) => wanted.authorize(Mode::PeerLink(Visibility::Credential, options)).await?,
+            None => wanted.authorize(Mode::Records(&[], options)).await?,
         };
         let extent = Extent::of(
             &response,
@@ -82,7 +82,7 @@ impl Source for PeerSource {
         self.host.clone()
     }
 
-    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+    fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
         let leave = |miss: &Miss| {
             if let Miss::Unavailable(_) = miss {
                 self.download().iter().for_each(|download| download.go_outside());
@@ -97,10 +97,12 @@ impl Source for PeerSource {
         self.download().zip(latest).map(|(download, peer)| download.leave(peer, error)).is_some()
     }
 
-    fn note_mismatch(&self, error: &Error) {
+    /// A peer holds back the last byte until it has checked the digest. So one that broke off may only have been
+    /// passing on what a registry's gateway had sent it.
+    fn note_mismatch(&self, error: &Error, sent_all: bool) {
         self.note_failure(error);
-        for &peer in self.used.lock().iter() {
-            self.download().iter().for_each(|download| download.shun(peer));
+        if let Some((download, peer)) = self.download().zip(self.used.lock().last().copied()).filter(|_| sent_all) {
+            download.shun(peer);
         }
     }
 

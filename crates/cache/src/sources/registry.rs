@@ -6,13 +6,14 @@ use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_upstream::{Endpoint, Error, Request, Response, Url};
 use parking_lot::Mutex;
 
-use super::{Extent, Host, Miss, Opened, Source, Wanted};
+use super::{Extent, Host, Miss, Opened, Source, OpenRequest};
 use crate::{
     SourceKind,
-    access::{Answer, Authority, Basis},
+    access::{Answer, Authorities, Authority, Mode},
 };
 
 pub struct RegistrySource {
+ authorities: Arc<Authorities>,
     server: Arc<Endpoint>,
     redirect: LastRedirect,
 }
@@ -23,7 +24,7 @@ pub(super) struct LastRedirect(Mutex<Option<Url>>);
 
 impl LastRedirect {
     /// Only for a transfer that is authorized already: a signed URL proves nothing about who asks.
-    pub fn request(&self, wanted: &Wanted<'_>) -> Request {
+    pub fn request(&self, wanted: &OpenRequest<'_>) -> Request {
         Request { shortcut: wanted.grant.and_then(|_| self.0.lock().clone()), ..wanted.request() }
     }
 
@@ -33,32 +34,32 @@ impl LastRedirect {
 }
 
 /// Opens the object at a server whose answer is itself the evidence that the caller may read it.
-pub(super) async fn open_at(
+pub(super) async fn open_at(authorities: &Authorities,
     authority: Authority<'_>,
     redirect: &LastRedirect,
     kind: SourceKind,
-    wanted: &Wanted<'_>,
+    wanted: &OpenRequest<'_>,
 ) -> Result<Opened, Error> {
     let (query, request) = (wanted.query, redirect.request(wanted));
-    let Answer { response, witness } =
-        wanted.access.authorities().send(authority, &query.caller, &query.name, &request).await?;
+    let Answer { response, requester } =
+        authorities.send(authority, &query.caller, &query.name, &request).await?;
     redirect.note(&response);
-    let size = authority.server().blob_size(&request, witness.identity(), &response).await;
+    let size = authority.server().blob_size(&request, requester.identity(), &response).await;
     // A client that asks for a range checks no digest, so it must not be given a slice of a gateway's page.
     if !wanted.ranges.is_empty() && wanted.grant.is_none() && response.looks_like_page() {
         return Err(Error::wrong_content(&response.url));
     }
     let extent = Extent::of(&response, size, wanted.ranges)?;
     let grant = wanted
-        .authorize(Basis::Evidence(witness.saw_headers(query, size).into()))
+        .authorize(Mode::Evidence(requester.saw_headers(query, size).into()))
         .await
         .map_err(Miss::into_error)?;
     Ok(Opened::new(grant, kind.as_str().into(), extent, response))
 }
 
 impl RegistrySource {
-    pub fn new(server: Arc<Endpoint>) -> Self {
-        Self { server, redirect: LastRedirect::default() }
+    pub fn new(authorities: Arc<Authorities>, server: Arc<Endpoint>) -> Self {
+        Self { authorities, server, redirect: LastRedirect::default() }
     }
 }
 
@@ -71,8 +72,8 @@ impl Source for RegistrySource {
         Host::new(self.server.origin(), self.server.tuning())
     }
 
-    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
-        let opened = open_at(Authority::Registry(&self.server), &self.redirect, self.kind(), wanted);
+    fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+        let opened = open_at(&self.authorities, Authority::Registry(&self.server), &self.redirect, self.kind(), wanted);
         opened.map(|opened| opened.map_err(Miss::Final)).boxed()
     }
 

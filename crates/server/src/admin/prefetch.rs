@@ -100,7 +100,7 @@ async fn admit(state: &State, PrefetchRequest { image, .. }: &PrefetchRequest) -
     let message = if state.bypass.load(Relaxed) || state.settings.direct.contains(&name.registry) {
         format!("nearpull is switched off for {}", name.registry)
     } else if image.name == name
-        && let Some(step_aside) = state.cache.catalog().step_aside(name.registry.as_str()).await
+        && let Some(step_aside) = state.cache.upstreams().step_aside(name.registry.as_str()).await
         && step_aside.covers(&manifest)
     {
         step_aside.to_string()

@@ -114,8 +114,8 @@ async fn disk(state: &State, all: &AllCounters) -> Disk {
 
 /// Those that were asked, and those whose content was served with no need to ask.
 fn registries(state: &State, all: &AllCounters) -> Vec<RegistryStatus> {
-    let used = state.cache.catalog().used();
-    let stepped_aside = state.cache.catalog().stepped_aside();
+    let used = state.cache.upstreams().used();
+    let stepped_aside = state.cache.upstreams().stepped_aside();
     let names = used.iter().map(|(name, _)| name).chain(stepped_aside.iter().map(|(name, _)| name));
     let names: BTreeSet<&Registry> = names.chain(all.iter().filter_map(|(name, _)| name.as_ref())).collect();
     let describe = |name: &Registry| {

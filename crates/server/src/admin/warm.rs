@@ -24,12 +24,12 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
             (request.platform.unwrap_or_else(Platform::host), request.pin.map(owner_name));
         // The runtime would not take this image from the cache, and may mean another one by its name.
         if request.image.name == name
-            && let Some(step_aside) = state.cache.catalog().step_aside(name.registry.as_str()).await
+            && let Some(step_aside) = state.cache.upstreams().step_aside(name.registry.as_str()).await
             && step_aside.scope == Scope::All
         {
             return Err(Failure { kind: FailureKind::Denied, message: step_aside.to_string() });
         }
-        let is_shared = state.cache.catalog().settings().of(&name.registry).share_private.contains(&name);
+        let is_shared = state.cache.upstreams().settings().of(&name.registry).share_private.contains(&name);
         let it =
             state.cache.warm(&request.image, &name, platform, owner, &progress).await.map_err(failure_of)?;
         Ok(Warmed {

@@ -29,7 +29,7 @@ pub async fn note_arrivals(state: &State, arrivals: Vec<Arrival>) {
             continue;
         }
         let stepped_aside =
-            state.cache.catalog().stepped_aside().into_iter().find(|it| it.0 == name.registry);
+            state.cache.upstreams().stepped_aside().into_iter().find(|it| it.0 == name.registry);
         let cause = match (own.last().and_then(|pull| pull.cause.as_ref()), stepped_aside) {
             (Some(failure), _) => format!("the runtime fell back to the registry after this: {failure}"),
             _ if state.bypass.load(Relaxed) => "the off switch is on".into(),

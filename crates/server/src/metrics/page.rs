@@ -133,10 +133,10 @@ fn add_registries(page: &mut Page, state: &State) {
     );
 
     let is_labelled = |registry: &nearpull_oci::Registry| {
-        state.cache.catalog().settings().registries.contains_key(registry)
+        state.cache.upstreams().settings().registries.contains_key(registry)
             || all.iter().any(|it| it.0.as_ref() == Some(registry))
     };
-    let used = state.cache.catalog().used().into_iter().filter(|(registry, _)| is_labelled(registry));
+    let used = state.cache.upstreams().used().into_iter().filter(|(registry, _)| is_labelled(registry));
     let health: Vec<_> = used
         .map(|(registry, upstream)| (labels([("registry", registry.as_str())]), upstream.registry.health()))
         .collect();

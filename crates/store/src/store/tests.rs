@@ -8,8 +8,10 @@ use std::{
 use nearpull_oci::{Digest, Name};
 use tempfile::TempDir;
 
+use nearpull_policy::{Record, RecordKey, Status, Visibility};
+
 use super::*;
-use crate::{BlobLink, Public, Verifier};
+use crate::Verifier;
 
 const CONTENT: &[u8] = b"a layer";
 const SIZE: u64 = CONTENT.len() as u64;
@@ -80,10 +82,12 @@ async fn a_folder_of_format_1_opens_whole() {
     let store = open(dir.path());
     assert_eq!(store.blob(&key(), Some(SIZE)).await.unwrap().read(0..SIZE).await.unwrap(), CONTENT);
     assert_eq!(store.manifest(&Key::manifest(&name().registry, &digest)).await.unwrap().media_type(), "a/b");
-    assert!(store.note::<Public>(&Public::key_of(&name())).await.is_some());
-    assert_eq!(store.note::<BlobLink>(&BlobLink::key_of(&name(), &blob)).await.unwrap().size, SIZE);
-    assert_eq!(store.notes::<crate::ManifestLink>().await.unwrap()[0].digest, digest);
-    assert_eq!(store.notes::<crate::Tagged>().await.unwrap()[0].digest, digest);
+    let names = store.known_names().await.unwrap();
+ assert!(names.len() == 2 && names.iter().all(|it| it.digest.as_ref() == Some(&digest)));
+ for key in names.into_iter().map(|it| it.key).chain([RecordKey::Repository, RecordKey::Blob(blob.clone())]) {
+  assert!(store.last_use(&Key::confirmation(&name(), &key)).await.is_some(), "{key} is not where it was");
+  assert!(store.confirmation(&name(), &key).await.is_none(), "{key} has no proof");
+ }
     assert_eq!(store.remove(vec![key()]).await.unwrap(), 0);
     store.unpin(store.pins().await.unwrap().remove(0)).await.unwrap();
     assert_eq!(store.remove(vec![key()]).await.unwrap(), 4096);
@@ -120,17 +124,18 @@ async fn an_altered_blob_is_a_miss_though_it_was_served_before() {
 }
 
 #[tokio::test]
-async fn a_withdrawn_note_is_gone_at_once_and_for_the_next_process() {
+async fn a_withdrawn_record_is_gone_at_once_and_for_the_next_process() {
     let dir = TempDir::new().unwrap();
-    let (store, key) = (open(dir.path()), Public::key_of(&name()));
-    store.put_note(Public { name: name(), checked: SystemTime::now(), proof: None });
+    let (store, key) = (open(dir.path()), RecordKey::Repository);
+    let record = Record::own(&name(), key.clone(), Status::Present, Visibility::Anyone, SystemTime::now());
+store.put_confirmation(Confirmation { record, size: None });
     store.flush().await.unwrap();
-    assert!(open(dir.path()).note::<Public>(&key).await.is_some());
+    assert!(open(dir.path()).confirmation(&name(), &key).await.is_some());
 
-    store.withdraw_note(&key);
-    assert!(store.note::<Public>(&key).await.is_none());
+    store.withdraw_confirmation(&name(), &key);
+    assert!(store.confirmation(&name(), &key).await.is_none());
     store.flush().await.unwrap();
-    assert!(open(dir.path()).note::<Public>(&key).await.is_none());
+    assert!(open(dir.path()).confirmation(&name(), &key).await.is_none());
 }
 
 #[tokio::test]

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use tokio::process::Command;
 
 use super::{FAILURE_BACKOFF, Found, Login, best_fit, program, read_text};
-use crate::Memo;
+use crate::SingleFlight;
 
 const HELPER_LIFETIME: Duration = Duration::from_secs(300);
 /// The name under which Docker files its login for the Hub.
@@ -71,12 +71,12 @@ impl Auth {
 pub struct Configs {
     paths: Vec<PathBuf>,
     /// By config file and registry.
-    answers: Memo<(PathBuf, Registry), Found>,
+    answers: SingleFlight<(PathBuf, Registry), Found>,
 }
 
 impl Configs {
     pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { paths, answers: Memo::default() }
+        Self { paths, answers: SingleFlight::default() }
     }
 
     pub fn is_empty(&self) -> bool {

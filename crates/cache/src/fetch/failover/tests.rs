@@ -3,12 +3,12 @@ use std::{collections::VecDeque, path::Path};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use nearpull_oci::Digest;
 use nearpull_store::{Amount, Store};
-use nearpull_upstream::{Catalog, ExpiringMap};
+use nearpull_upstream::{Upstreams, ExpiringMap};
 use tokio::time::Instant;
 
 use super::*;
 use crate::{
-    access::{self, Basis},
+    access::{self, Mode},
     query::{Caller, Origin},
 };
 
@@ -38,7 +38,7 @@ impl Source for Scripted {
         Host { name: self.kind.as_str().into(), extra_connections: 32, connections_per_blob: 16 }
     }
 
-    fn open<'a>(&'a self, wanted: &'a Wanted<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
+    fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
         self.log.lock().push(format!(
             "{}{}",
             self.kind.as_str(),
@@ -65,8 +65,8 @@ impl Source for Scripted {
         self.kind == SourceKind::Registry
     }
 
-    fn note_mismatch(&self, _: &Error) {
-        self.log.lock().push(format!("blame {}", self.kind.as_str()));
+    fn note_mismatch(&self, _: &Error, sent_all: bool) {
+        self.log.lock().push(format!("{} {}", if sent_all { "convict" } else { "blame" }, self.kind.as_str()));
     }
 }
 
@@ -86,14 +86,15 @@ impl Scene {
             min_free: Amount::Bytes(0),
             kept: Default::default(),
         });
-        let settings =
-            access::Settings { public_ttl: SUSPECT_FOR, credential_ttl: SUSPECT_FOR, share_with_peers: true };
-        let store = Arc::new(store.unwrap());
-        let statements = access::Statements::new(store.clone(), Default::default(), Vec::new());
-        let access = Arc::new(Access::new(settings, store, Catalog::new(Default::default()), statements));
-        let name = "registry.example/app".parse().unwrap();
+        let (store, upstreams) = (Arc::new(store.unwrap()), Upstreams::new(Default::default()));
+ let records = access::Records::new(store.clone(), Default::default(), Vec::new());
+ let ttls = access::Ttls { public: SUSPECT_FOR, credential: SUSPECT_FOR };
+ let recorder = Arc::new(access::Recorder::new(ttls, store.clone(), records.clone()));
+ let authorities = Arc::new(access::Authorities::new(upstreams.clone(), recorder.clone()));
+ let access = Arc::new(Access::new(true, store, upstreams, records, recorder, authorities));
+let name = "registry.example/app".parse().unwrap();
         let query = Query::blob(&Caller::anonymous(Origin::Peer), &name, &Digest::sha256(b"layer"));
-        let grant = access.authorize(&query, Basis::Peer(&[])).await.unwrap();
+        let grant = access.authorize(&query, Mode::Offline(&[])).await.unwrap();
 
         let log = Log::default();
         let scripts =
@@ -114,9 +115,9 @@ impl Scene {
     }
 
     async fn open(&self, ranges: &[ByteRange]) -> Result<Part, Error> {
-        let sending = Sending { attempt: Attempt::First, deadline: Instant::now() };
+        let options = SendOptions { attempt: Attempt::First, deadline: Instant::now() };
         self.failover
-            .open(self.grant.query(), Some(&self.grant), (ranges, &Accept::anything()), sending)
+            .open(self.grant.query(), Some(&self.grant), (ranges, &Accept::anything()), options)
             .await
     }
 

@@ -67,19 +67,19 @@ impl Connection {
         self.span.end - self.span.start
     }
 
-    /// Whether it is so far behind its fellows that a new request would finish sooner. `patience` stretches the time
+    /// Whether it is so far behind its fellows that a new request would finish sooner. `timeout_after` stretches the time
     /// over which that is judged.
-    pub fn lags(&mut self, pace: Option<Pace>, patience: u32, now: Instant) -> bool {
+    pub fn lags(&mut self, pace: Option<Pace>, timeout_after: u32, now: Instant) -> bool {
         let left = self.left() as f64;
         let Some(progress) = &mut self.progress else {
-            let usual = |pace: Pace| (pace.delay * 4 + Duration::from_millis(500)) * patience;
+            let usual = |pace: Pace| (pace.delay * 4 + Duration::from_millis(500)) * timeout_after;
             return pace.is_some_and(|pace| now.saturating_duration_since(self.started) > usual(pace));
         };
         let (time, bytes) = (now.saturating_duration_since(progress.window), progress.window_bytes as f64);
         let expected = pace.map_or(0, |pace| pace.bytes_in(time));
         let can_compare = expected >= 2 * BULK;
         let shortest = Duration::from_millis(if can_compare && bytes > 0.0 { 250 } else { 1000 });
-        if time < shortest * patience {
+        if time < shortest * timeout_after {
             return false;
         }
         (progress.window, progress.window_bytes) = (now, 0);
@@ -123,7 +123,7 @@ pub struct Job {
     /// Of its latest request. A cold pull-through registry takes far longer over some blobs than over others.
     pub delay: Option<Duration>,
     /// Doubles with each race, so that a link that is down as a whole gets few.
-    pub patience: u32,
+    pub timeout_after: u32,
 }
 
 impl Job {

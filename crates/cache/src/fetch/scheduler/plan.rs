@@ -89,14 +89,14 @@ impl Scheduler {
         }
         let may_race = job.is_answered && job.takes_ranges && job.host.connections_per_blob > 1;
         if may_race && job.connections.iter().all(|it| it.races.is_none()) {
-            let patience = job.patience;
+            let timeout_after = job.timeout_after;
             let laggard =
-                job.connections.iter_mut().find_map(|it| it.lags(pace, patience, now).then_some(&*it));
+                job.connections.iter_mut().find_map(|it| it.lags(pace, timeout_after, now).then_some(&*it));
             if let Some(&Connection { serial, ref span, is_open_ended, .. }) =
                 laggard.filter(|it| it.left() > 0 && !has_backlog)
             {
                 let span = span.clone();
-                job.patience = (patience * 2).min(64);
+                job.timeout_after = (timeout_after * 2).min(64);
                 self.open(id, span, is_open_ended, Some(serial), now);
             }
         }

@@ -4,30 +4,22 @@
 //! finish finds the image whole and confirms it.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     sync::Arc,
     time::Duration,
 };
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::try_join_all, stream};
 use nearpull_bucket::{Bucket, Content, Upload};
+use nearpull_cache::{Cache, Caller, Error, Origin, Query, SharedBucket, UploadState};
 use nearpull_oci::{Descriptor, Digest, Manifest, Name};
-use nearpull_store::{Blob, Key, Said, SeenBy, Statement, Store, Topic};
-use nearpull_upstream::Error;
-use tokio::time::{Instant, sleep, timeout};
+use nearpull_policy::{Record, RecordKey, Status, Visibility};
+use nearpull_store::Key;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::{Queue, queue::Use};
-use crate::{
-    WarmError,
-    access::{Access, Sending},
-    download::Downloads,
-    lookup::Blobs,
-    query::{Caller, Origin, Query},
-    sources::{Arrival, SharedBucket},
-    warm::Warmer,
-};
+use super::queue::{Queue, Use};
+use crate::fetch::{self, Fetch, FetchError};
 
 const BLOBS_AT_ONCE: usize = 4;
 /// Indexes may list indexes. Real ones go two deep, and have a few dozen entries.
@@ -37,23 +29,15 @@ const SETTLED_FOR: Duration = Duration::from_secs(300);
 /// The node that fetched a blob gets this long, and the time to send it at that rate, before others step in.
 const HEAD_START: Duration = Duration::from_secs(30);
 const SLOW_UPLOAD: u64 = 5 << 20;
-const LOOK_AGAIN: Duration = Duration::from_millis(250);
 const STRANGER: Caller = Caller::anonymous(Origin::Remote);
 
-pub struct Parts {
-    pub shared: Arc<SharedBucket>,
-    pub store: Arc<Store>,
-    pub access: Arc<Access>,
-    pub downloads: Arc<Downloads>,
-    pub blobs: Arc<Blobs>,
-    pub warmer: Arc<Warmer>,
-}
 
 pub struct Uploader {
-    parts: Parts,
+    cache: Arc<Cache>,
+    shared: Arc<SharedBucket>,
     queue: Arc<Queue>,
     /// From 1 to 4, so that nodes do not all step in at once.
-    patience: f64,
+    jitter: f64,
     stop: CancellationToken,
 }
 
@@ -70,21 +54,21 @@ pub enum Failure {
     #[error(transparent)]
     Bucket(#[from] nearpull_bucket::Error),
     #[error(transparent)]
-    Fetch(#[from] WarmError),
+    Fetch(#[from] FetchError),
     #[error("the registry has not shown its layer {0} to anonymous callers")]
     Private(Digest),
 }
 
 impl Failure {
     pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Fetch(WarmError::Upstream(error)) if error.is_outage() || matches!(error, Error::Busy))
+        matches!(self, Self::Fetch(error) if error.may_pass())
     }
 }
 
-/// A manifest that has been pulled, and this node's word that the repository has it.
+/// A manifest that has been pulled, and this node's record that the repository has it.
 struct Pulled {
     manifest: Arc<Manifest>,
-    confirmation: Statement,
+    confirmation: Record,
 }
 
 impl Pulled {
@@ -102,26 +86,23 @@ impl Pulled {
 }
 
 impl Uploader {
-    pub fn new(parts: Parts, queue: Arc<Queue>) -> Self {
-        let patience = 1.0 + (RandomState::new().hash_one(0) % 3000) as f64 / 1000.0;
-        Self { parts, queue, patience, stop: CancellationToken::new() }
+    pub fn new(cache: Arc<Cache>, shared: Arc<SharedBucket>, queue: Arc<Queue>) -> Self {
+        let jitter = 1.0 + 3.0 * fastrand::f64();
+        Self { cache, shared, queue, jitter, stop: CancellationToken::new() }
     }
 
     pub fn bucket(&self) -> &Arc<Bucket> {
-        &self.parts.shared.bucket
+        &self.shared.bucket
     }
 
-    pub fn is_downloading(&self, name: &Name) -> bool {
-        self.parts.downloads.status().iter().any(|download| download.name == *name)
-    }
 
     pub fn stop(&self) {
         self.stop.cancel();
     }
 
     pub async fn upload(&self, name: &Name, used: &mut Use) -> Result<Progress, Failure> {
-        let Parts { shared, access, .. } = &self.parts;
-        if self.stop.is_cancelled() || shared.excludes(access, &used.caller, name).await {
+        let (shared, was_public) = (&self.shared, self.cache.records().was_public(name).await);
+        if self.stop.is_cancelled() || shared.excludes(&used.caller, was_public) {
             return Ok(Progress::Done { is_new: false });
         }
         let pulled = self.pulled(name, &used.digest).await;
@@ -144,8 +125,8 @@ impl Uploader {
                 used.settled = Some((Instant::now(), pulled.len()));
                 let lacking = pulled.iter().flat_map(Pulled::contents).map(|(content, _)| content);
                 lacking
-                    .filter(|content| shared.arrivals.get(content) == Some(Arrival::Missing))
-                    .for_each(|content| shared.arrivals.note(&content, Arrival::Uploaded));
+                    .filter(|content| shared.upload_states.get(content) == Some(UploadState::Missing))
+                    .for_each(|content| shared.upload_states.note(&content, UploadState::Uploaded));
             }
         }
         result
@@ -158,7 +139,7 @@ impl Uploader {
         pulled: &[Pulled],
     ) -> Result<Progress, Failure> {
         let manifests: Vec<_> = pulled.iter().map(|it| it.manifest.clone()).collect();
-        let upload = self.bucket().begin_upload(name, (&used.topic, &used.digest), &manifests).await?;
+        let upload = self.bucket().begin_upload(name, (&used.key, &used.digest), &manifests).await?;
         let write = timeout(Upload::LONGEST, self.write(&upload, name, used, pulled));
         let result = self.stop.run_until_cancelled(write).await.and_then(Result::ok);
         upload.end().await;
@@ -175,8 +156,8 @@ impl Uploader {
         let (began, renewals) = (Instant::now(), self.renewals(name, used, pulled).await?);
         let mut is_new = false;
         for it in pulled {
-            let topic = &it.confirmation.topic;
-            if !self.is_lacking(it) && !renewals.iter().any(|renewal| renewal.topic == *topic) {
+            let key = &it.confirmation.key;
+            if !self.is_lacking(it) && !renewals.iter().any(|renewal| renewal.key == *key) {
                 continue;
             }
             let mut blobs: Vec<&Descriptor> = it.manifest.contents().blobs().collect();
@@ -184,16 +165,16 @@ impl Uploader {
             blobs.dedup_by_key(|blob| &blob.digest);
             let blobs = blobs.into_iter().map(|blob| {
                 let query = Query::blob(&used.caller, name, &blob.digest);
-                self.write_blob(upload, query, blob, it.confirmation.to).boxed()
+                self.write_blob(upload, query, blob, it.confirmation.visibility).boxed()
             });
             let written = stream::iter(Vec::from_iter(blobs)).buffer_unordered(BLOBS_AT_ONCE);
             if written.try_collect::<Vec<bool>>().await?.contains(&false) {
                 return Ok(Progress::Postponed(None));
             }
             let is_image = it.manifest.contents().manifests.is_empty();
-            is_new |= is_image && self.bucket().confirmation(name, topic).await?.is_none();
+            is_new |= is_image && self.bucket().confirmation(name, key).await?.is_none();
             upload.put_manifest(name, &it.manifest).await?;
-            self.parts.shared.arrivals.note(&it.content(), Arrival::Uploaded);
+            self.shared.upload_states.note(&it.content(), UploadState::Uploaded);
         }
         // The blobs may have taken long, and another node may have moved the tag meanwhile.
         let renewals = self.renewals(name, used, pulled).await?;
@@ -212,93 +193,76 @@ impl Uploader {
         upload: &Upload<'_>,
         query: Query,
         blob: &Descriptor,
-        to: SeenBy,
+        to: Visibility,
     ) -> Result<bool, Failure> {
-        let (name, content, arrivals) = (&query.name, query.content(), &self.parts.shared.arrivals);
-        let topic = Topic::Blob(blob.digest.clone());
+        let (name, content, upload_states) = (&query.name, query.content(), &self.shared.upload_states);
+        let key = RecordKey::Blob(blob.digest.clone());
         let (size, link) =
-            tokio::try_join!(upload.size_of(&content), self.bucket().confirmation(name, &topic))?;
-        let size = size.filter(|_| arrivals.get(&content) != Some(Arrival::Damaged));
-        if size != Some(blob.size) || link.is_none_or(|link| link.to < to) {
-            self.parts.warmer.store_blob(&query, blob).await?;
+            tokio::try_join!(upload.size_of(&content), self.bucket().confirmation(name, &key))?;
+        let size = size.filter(|_| upload_states.get(&content) != Some(UploadState::Damaged));
+        if size != Some(blob.size) || link.is_none_or(|link| link.visibility < to) {
+            Fetch { cache: &self.cache, caller: &query.caller, name }.store_blob(blob, &fetch::Progress::default()).await?;
             if self.left_to_peer(&content, blob.size).is_some() {
                 return Ok(false);
             }
-            let file = self.hashed_blob(&query).await?;
-            self.own(name, &topic).await.ok_or_else(|| Failure::Private(blob.digest.clone()))?;
+            // A file that has rotted on this disk must not spread. If it has gone, the next try fetches it again.
+let file = self.cache.verified_blob(&query).await.and_then(|file| file.ok_or(Error::Busy));
+let file = file.map_err(FetchError::from)?;
+            self.own(name, &key).await.ok_or_else(|| Failure::Private(blob.digest.clone()))?;
             if size != Some(file.size()) {
                 upload.put_blob(&content, &file).await?;
-                arrivals.note(&content, Arrival::Uploaded);
+                upload_states.note(&content, UploadState::Uploaded);
             }
         }
-        if let Some(own) = self.own(name, &topic).await
-            && let Some(link) = self.bucket().renewal(name, &topic, Some(&own)).await?
+        if let Some(own) = self.own(name, &key).await
+            && let Some(link) = self.bucket().renewal(name, &key, Some(&own)).await?
         {
             upload.link(&link).await?;
         }
         Ok(true)
     }
 
-    /// A file that has rotted on this disk must not spread, so this waits until the process has hashed it.
-    async fn hashed_blob(&self, query: &Query) -> Result<Arc<Blob>, WarmError> {
-        let Parts { blobs, store, .. } = &self.parts;
-        loop {
-            let budget = blobs.budget(query);
-            // If it has gone, the next try fetches it again.
-            let blob = budget
-                .within(&query.name.registry, blobs.stored(query, &budget))
-                .await?
-                .ok_or(Error::Busy)?;
-            if store.has_hashed(&query.key(), &blob) {
-                return Ok(blob);
-            }
-            sleep(LOOK_AGAIN).await;
-        }
-    }
 
     /// The confirmations that the bucket needs, in the order in which they must be written.
-    async fn renewals(&self, name: &Name, used: &Use, pulled: &[Pulled]) -> Result<Vec<Statement>, Failure> {
-        let root = Topic::Manifest(used.digest.clone());
-        // Until a tag's new image is whole, the tag goes on meaning the old one.
+    async fn renewals(&self, name: &Name, used: &Use, pulled: &[Pulled]) -> Result<Vec<Record>, Failure> {
+        let root = RecordKey::Manifest(used.digest.clone());
+        // Until a tag's new image is whole, the tag goes on resolving to the old one.
         if pulled.is_empty() && self.bucket().confirmation(name, &root).await?.is_none() {
             return Ok(Vec::new());
         }
-        let mut topics = vec![Topic::Repository];
-        topics
-            .extend(pulled.iter().map(|it| it.confirmation.topic.clone()).chain([root, used.topic.clone()]));
-        topics.dedup();
-        let renewals = topics.into_iter().map(|topic| async move {
+        let mut keys = vec![RecordKey::Repository];
+        keys
+            .extend(pulled.iter().map(|it| it.confirmation.key.clone()).chain([root, used.key.clone()]));
+        keys.dedup();
+        let renewals = keys.into_iter().map(|key| async move {
             let has_moved =
-                |own: &Statement| matches!(&own.said, Said::Means { digest, .. } if *digest != used.digest);
-            let own = self.own(name, &topic).await.filter(|own| !has_moved(own));
-            self.bucket().renewal(name, &topic, own.as_ref()).await
+                |own: &Record| matches!(&own.status, Status::ResolvesTo { digest, .. } if *digest != used.digest);
+            let own = self.own(name, &key).await.filter(|own| !has_moved(own));
+            self.bucket().renewal(name, &key, own.as_ref()).await
         });
         Ok(try_join_all(Vec::from_iter(renewals)).await?.into_iter().flatten().collect())
     }
 
-    /// This node's confirmation of `topic`, unless the bucket may not have it.
-    async fn own(&self, name: &Name, topic: &Topic) -> Option<Statement> {
-        let Parts { access, blobs, .. } = &self.parts;
+    /// This node's confirmation of `key`, unless the bucket may not have it.
+    async fn own(&self, name: &Name, key: &RecordKey) -> Option<Record> {
+        let records = self.cache.records();
         let confirmation = async |with_private| {
-            let statements = access.statements().to_pass_on(name, topic, with_private).await;
-            statements.into_iter().find(|it| it.topic == *topic && it.is_confirmation())
+            let held = records.to_relay(name, key, with_private).await;
+            held.into_iter().find(|it| it.key == *key && it.is_confirmation())
         };
         let own = confirmation(true).await?;
-        if own.to == SeenBy::Anyone || self.bucket().takes_private() {
+        if own.visibility == Visibility::Anyone || self.bucket().takes_private() {
             return Some(own);
         }
         // With `challenge_first`, a public image has only been seen with a credential so far.
-        let query = match topic {
-            Topic::Manifest(digest) => Query::manifest(&STRANGER, name, digest),
-            Topic::Blob(digest) => Query::blob(&STRANGER, name, digest),
-            Topic::Repository | Topic::Tag { .. } => return None,
+        let query = match key {
+            RecordKey::Manifest(digest) => Query::manifest(&STRANGER, name, digest),
+            RecordKey::Blob(digest) => Query::blob(&STRANGER, name, digest),
+            RecordKey::Repository | RecordKey::Tag { .. } => return None,
         };
-        if access.was_public(name).await {
-            let budget = blobs.budget(&query);
-            let _ = access
-                .check(&query, Sending { attempt: budget.first_attempt(), deadline: budget.deadline() })
-                .await;
-        }
+        if records.was_public(name).await {
+            let _ = self.cache.check(&query).await;
+}
         confirmation(false).await
     }
 
@@ -308,8 +272,8 @@ impl Uploader {
         for next in 0..MOST_MANIFESTS {
             let Some(digest) = digests.get(next).cloned() else { break };
             if let Some(manifest) =
-                self.parts.store.peek_manifest(&Key::manifest(&name.registry, &digest)).await
-                && let Some(confirmation) = self.own(name, &Topic::Manifest(digest)).await
+                self.cache.store().peek_manifest(&Key::manifest(&name.registry, &digest)).await
+                && let Some(confirmation) = self.own(name, &RecordKey::Manifest(digest)).await
             {
                 let room = MOST_MANIFESTS - digests.len();
                 digests.extend(manifest.contents().manifests.iter().take(room).map(|it| it.digest.clone()));
@@ -340,7 +304,7 @@ impl Uploader {
             return true;
         }
         for key in Vec::from_iter(contents.blobs().map(|blob| Key::blob(&name.registry, &blob.digest))) {
-            if !self.parts.store.has_blob(&key).await {
+            if !self.cache.store().has_blob(&key).await {
                 return false;
             }
         }
@@ -348,14 +312,14 @@ impl Uploader {
     }
 
     fn is_lacking(&self, pulled: &Pulled) -> bool {
-        pulled.contents().iter().any(|(content, _)| self.parts.shared.arrivals.is_lacking(content))
+        pulled.contents().iter().any(|(content, _)| self.shared.upload_states.is_lacking(content))
     }
 
     /// Until when the upload of `content` is another node's job, if it still is.
     fn left_to_peer(&self, content: &Content, size: u64) -> Option<Instant> {
-        let Arrival::FromPeer(came) = self.parts.shared.arrivals.get(content)? else { return None };
+        let UploadState::FromPeer(came) = self.shared.upload_states.get(content)? else { return None };
         let time = Upload::LONGEST.min(HEAD_START + Duration::from_secs(size / SLOW_UPLOAD));
-        Some(came + time.mul_f64(self.patience))
+        Some(came + time.mul_f64(self.jitter))
             .filter(|until| *until > Instant::now() && !self.queue.is_closed())
     }
 
@@ -363,7 +327,7 @@ impl Uploader {
     fn left_to_peers(&self, pulled: &[Pulled]) -> Option<Instant> {
         let contents: Vec<_> = pulled.iter().flat_map(Pulled::contents).collect();
         let is_own =
-            |content| !matches!(self.parts.shared.arrivals.get(content), None | Some(Arrival::FromPeer(_)));
+            |content| !matches!(self.shared.upload_states.get(content), None | Some(UploadState::FromPeer(_)));
         let has_own = contents.iter().any(|(content, _)| is_own(content));
         contents
             .iter()

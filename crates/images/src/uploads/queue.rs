@@ -3,7 +3,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use nearpull_oci::{Digest, Name};
-use nearpull_store::Topic;
+use nearpull_cache::Caller;
+use nearpull_policy::RecordKey;
 use nearpull_upstream::ExpiringMap;
 use parking_lot::Mutex;
 use tokio::{
@@ -11,7 +12,6 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::query::Caller;
 
 const REPOSITORIES: usize = 512;
 /// A pull makes up to three: its tag, its index and its manifest.
@@ -29,7 +29,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(6 * 3600);
 pub struct Use {
     /// Missing layers are fetched on its behalf, and so with no more than its rights.
     pub caller: Caller,
-    pub topic: Topic,
+    pub key: RecordKey,
     pub digest: Digest,
     /// When there was last nothing to do, and how many manifests of the image had been pulled by then.
     pub settled: Option<(Instant, usize)>,
@@ -108,7 +108,7 @@ impl Queue {
     }
 
     /// Returns whether there was room.
-    pub(super) fn note_use(&self, caller: &Caller, name: &Name, topic: Topic, digest: &Digest) -> bool {
+    pub(super) fn note_use(&self, caller: &Caller, name: &Name, key: RecordKey, digest: &Digest) -> bool {
         let repositories = &mut self.state.lock().repositories;
         if repositories.len() >= REPOSITORIES && !repositories.contains_key(name) {
             let idle = repositories.iter().filter(|(_, it)| it.is_idle());
@@ -119,13 +119,13 @@ impl Queue {
         }
         let repository = repositories.entry(name.clone()).or_default();
         let before =
-            repository.uses.iter().position(|it| it.topic == topic).map(|at| repository.uses.remove(at));
+            repository.uses.iter().position(|it| it.key == key).map(|at| repository.uses.remove(at));
         let before = before.filter(|before| before.digest == *digest);
         let (caller, settled) =
             (Caller { has_fallback: false, ..caller.clone() }, before.as_ref().and_then(|it| it.settled));
         repository
             .uses
-            .insert(0, Use { caller, topic, digest: digest.clone(), settled, used: Instant::now() });
+            .insert(0, Use { caller, key, digest: digest.clone(), settled, used: Instant::now() });
         repository.uses.truncate(USES_EACH);
         if repository.schedule(before.is_none()) {
             self.changed.notify_waiters();
@@ -231,7 +231,7 @@ impl Drop for Job {
         *jobs -= 1;
         if let Some(repository) = repositories.get_mut(&self.name) {
             for used in repository.uses.iter_mut().filter(|_| repository.doubts == self.doubts) {
-                let same = self.uses.iter().find(|it| (&it.topic, &it.digest) == (&used.topic, &used.digest));
+                let same = self.uses.iter().find(|it| (&it.key, &it.digest) == (&used.key, &used.digest));
                 used.settled = same.and_then(|it| it.settled);
             }
             let due = match self.next {
@@ -259,12 +259,12 @@ impl Drop for Write {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Origin;
+    use nearpull_cache::Origin;
 
     fn note(queue: &Queue, repository: usize) -> bool {
         let (name, digest) =
             (format!("registry.example/app{repository}").parse().unwrap(), Digest::sha256(b""));
-        queue.note_use(&Caller::anonymous(Origin::Node), &name, Topic::Manifest(digest.clone()), &digest)
+        queue.note_use(&Caller::anonymous(Origin::Node), &name, RecordKey::Manifest(digest.clone()), &digest)
     }
 
     #[tokio::test(start_paused = true)]

@@ -7,10 +7,10 @@ use std::{
     time::SystemTime,
 };
 
+use nearpull_cache::{Cache, Records, Removal};
 use nearpull_oci::{Digest, ImageRef, Manifest, Name, Reference};
-use nearpull_store::{BlobLink, Key, ManifestLink, Note, Said, StatementList, Store, Tagged, Topic};
-
-use crate::access::{Removal, Statements};
+use nearpull_policy::RecordKey;
+use nearpull_store::{Key, KnownName, Store};
 
 /// Indexes may list indexes. Real ones go two deep, and have a few dozen entries.
 const MANIFESTS_OF_ONE_IMAGE: usize = 1024;
@@ -29,69 +29,52 @@ pub struct StoredImage {
     pub is_deleted: bool,
 }
 
-pub struct Images {
-    store: Arc<Store>,
-    statements: Arc<Statements>,
+pub struct Inventory<'a> {
+    store: &'a Store,
+    records: &'a Records,
 }
 
-impl Images {
-    pub(crate) fn new(store: Arc<Store>, statements: Arc<Statements>) -> Self {
-        Self { store, statements }
+impl<'a> Inventory<'a> {
+    pub(crate) fn new(cache: &'a Cache) -> Self {
+        Self { store: cache.store(), records: cache.records() }
     }
 
     /// By name. An image is listed by digest only if no tag or index leads to it.
     pub async fn list(&self) -> io::Result<Vec<StoredImage>> {
-        let mut tags = self.tags().await?;
+        let mut known = self.store.known_names().await?;
         // The last one for a tag wins: the latest of the clients that take the most.
-        tags.sort_by_key(|tagged| (tagged.accept, tagged.checked));
-        let image = |name, reference| ImageRef { name, reference };
-        let mut roots: BTreeMap<ImageRef, (Digest, Topic)> = BTreeMap::new();
-        for Tagged { name, tag, accept, digest, .. } in tags {
-            roots.insert(image(name, Reference::Tag(tag.clone())), (digest, Topic::Tag { tag, accept }));
+        known.sort_by_key(|it| (if let RecordKey::Tag { accept, .. } = it.key { accept } else { 0 }, it.confirmed));
+        let mut roots: BTreeMap<ImageRef, (Digest, RecordKey)> = BTreeMap::new();
+        for KnownName { name, key, digest, .. } in known {
+            let Some(digest) = digest else { continue };
+            let reference = match &key {
+                RecordKey::Tag { tag, .. } => Reference::Tag(tag.clone()),
+                _ => Reference::Digest(digest.clone()),
+            };
+            roots.insert(ImageRef { name, reference }, (digest, key));
         }
 
-        let links = self.store.notes::<ManifestLink>().await?;
-        let mut reached: HashSet<(Name, Digest)> =
-            roots.iter().map(|(image, (digest, _))| (image.name.clone(), digest.clone())).collect();
-        for link in &links {
-            let manifest = self.store.peek_manifest(&Key::manifest(&link.name.registry, &link.digest)).await;
-            let children = manifest.iter().flat_map(|manifest| &manifest.contents().manifests);
-            reached.extend(children.map(|child| (link.name.clone(), child.digest.clone())));
+        let mut reached: HashSet<(Name, Digest)> = HashSet::new();
+        for (ImageRef { name, .. }, (digest, key)) in &roots {
+            let manifest = self.store.peek_manifest(&Key::manifest(&name.registry, digest)).await;
+            let children = manifest.iter().flat_map(|it| &it.contents().manifests).map(|child| &child.digest);
+            reached.extend(children.chain(key.is_tag().then_some(digest)).map(|it| (name.clone(), it.clone())));
         }
-        let untagged =
-            links.into_iter().filter(|link| !reached.contains(&(link.name.clone(), link.digest.clone())));
-        for ManifestLink { name, digest, .. } in untagged {
-            let topic = Topic::Manifest(digest.clone());
-            roots.insert(image(name, Reference::Digest(digest.clone())), (digest, topic));
-        }
-
         let mut images = Vec::new();
-        for (image, (digest, topic)) in roots {
-            images.extend(self.describe(image, digest, &topic).await);
+        for (image, (digest, key)) in roots {
+            if key.is_tag() || !reached.contains(&(image.name.clone(), digest.clone())) {
+                images.extend(self.describe(image, digest, &key).await);
+            }
         }
         Ok(images)
     }
 
-    /// This node's own tags, and those that it has second-hand.
-    async fn tags(&self) -> io::Result<Vec<Tagged>> {
-        let mut tags = self.store.notes::<Tagged>().await?;
-        for statement in self.store.notes::<StatementList>().await?.into_iter().flat_map(|it| it.statements) {
-            if let (Topic::Tag { tag, accept }, Said::Means { digest, media_type, size }) =
-                (statement.topic, statement.said)
-            {
-                let (name, checked) = (statement.name, Some(statement.at));
-                tags.push(Tagged { name, tag, accept, digest, media_type, size, checked });
-            }
-        }
-        Ok(tags)
-    }
-
-    async fn describe(&self, image: ImageRef, digest: Digest, topic: &Topic) -> Option<StoredImage> {
+    async fn describe(&self, image: ImageRef, digest: Digest, key: &RecordKey) -> Option<StoredImage> {
         let manifests = self.manifests_under(&image.name, &digest).await;
         let registry = image.name.registry.clone();
         let last_use = self.store.last_use(&Key::manifest(&registry, manifests.first()?.digest())).await;
-        let is_kept = self.statements.is_kept(&image.name);
-        let is_deleted = self.statements.is_deleted(&image.name, topic).await;
+        let is_kept = self.records.is_kept(&image.name);
+        let is_deleted = self.records.is_deleted(&image.name, key).await;
         let mut stored =
             StoredImage { image, digest, size: 0, last_use, is_complete: false, is_kept, is_deleted };
         let mut counted = HashSet::new();
@@ -126,54 +109,50 @@ impl Images {
     }
 
     /// Deletes an image's files, but not those that a pin or another kept image needs. For a tag, `also` are digests
-    /// that it has meant elsewhere. A kept digest takes the tags that lead to it along.
+    /// that it has resolved to elsewhere. A kept digest takes the tags that lead to it along.
     pub async fn remove(&self, image: &ImageRef, also: &[Digest]) -> io::Result<Removal> {
         let name = &image.name;
-        let is_named = |it: &Tagged| match &image.reference {
-            Reference::Tag(tag) => it.tag == *tag,
-            Reference::Digest(digest) => it.digest == *digest && self.statements.is_kept(name),
-        };
-        let mut tags = self.tags().await?;
-        tags.retain(|it| it.name == *name && is_named(it));
-        let mut roots: BTreeSet<Digest> =
-            tags.iter().map(|it| it.digest.clone()).chain(also.to_vec()).collect();
-        if let Reference::Digest(digest) = &image.reference {
+        let is_named = |it: &KnownName| match (&it.key, &image.reference) {
+ (RecordKey::Tag { tag, .. }, Reference::Tag(named)) => tag == named && it.digest.is_some(),
+ (RecordKey::Tag { .. }, Reference::Digest(named)) => it.digest.as_ref() == Some(named) && self.records.is_kept(name),
+ _ => false,
+};
+let mut tags = self.store.known_names().await?;
+tags.retain(|it| it.name == *name && is_named(it));
+let mut roots: BTreeSet<Digest> = tags.iter().filter_map(|it| it.digest.clone()).chain(also.to_vec()).collect();
+if let Reference::Digest(digest) = &image.reference {
             roots.insert(digest.clone());
         }
 
-        let (mut keys, mut topics) = (Vec::from_iter(tags.iter().map(Note::key)), Vec::new());
+        let (mut files, mut keys) = (Vec::from_iter(tags.iter().map(|it| Key::confirmation(name, &it.key))), Vec::new());
         for root in &roots {
             for manifest in self.manifests_under(name, root).await {
-                keys.extend(files_of(name, &manifest).map(|(key, _)| key));
-                topics.push(Topic::Manifest(manifest.digest().clone()));
+                files.extend(files_of(name, &manifest).map(|(key, _)| key));
+                keys.push(RecordKey::Manifest(manifest.digest().clone()));
             }
         }
-        let copies = usize::from(!keys.is_empty());
-        keys.extend(roots.iter().map(|root| ManifestLink::key_of(name, root)));
-        topics.extend(roots.iter().cloned().map(Topic::Manifest));
-        topics.extend(tags.into_iter().map(|Tagged { tag, accept, .. }| Topic::Tag { tag, accept }));
+        let copies = usize::from(!files.is_empty());
+        files.extend(roots.iter().map(|root| Key::confirmation(name, &RecordKey::Manifest(root.clone()))));
+        keys.extend(roots.iter().cloned().map(RecordKey::Manifest));
+        keys.extend(tags.into_iter().map(|it| it.key));
 
         let needed = self.needed_by_kept(image, &roots).await?;
-        keys.retain(|key| !needed.contains(key));
-        for topic in &topics {
-            if !matches!(topic, Topic::Manifest(digest) if needed.contains(&ManifestLink::key_of(name, digest)))
+        files.retain(|key| !needed.contains(key));
+        for key in &keys {
+            if !needed.contains(&Key::confirmation(name, key))
             {
-                self.statements.forget(name, topic).await;
+                self.records.forget(name, key).await;
             }
         }
-        let freed = self.store.remove(keys).await?;
+        let freed = self.store.remove(files).await?;
         Ok(Removal { copies, freed, digests: roots.into_iter().collect(), problems: Vec::new() })
     }
 
-    /// Removes an image from the peers and the bucket.
-    pub async fn remove_elsewhere(&self, image: &ImageRef, digests: Vec<Digest>) -> Removal {
-        self.statements.remove_elsewhere(image, digests).await
-    }
 
     /// The files of the kept images other than `image`, which means `roots`. They may be the last copies anywhere.
     async fn needed_by_kept(&self, image: &ImageRef, roots: &BTreeSet<Digest>) -> io::Result<HashSet<Key>> {
         let mut needed = HashSet::new();
-        if !self.statements.keeps_any() {
+        if !self.records.keeps_any() {
             return Ok(needed);
         }
         let is_by_digest = matches!(image.reference, Reference::Digest(_));
@@ -194,15 +173,15 @@ impl Images {
     }
 }
 
-/// All that serving one manifest and its blobs under `name` takes, with sizes. A note counts as one block.
+/// All that serving one manifest and its blobs under `name` takes, with sizes. A record counts as one block.
 pub fn files_of<'a>(name: &'a Name, manifest: &'a Manifest) -> impl Iterator<Item = (Key, u64)> + 'a {
     let length = manifest.media_type().len() + 1 + manifest.bytes().len();
     let own = [
         (Key::manifest(&name.registry, manifest.digest()), length as u64),
-        (ManifestLink::key_of(name, manifest.digest()), 0),
+        (Key::confirmation(name, &RecordKey::Manifest(manifest.digest().clone())), 0),
     ];
     let blobs = manifest.contents().blobs();
     own.into_iter().chain(blobs.flat_map(|blob| {
-        [(Key::blob(&name.registry, &blob.digest), blob.size), (BlobLink::key_of(name, &blob.digest), 0)]
+        [(Key::blob(&name.registry, &blob.digest), blob.size), (Key::confirmation(name, &RecordKey::Blob(blob.digest.clone())), 0)]
     }))
 }

@@ -10,7 +10,7 @@ const REMEMBERED: usize = 4096;
 const REMEMBERED_FOR: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Arrival {
+pub enum UploadState {
     /// The bucket did not supply it, so this node is the one that fetches it for the cluster.
     Missing,
     /// The same, and what the bucket holds must be replaced.
@@ -21,27 +21,27 @@ pub enum Arrival {
     FromPeer(Instant),
 }
 
-pub struct Arrivals(ExpiringMap<Content, Arrival>);
+pub struct UploadStates(ExpiringMap<Content, UploadState>);
 
-impl Default for Arrivals {
+impl Default for UploadStates {
     fn default() -> Self {
         Self(ExpiringMap::new(REMEMBERED))
     }
 }
 
-impl Arrivals {
-    pub fn get(&self, content: &Content) -> Option<Arrival> {
+impl UploadStates {
+    pub fn get(&self, content: &Content) -> Option<UploadState> {
         self.0.get(content)
     }
 
     /// Whether the bucket may lack it even where it says that it has the image.
     pub fn is_lacking(&self, content: &Content) -> bool {
-        matches!(self.get(content), Some(Arrival::Missing | Arrival::Damaged))
+        matches!(self.get(content), Some(UploadState::Missing | UploadState::Damaged))
     }
 
     /// Damage stays on record until an upload mends it.
-    pub fn note(&self, content: &Content, arrival: Arrival) {
-        if arrival == Arrival::Uploaded || self.get(content) != Some(Arrival::Damaged) {
+    pub fn note(&self, content: &Content, arrival: UploadState) {
+        if arrival == UploadState::Uploaded || self.get(content) != Some(UploadState::Damaged) {
             self.0.insert(content.clone(), arrival, REMEMBERED_FOR);
         }
     }

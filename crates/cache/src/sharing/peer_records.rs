@@ -1,42 +1,45 @@
-//! The peers as a stand-in for a registry.
+//! The peers as a source of records.
 //!
 //! A node asks all of its members. In a large cluster those are only some of the nodes, so each other node tells two
-//! members what it has statements on, and these refer the asker to it.
+//! members what it has records on, and these refer the asker to it.
 
 use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_oci::{Digest, ImageRef, Name};
 use nearpull_peers::{Everyone, Peers, wire};
-use nearpull_store::{ManifestLink, Statement, StatementList, Store, Tagged, Topic};
+use nearpull_policy::{Record, RecordKey};
+use nearpull_store::Store;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use crate::access::{Removal, StandIn};
+use crate::access::{Removal, RecordSource};
 
 /// How many nodes a member refers an asker to, and how many the asker follows up.
 const REFERRED: usize = 8;
 const FOLLOWED: usize = 32;
-const STATEMENTS_OF_ONE_NODE: usize = 32;
-const ANNOUNCED_TOPICS: usize = 4096;
+const RECORDS_OF_ONE_NODE: usize = 32;
+const ANNOUNCED_KEYS: usize = 4096;
 const ANNOUNCING_NODES: usize = 256;
 const LOOK_FOR_CHANGES: Duration = Duration::from_secs(15);
 const ANNOUNCE_AGAIN: Duration = Duration::from_secs(300);
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(30);
 
-/// The body of [`wire::STATEMENTS`].
+/// The body of [`wire::RECORDS`].
 #[derive(Serialize, Deserialize)]
 pub struct Question {
     pub name: Name,
-    pub topic: Topic,
+    #[serde(rename = "topic")]
+    pub key: RecordKey,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Reply {
     /// A later version may add kinds, which must not spoil the others.
-    statements: Vec<serde_json::Value>,
-    /// Nodes that have announced the topic.
+    #[serde(rename = "statements")]
+    records: Vec<serde_json::Value>,
+    /// Nodes that have announced the key.
     others: Vec<SocketAddr>,
 }
 
@@ -45,7 +48,8 @@ pub struct Reply {
 pub struct Announcement {
     from: SocketAddr,
     /// By [`fingerprint`].
-    topics: Vec<u64>,
+    #[serde(rename = "topics")]
+    keys: Vec<u64>,
 }
 
 /// The body of [`wire::REMOVE`].
@@ -55,17 +59,17 @@ pub struct RemovalOrder {
     pub digests: Vec<Digest>,
 }
 
-pub struct PeerStandIn {
+pub struct PeerRecords {
     peers: Arc<Peers>,
     announced: Mutex<HashMap<SocketAddr, (Instant, Vec<u64>)>>,
 }
 
-fn fingerprint(name: &Name, topic: &Topic) -> u64 {
-    let digest = Digest::sha256(format!("{name} {topic}").as_bytes());
+fn fingerprint(name: &Name, key: &RecordKey) -> u64 {
+    let digest = Digest::sha256(format!("{name} {key}").as_bytes());
     digest.as_bytes().first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
 }
 
-impl PeerStandIn {
+impl PeerRecords {
     pub fn new(peers: Arc<Peers>) -> Arc<Self> {
         Arc::new(Self { peers, announced: Mutex::default() })
     }
@@ -74,24 +78,24 @@ impl PeerStandIn {
         &self.peers
     }
 
-    pub(super) fn reply(&self, question: &Question, statements: &[Statement]) -> Reply {
-        let (wanted, announced) = (fingerprint(&question.name, &question.topic), self.announced.lock());
+    pub(super) fn reply(&self, question: &Question, records: &[Record]) -> Reply {
+        let (wanted, announced) = (fingerprint(&question.name, &question.key), self.announced.lock());
         let mut others: Vec<_> =
-            announced.iter().filter(|(_, (_, topics))| topics.binary_search(&wanted).is_ok()).collect();
+            announced.iter().filter(|(_, (_, keys))| keys.binary_search(&wanted).is_ok()).collect();
         others.sort_by_key(|(_, (at, _))| at.elapsed());
         Reply {
-            statements: statements.iter().filter_map(|it| serde_json::to_value(it).ok()).collect(),
+            records: records.iter().filter_map(|it| serde_json::to_value(it).ok()).collect(),
             others: others.into_iter().take(REFERRED).map(|(address, _)| *address).collect(),
         }
     }
 
-    pub(super) fn note_announcement(&self, Announcement { from, topics }: Announcement) {
-        let mut topics: Vec<u64> = topics.into_iter().take(ANNOUNCED_TOPICS).collect();
-        topics.sort_unstable();
+    pub(super) fn note_announcement(&self, Announcement { from, keys }: Announcement) {
+        let mut keys: Vec<u64> = keys.into_iter().take(ANNOUNCED_KEYS).collect();
+        keys.sort_unstable();
         let mut announced = self.announced.lock();
         announced.retain(|address, (at, _)| *address != from && at.elapsed() < 2 * ANNOUNCE_AGAIN);
         if announced.len() < ANNOUNCING_NODES {
-            announced.insert(from, (Instant::now(), topics));
+            announced.insert(from, (Instant::now(), keys));
         }
     }
 
@@ -103,22 +107,22 @@ impl PeerStandIn {
             let state = Some((usage.files, usage.stored, to.clone()));
             if !to.is_empty() && (state != last || due <= Instant::now()) {
                 let announcement =
-                    Announcement { from: self.peers.address(), topics: topics_in(store).await };
+                    Announcement { from: self.peers.address(), keys: keys_in(store).await };
                 let replies = self.peers.ask_each::<()>(to, wire::ANNOUNCE, &announcement, None).await;
                 last = state.filter(|_| replies.iter().all(|(_, reply)| reply.is_ok()));
                 due = Instant::now() + ANNOUNCE_AGAIN;
             }
-            let patience = if last.is_some() { LOOK_FOR_CHANGES } else { LOOK_FOR_CHANGES / 5 };
-            sleep(patience).await;
+            let pause = if last.is_some() { LOOK_FOR_CHANGES } else { LOOK_FOR_CHANGES / 5 };
+            sleep(pause).await;
         }
     }
 
-    async fn survey(&self, question: Question) -> Vec<Statement> {
+    async fn survey(&self, question: Question) -> Vec<Record> {
         if !self.peers.any_reachable().await {
             return Vec::new();
         }
         let ask = async |nodes| {
-            let replies = self.peers.ask_each::<Reply>(nodes, wire::STATEMENTS, &question, None).await;
+            let replies = self.peers.ask_each::<Reply>(nodes, wire::RECORDS, &question, None).await;
             Vec::from_iter(replies.into_iter().filter_map(|(node, reply)| Some((node, reply.ok()?))))
         };
         let members = self.peers.trusted_members();
@@ -131,15 +135,15 @@ impl PeerStandIn {
         }
         replies.extend(ask(others).await);
 
-        let mut heard: Vec<(SocketAddr, Statement)> = Vec::new();
+        let mut heard: Vec<(SocketAddr, Record)> = Vec::new();
         for (node, reply) in replies {
-            let statements = reply.statements.into_iter().take(STATEMENTS_OF_ONE_NODE);
-            heard.extend(statements.filter_map(|it| Some((node, serde_json::from_value(it).ok()?))));
+            let records = reply.records.into_iter().take(RECORDS_OF_ONE_NODE);
+            heard.extend(records.filter_map(|it| Some((node, serde_json::from_value(it).ok()?))));
         }
-        heard.sort_by_key(|(_, statement)| std::cmp::Reverse(statement.at));
-        let holders = heard.iter().filter(|(_, it)| it.topic == question.topic && it.is_confirmation());
+        heard.sort_by_key(|(_, record)| std::cmp::Reverse(record.at));
+        let holders = heard.iter().filter(|(_, it)| it.key == question.key && it.is_confirmation());
         self.peers.note_likely_holders(&question.name, holders.map(|(node, _)| *node));
-        heard.into_iter().map(|(_, statement)| statement).collect()
+        heard.into_iter().map(|(_, record)| record).collect()
     }
 
     async fn remove_on(&self, nodes: &[SocketAddr], order: &RemovalOrder) -> Removal {
@@ -174,31 +178,20 @@ impl PeerStandIn {
 }
 
 /// The most recently confirmed first.
-async fn topics_in(store: &Store) -> Vec<u64> {
-    let mut topics = Vec::new();
-    for Tagged { name, tag, accept, checked, .. } in store.notes().await.unwrap_or_default() {
-        topics.push((checked, fingerprint(&name, &Topic::Tag { tag, accept })));
-    }
-    for ManifestLink { name, digest, seen } in store.notes().await.unwrap_or_default() {
-        topics.push((seen.map(|seen| seen.at), fingerprint(&name, &Topic::Manifest(digest))));
-    }
-    for StatementList { name, topic, statements } in store.notes().await.unwrap_or_default() {
-        if matches!(topic, Topic::Tag { .. } | Topic::Manifest(_)) {
-            let confirmed = statements.iter().filter(|it| it.is_confirmation()).map(|it| it.at).max();
-            topics.push((confirmed, fingerprint(&name, &topic)));
-        }
-    }
-    topics.sort_unstable();
-    topics.into_iter().rev().take(ANNOUNCED_TOPICS).map(|(_, topic)| topic).collect()
+async fn keys_in(store: &Store) -> Vec<u64> {
+ let names = store.known_names().await.unwrap_or_default();
+ let mut keys = Vec::from_iter(names.iter().map(|it| (it.confirmed, fingerprint(&it.name, &it.key))));
+keys.sort_unstable();
+    keys.into_iter().rev().take(ANNOUNCED_KEYS).map(|(_, key)| key).collect()
 }
 
-impl StandIn for PeerStandIn {
-    fn decides_tags(&self) -> bool {
+impl RecordSource for PeerRecords {
+    fn resolves_tags(&self) -> bool {
         self.peers.decides_tags()
     }
 
-    fn ask<'a>(&'a self, name: &'a Name, topic: &'a Topic) -> BoxFuture<'a, Vec<Statement>> {
-        self.survey(Question { name: name.clone(), topic: topic.clone() }).boxed()
+    fn records<'a>(&'a self, name: &'a Name, key: &'a RecordKey) -> BoxFuture<'a, Vec<Record>> {
+        self.survey(Question { name: name.clone(), key: key.clone() }).boxed()
     }
 
     fn remove<'a>(&'a self, image: &'a ImageRef, digests: &'a [Digest]) -> BoxFuture<'a, Removal> {

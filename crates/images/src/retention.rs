@@ -4,9 +4,10 @@
 use std::{sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use nearpull_oci::{Accept, Digest, ImageRef, Name, Reference};
-use nearpull_store::Topic;
-use nearpull_upstream::{Error, ExpiringMap};
+use nearpull_cache::{Cache, Caller, ManifestAnswer, Origin, Outcome};
+use nearpull_oci::{Accept, Digest, ImageRef, Name, Platform, Reference};
+use nearpull_policy::RecordKey;
+use nearpull_upstream::ExpiringMap;
 use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
@@ -15,13 +16,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use crate::{
-    ManifestAnswer, Outcome, WarmError,
-    access::Access,
-    lookup::Manifests,
-    query::{Caller, Origin},
-    warm::Warmer,
-};
+use crate::fetch::{Fetch, FetchError, OPERATOR, Progress, blobs_of};
 
 const MOST_TASKS: usize = 256;
 const REMEMBERED: usize = 4096;
@@ -42,16 +37,16 @@ const CHECK_PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_total_delay(Some(DAY));
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Chore {
+enum Task {
     Complete(Name, Digest),
-    Check(Name, Topic),
+    Check(Name, RecordKey),
     /// The warning that an image is deleted.
     Warn(ImageRef),
     /// The same for a manifest that belongs to an image which has been reported.
     WarnOfPart(Name, Digest),
 }
 
-pub struct Keeper {
+pub struct Retention {
     parts: Arc<Parts>,
     tasks: Mutex<JoinSet<()>>,
     /// The kept images that were served after their deletion, and when last. The latest is last.
@@ -59,18 +54,16 @@ pub struct Keeper {
 }
 
 struct Parts {
-    access: Arc<Access>,
-    manifests: Arc<Manifests>,
-    warmer: Arc<Warmer>,
+    cache: Arc<Cache>,
     /// What is under way or was done lately.
-    done: ExpiringMap<Chore, ()>,
+    done: ExpiringMap<Task, ()>,
     completions: Semaphore,
 }
 
-impl Keeper {
-    pub(crate) fn new(access: Arc<Access>, manifests: Arc<Manifests>, warmer: Arc<Warmer>) -> Self {
+impl Retention {
+    pub(crate) fn new(cache: Arc<Cache>) -> Self {
         let (done, completions) = (ExpiringMap::new(REMEMBERED), Semaphore::new(COMPLETIONS_AT_ONCE));
-        let parts = Arc::new(Parts { access, manifests, warmer, done, completions });
+        let parts = Arc::new(Parts { cache, done, completions });
         Self { parts, tasks: Mutex::default(), deleted: Mutex::default() }
     }
 
@@ -82,7 +75,7 @@ impl Keeper {
     /// The image has been removed from this node.
     pub fn forget(&self, image: &ImageRef) {
         self.deleted.lock().retain(|(known, _)| known != image);
-        self.parts.done.retain(|chore| !matches!(chore, Chore::Complete(name, _) if *name == image.name));
+        self.parts.done.retain(|task| !matches!(task, Task::Complete(name, _) if *name == image.name));
     }
 
     pub(crate) async fn note_answer(
@@ -91,22 +84,18 @@ impl Keeper {
         (name, reference, accept): (&Name, &Reference, &Accept),
         answer: &ManifestAnswer,
     ) {
-        let statements = self.parts.access.statements();
-        if !statements.matter_for(name) {
-            return;
-        }
-        let image = ImageRef { name: name.clone(), reference: reference.clone() };
-        let topic = match reference {
-            Reference::Tag(tag) => Topic::Tag { tag: tag.clone(), accept: accept.class() },
-            Reference::Digest(digest) => Topic::Manifest(digest.clone()),
-        };
-        if answer.outcome != Outcome::Stale {
+        let (records, key) = (self.parts.cache.records(), RecordKey::of(reference, accept));
+ if answer.outcome != Outcome::Stale && !records.is_kept(name) {
+  return;
+ }
+ let image = ImageRef { name: name.clone(), reference: reference.clone() };
+if answer.outcome != Outcome::Stale {
             self.deleted.lock().retain(|(known, _)| *known != image);
-        } else if statements.is_deleted(name, &topic).await {
+        } else if records.is_deleted(name, &key).await {
             self.report(&image, answer);
-        } else if statements.has_stand_ins() {
-            let check = self.parts.clone().check(caller.clone(), image, accept.clone(), topic.clone());
-            self.spawn(Chore::Check(name.clone(), topic), DAY, check);
+        } else {
+            let check = self.parts.clone().check(caller.clone(), image, accept.clone(), key.clone());
+            self.spawn(Task::Check(name.clone(), key), DAY, check);
         }
         let needs_completing = match caller.origin {
             // A runtime that has the image asks for no more than a HEAD. From anyone else that is no pull.
@@ -115,24 +104,24 @@ impl Keeper {
             Origin::Operator => false,
             _ => answer.manifest.is_some(),
         };
-        if statements.is_kept(name) && needs_completing {
+        if records.is_kept(name) && needs_completing {
             let complete = self.parts.clone().complete(caller.clone(), name.clone(), answer.digest.clone());
-            self.spawn(Chore::Complete(name.clone(), answer.digest.clone()), HOUR, complete);
+            self.spawn(Task::Complete(name.clone(), answer.digest.clone()), HOUR, complete);
         }
     }
 
-    fn spawn(&self, chore: Chore, at_most_every: Duration, work: impl Future<Output = ()> + Send + 'static) {
+    fn spawn(&self, task: Task, at_most_every: Duration, work: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        if tasks.len() < MOST_TASKS && !self.parts.done.contains(&chore) {
-            self.parts.done.insert(chore, (), at_most_every);
+        if tasks.len() < MOST_TASKS && !self.parts.done.contains(&task) {
+            self.parts.done.insert(task, (), at_most_every);
             tasks.spawn(work);
         }
     }
 
     fn report(&self, image: &ImageRef, answer: &ManifestAnswer) {
         let (done, name) = (&self.parts.done, &image.name);
-        let part = |digest: &Digest| Chore::WarnOfPart(name.clone(), digest.clone());
+        let part = |digest: &Digest| Task::WarnOfPart(name.clone(), digest.clone());
         let children = answer.manifest.iter().flat_map(|manifest| &manifest.contents().manifests);
         children.take(MOST_REPORTED).for_each(|child| done.insert(part(&child.digest), (), HOUR));
         match &image.reference {
@@ -140,8 +129,8 @@ impl Keeper {
             Reference::Digest(digest) if done.contains(&part(digest)) => return,
             Reference::Digest(_) => {}
         }
-        if !done.contains(&Chore::Warn(image.clone())) {
-            done.insert(Chore::Warn(image.clone()), (), HOUR);
+        if !done.contains(&Task::Warn(image.clone())) {
+            done.insert(Task::Warn(image.clone()), (), HOUR);
             warn!(%image, digest = %answer.digest, "the registry no longer has this image; serving the kept copy");
         }
         let mut deleted = self.deleted.lock();
@@ -158,12 +147,11 @@ impl Parts {
         sleep(BEFORE_COMPLETING).await;
         let (reference, mut pauses) = (Reference::Digest(digest.clone()), COMPLETION_PAUSES.build());
         let error = loop {
-            let turn = self.completions.acquire().await;
-            let Err(error) = self.warmer.complete(&caller, &name, &reference).await else { return };
-            drop(turn);
-            let may_pass =
-                matches!(&error, WarmError::Upstream(it) if it.is_outage() || matches!(it, Error::Busy));
-            match pauses.next().filter(|_| may_pass) {
+            let permit = self.completions.acquire().await;
+            let Err(error) = self.store_image(&caller, &name, &reference).await else { return };
+            drop(permit);
+            
+            match pauses.next().filter(|_| error.may_pass()) {
                 Some(pause) => sleep(pause).await,
                 None => break error,
             }
@@ -171,23 +159,32 @@ impl Parts {
         let image = ImageRef { name: name.clone(), reference };
         match error {
             // The manifest that the client goes on to ask for is completed by itself.
-            WarmError::NoPlatform { .. } => debug!(%image, %error, "not completing a kept image"),
+            FetchError::NoPlatform { .. } => debug!(%image, %error, "not completing a kept image"),
             _ => {
                 warn!(%image, %error, "cannot complete a kept image; its next pull tries again");
-                self.done.remove(&Chore::Complete(name, digest));
+                self.done.remove(&Task::Complete(name, digest));
             }
         }
     }
 
-    /// Asks the registry until it answers, which puts its own word in the place of second-hand word.
-    async fn check(self: Arc<Self>, caller: Caller, image: ImageRef, accept: Accept, topic: Topic) {
+    /// Stores all of an image that `caller` has pulled, for this node's platform.
+    async fn store_image(&self, caller: &Caller, name: &Name, reference: &Reference) -> Result<(), FetchError> {
+        // What is public is fetched with no credential, so that the records say that it is.
+        let caller = if self.cache.records().was_public(name).await { &OPERATOR } else { caller };
+        let fetch = Fetch { cache: &self.cache, caller, name };
+        let (_, manifests) = fetch.manifests(reference, &Platform::host()).await?;
+        fetch.store_blobs(blobs_of(&manifests), &Progress::default()).await
+    }
+
+    /// Asks the registry until it answers, which replaces the records that were served stale.
+    async fn check(self: Arc<Self>, caller: Caller, image: ImageRef, accept: Accept, key: RecordKey) {
         for pause in CHECK_PAUSES.build() {
             sleep(pause).await;
-            let checked = self.manifests.check(&caller, &image.name, &image.reference, accept.clone()).await;
+            let checked = self.cache.check_reference(&caller, &image.name, &image.reference, accept.clone()).await;
             if !checked.is_err_and(|error| error.is_outage()) {
                 break;
             }
         }
-        self.done.remove(&Chore::Check(image.name, topic));
+        self.done.remove(&Task::Check(image.name, key));
     }
 }

@@ -1,8 +1,8 @@
-//! Putting the images that this node pulls into the bucket. A pull only leaves a note in the queue.
+//! Putting the images that this node pulls into the bucket. A pull only leaves an entry in the queue.
 
 mod image;
 mod queue;
-mod stand_in;
+mod bucket_records;
 
 use std::{
     sync::{
@@ -12,33 +12,32 @@ use std::{
     time::Duration,
 };
 
-pub use image::Parts;
 use image::{Failure, Progress, Uploader};
 use nearpull_bucket::Bucket;
 use nearpull_oci::{Accept, Digest, Name, Reference};
-use nearpull_store::Topic;
+use nearpull_cache::{Cache, Caller, SharedBucket};
+use nearpull_policy::RecordKey;
 pub use queue::Queue;
 use queue::{Job, Next};
-pub use stand_in::BucketStandIn;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+pub use bucket_records::BucketRecords;
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{debug, warn};
 
-use crate::query::Caller;
 
 /// An upload lets its pull's downloads end first, for so long at most.
 const LONGEST_PULL: Duration = Duration::from_secs(120);
-const LOOK_AGAIN: Duration = Duration::from_millis(250);
 /// How long an abandoned upload may take to discard its parts.
 const TIDYING: Duration = Duration::from_millis(2500);
 
 pub struct Uploads {
+ cache: Arc<Cache>,
     queue: Arc<Queue>,
     uploader: Uploader,
     images: AtomicU64,
     skipped: AtomicU64,
 }
 
-pub struct UploadTally {
+pub struct UploadStats {
     /// Repositories with an upload waiting or under way.
     pub waiting: u64,
     /// Images that this node has put there.
@@ -48,17 +47,17 @@ pub struct UploadTally {
 }
 
 impl Uploads {
-    pub(crate) fn new(queue: Arc<Queue>, parts: Parts) -> Arc<Self> {
-        let uploader = Uploader::new(parts, queue.clone());
-        Arc::new(Self { queue, uploader, images: 0.into(), skipped: 0.into() })
+    pub(crate) fn new(cache: Arc<Cache>, shared: Arc<SharedBucket>, queue: Arc<Queue>) -> Arc<Self> {
+        let uploader = Uploader::new(cache.clone(), shared, queue.clone());
+        Arc::new(Self { cache, queue, uploader, images: 0.into(), skipped: 0.into() })
     }
 
     pub fn bucket(&self) -> &Arc<Bucket> {
         self.uploader.bucket()
     }
 
-    pub fn tally(&self) -> UploadTally {
-        UploadTally {
+    pub fn stats(&self) -> UploadStats {
+        UploadStats {
             waiting: self.queue.waiting() as u64,
             images: self.images.load(Relaxed),
             skipped: self.skipped.load(Relaxed),
@@ -73,11 +72,7 @@ impl Uploads {
         (reference, accept): (&Reference, &Accept),
         digest: &Digest,
     ) {
-        let topic = match reference {
-            Reference::Tag(tag) => Topic::Tag { tag: tag.clone(), accept: accept.class() },
-            Reference::Digest(digest) => Topic::Manifest(digest.clone()),
-        };
-        if !self.queue.note_use(caller, name, topic, digest) {
+        if !self.queue.note_use(caller, name, RecordKey::of(reference, accept), digest) {
             self.skipped.fetch_add(1, Relaxed);
         }
     }
@@ -122,14 +117,11 @@ impl Uploads {
     }
 
     async fn work_on(&self, mut job: Job) {
-        let began = Instant::now();
-        while self.uploader.is_downloading(&job.name)
-            && began.elapsed() < LONGEST_PULL
-            && !self.queue.is_closed()
-        {
-            sleep(LOOK_AGAIN).await;
-        }
-        let (name, mut next) = (job.name.clone(), Next::Never);
+        tokio::select! {
+ _ = timeout(LONGEST_PULL, self.cache.idle(&job.name)) => {}
+ () = self.queue.closed() => {}
+}
+let (name, mut next) = (job.name.clone(), Next::Never);
         for used in &mut job.uses {
             let own = match self.uploader.upload(&name, used).await {
                 Ok(Progress::Done { is_new }) => {

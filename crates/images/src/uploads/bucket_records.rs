@@ -1,44 +1,41 @@
-//! The bucket's part in standing in for a registry. It hands over what is on record, and `access` judges it.
+//! The bucket as a source of records.
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_oci::{Digest, ImageRef, Name};
-use nearpull_store::{Statement, Topic};
+use nearpull_cache::{RecordSource, Removal, SharedBucket};
+use nearpull_policy::{Record, RecordKey};
 use tracing::warn;
 
-use super::Queue;
-use crate::{
-    access::{Removal, StandIn},
-    sources::SharedBucket,
-};
+use super::queue::Queue;
 
 /// Shorter than the kubelet's first back-off, so that its next try asks again.
 const BACKOFF: Duration = Duration::from_secs(5);
 const DENIALS_AT_ONCE: usize = 64;
 
 #[derive(Clone)]
-pub struct BucketStandIn {
+pub struct BucketRecords {
     pub shared: Arc<SharedBucket>,
     pub queue: Arc<Queue>,
 }
 
-impl StandIn for BucketStandIn {
-    fn decides_tags(&self) -> bool {
+impl RecordSource for BucketRecords {
+    fn resolves_tags(&self) -> bool {
         true
     }
 
-    fn ask<'a>(&'a self, name: &'a Name, topic: &'a Topic) -> BoxFuture<'a, Vec<Statement>> {
+    fn records<'a>(&'a self, name: &'a Name, key: &'a RecordKey) -> BoxFuture<'a, Vec<Record>> {
         async move {
             match self.shared.is_slow_within(BACKOFF) {
                 true => Vec::new(),
-                false => self.shared.bucket.statements(name, topic).await.unwrap_or_default(),
+                false => self.shared.bucket.records(name, key).await.unwrap_or_default(),
             }
         }
         .boxed()
     }
 
-    fn note_denial(&self, denial: &Statement) {
+    fn note_denial(&self, denial: &Record) {
         let Some(write) = self.queue.begin_write(DENIALS_AT_ONCE) else { return };
         let (bucket, queue, denial) = (self.shared.bucket.clone(), self.queue.clone(), denial.clone());
         tokio::spawn(async move {

@@ -13,20 +13,20 @@ type Pending<T> = watch::Receiver<Option<Result<T, Error>>>;
 
 /// Does a piece of work once for all who ask for it at the same time, and remembers a success for as long as
 /// the work says. The work runs to its end even if they all leave, so it must have a deadline of its own.
-pub struct Memo<K, T>(Arc<Shared<K, T>>);
+pub struct SingleFlight<K, T>(Arc<Shared<K, T>>);
 
 struct Shared<K, T> {
     running: Mutex<HashMap<K, Pending<T>>>,
     done: ExpiringMap<K, T>,
 }
 
-impl<K: Hash + Eq, T: Clone> Default for Memo<K, T> {
+impl<K: Hash + Eq, T: Clone> Default for SingleFlight<K, T> {
     fn default() -> Self {
         Self(Arc::new(Shared { running: Mutex::default(), done: ExpiringMap::new(REMEMBERED) }))
     }
 }
 
-impl<K: Hash + Eq + Clone + Send + Sync + 'static, T: Clone + Send + Sync + 'static> Memo<K, T> {
+impl<K: Hash + Eq + Clone + Send + Sync + 'static, T: Clone + Send + Sync + 'static> SingleFlight<K, T> {
     pub async fn get<F>(&self, key: K, work: impl FnOnce() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<(T, Duration), Error>> + Send + 'static,
@@ -100,21 +100,21 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn work_is_shared_and_then_remembered_for_its_lifetime() {
-        let memo = Memo::default();
-        let get = |value| memo.get("key", move || async move { Ok((value, MINUTE)) });
+        let single_flight = SingleFlight::default();
+        let get = |value| single_flight.get("key", move || async move { Ok((value, MINUTE)) });
         let (first, second) = tokio::join!(get(1), get(2));
         assert_eq!([first.unwrap(), second.unwrap(), get(3).await.unwrap()], [1, 1, 1]);
         tokio::time::advance(MINUTE).await;
-        assert_eq!((memo.peek(&"key"), get(4).await.unwrap()), (None, 4));
-        memo.forget_if(&"key", |value| *value == 1);
-        assert_eq!(memo.peek(&"key"), Some(4));
+        assert_eq!((single_flight.peek(&"key"), get(4).await.unwrap()), (None, 4));
+        single_flight.forget_if(&"key", |value| *value == 1);
+        assert_eq!(single_flight.peek(&"key"), Some(4));
     }
 
     #[tokio::test]
     async fn a_failure_is_not_remembered() {
-        let memo = Memo::default();
-        assert!(memo.get("key", || async { Err(Error::Busy) }).await.is_err());
-        assert_eq!(memo.share("key", || async { Ok(1) }).await.unwrap(), 1);
-        assert!(memo.0.running.lock().is_empty() && memo.peek(&"key").is_none());
+        let single_flight = SingleFlight::default();
+        assert!(single_flight.get("key", || async { Err(Error::Busy) }).await.is_err());
+        assert_eq!(single_flight.share("key", || async { Ok(1) }).await.unwrap(), 1);
+        assert!(single_flight.0.running.lock().is_empty() && single_flight.peek(&"key").is_none());
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::{
-    BaseUrl, Endpoint, Error, Host, Memo, MirrorSettings, Settings, StepAside, Tuning,
+    BaseUrl, Endpoint, Error, Host, SingleFlight, MirrorSettings, Settings, StepAside, Tuning,
     connect::Connector,
     credentials::{Credentials, Keyring},
     endpoint::Parts,
@@ -65,15 +65,15 @@ struct PlannedMirror {
     is_runtimes: bool,
 }
 
-pub struct Catalog {
+pub struct Upstreams {
     settings: Settings,
     credentials: Arc<Credentials>,
     built: Mutex<LruCache<Registry, (Plan, Arc<Upstream>)>>,
-    recent: Memo<Registry, Arc<Upstream>>,
+    recent: SingleFlight<Registry, Arc<Upstream>>,
     pub(crate) decisions: Decisions,
 }
 
-impl Catalog {
+impl Upstreams {
     pub fn new(settings: Settings) -> Arc<Self> {
         let credentials = Arc::new(Credentials::new(settings.credentials.clone()));
         Arc::new(Self {
@@ -81,7 +81,7 @@ impl Catalog {
             settings,
             credentials,
             built: Mutex::new(LruCache::unbounded()),
-            recent: Memo::default(),
+            recent: SingleFlight::default(),
         })
     }
 
@@ -100,9 +100,9 @@ impl Catalog {
 
     pub async fn get(self: &Arc<Self>, registry: &Registry) -> Result<Arc<Upstream>, Error> {
         let refresh = || {
-            let (catalog, registry) = (self.clone(), registry.clone());
+            let (upstreams, registry) = (self.clone(), registry.clone());
             async {
-                let upstream = tokio::task::spawn_blocking(move || catalog.refresh(&registry)).await;
+                let upstream = tokio::task::spawn_blocking(move || upstreams.refresh(&registry)).await;
                 Ok((upstream.map_err(Error::broken)??, REREAD_AFTER))
             }
         };

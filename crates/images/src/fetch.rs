@@ -1,0 +1,119 @@
+//! Bringing an image's manifests and blobs into the cache, as one caller.
+
+use std::{collections::BTreeMap, mem::take, sync::Arc};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use nearpull_cache::{BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Piece, Query};
+use nearpull_oci::{Accept, Descriptor, Digest, Manifest, Name, Platform, Reference};
+use nearpull_store::PinError;
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+const BLOBS_AT_ONCE: usize = 8;
+const DEEPEST_INDEX: usize = 4;
+pub const OPERATOR: Caller = Caller::anonymous(Origin::Operator);
+
+#[derive(Debug, thiserror::Error)]
+pub enum FetchError {
+    #[error(transparent)]
+    Upstream(#[from] Error),
+    #[error("it is not built for {wanted}, only for: {offered}")]
+    NoPlatform { wanted: Platform, offered: String },
+    #[error("its indexes are nested more than {DEEPEST_INDEX} deep")]
+    TooDeep,
+    #[error(transparent)]
+    Pin(#[from] PinError),
+    #[error("the cache's disk cannot take its layer {0}")]
+    NoRoom(Digest),
+}
+
+impl FetchError {
+    /// Whether a later try may succeed.
+    pub(crate) fn may_pass(&self) -> bool {
+        matches!(self, Self::Upstream(error) if error.is_outage() || matches!(error, Error::Busy))
+    }
+}
+
+/// For each blob, the bytes on the node and its size.
+#[derive(Default)]
+pub struct Progress(Mutex<BTreeMap<Digest, (u64, u64)>>);
+
+impl Progress {
+    /// The bytes on the node, and the total.
+    pub fn read(&self) -> (u64, u64) {
+        let add = |sum: (u64, u64), blob: &(u64, u64)| (sum.0.saturating_add(blob.0), sum.1.saturating_add(blob.1));
+        self.0.lock().values().fold((0, 0), add)
+    }
+
+    fn advance(&self, blob: &Descriptor, bytes: u64) {
+        let mut blobs = self.0.lock();
+        let (here, _) = blobs.entry(blob.digest.clone()).or_insert((0, blob.size));
+        *here = bytes.min(blob.size).max(*here);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Fetch<'a> {
+    pub cache: &'a Cache,
+    pub caller: &'a Caller,
+    pub name: &'a Name,
+}
+
+impl Fetch<'_> {
+    /// What `reference` resolves to, and the manifests from there to the one for `platform`.
+    pub async fn manifests(self, reference: &Reference, platform: &Platform) -> Result<(ManifestAnswer, Vec<Arc<Manifest>>), FetchError> {
+        let (mut reference, mut root, mut chain) = (reference.clone(), None, Vec::new());
+        while chain.len() <= DEEPEST_INDEX {
+            let answer = self.cache.manifest(self.caller, self.name, &reference, Accept::anything(), true).await?;
+            let manifest = answer.manifest.clone().ok_or_else(|| Error::broken("no manifest came"))?;
+            let root = root.get_or_insert(answer).clone();
+            chain.push(manifest.clone());
+            let entries = &manifest.contents().manifests;
+            if entries.is_empty() {
+                return Ok((root, chain));
+            }
+            let Some(entry) = platform.select(entries) else {
+                let offered = entries.iter().filter_map(|entry| Some(entry.platform.as_ref()?.to_string()));
+                let offered: Vec<String> =
+                    offered.filter(|platform| platform != "unknown/unknown").take(32).collect();
+                return Err(FetchError::NoPlatform { wanted: platform.clone(), offered: offered.join(", ") });
+            };
+            reference = Reference::Digest(entry.digest.clone());
+        }
+        Err(FetchError::TooDeep)
+    }
+
+    pub async fn store_blobs(self, blobs: Vec<Descriptor>, progress: &Progress) -> Result<(), FetchError> {
+        blobs.iter().for_each(|blob| progress.advance(blob, 0));
+        let store = |blob: Descriptor| async move { self.store_blob(&blob, progress).await };
+        stream::iter(blobs).map(store).buffer_unordered(BLOBS_AT_ONCE).try_collect().await
+    }
+
+    /// Asks for the blob as a client would, and follows it to its end without reading it.
+    pub async fn store_blob(self, blob: &Descriptor, progress: &Progress) -> Result<(), FetchError> {
+        let query = Query::blob(self.caller, self.name, &blob.digest);
+        let no_room = || FetchError::NoRoom(blob.digest.clone());
+        let mut may_ask_again = true;
+'ask: loop {
+            let answer = self.cache.blob_in_background(&query, blob.size).await?;
+            let BlobContent::Whole(mut body) = answer.content else { return Err(no_room()) };
+            loop {
+                match timeout(LONGEST_QUEUE, body.next_piece(u64::MAX)).await.unwrap_or(Err(Error::Busy)) {
+                    Ok(Some(Piece::File(_, span))) => progress.advance(blob, span.end),
+                    // It is being passed through.
+                    Ok(Some(Piece::Bytes(_))) => return Err(no_room()),
+                    Ok(None) => break,
+                    // The failure of another caller's download says nothing about this one.
+                    Err(_) if answer.outcome == Outcome::Collapsed && take(&mut may_ask_again) => continue 'ask,
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            progress.advance(blob, blob.size);
+            return if self.cache.is_stored(&query.key()).await { Ok(()) } else { Err(no_room()) };
+        }
+    }
+}
+
+pub fn blobs_of(manifests: &[Arc<Manifest>]) -> Vec<Descriptor> {
+    manifests.iter().flat_map(|manifest| manifest.contents().blobs()).cloned().collect()
+}
