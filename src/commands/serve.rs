@@ -2,7 +2,7 @@ use std::{ffi::OsString, path::PathBuf, thread};
 
 use anyhow::Context;
 use nearpull_bucket::Bucket;
-use nearpull_cache::Cache;
+use nearpull_images::Images;
 use nearpull_peers::Peers;
 use nearpull_server::{Listeners, Role};
 use nearpull_store::Store;
@@ -82,7 +82,7 @@ async fn serve(listeners: Listeners, config: Config, config_flags: Vec<OsString>
     let peers = peers
         .zip(bound)
         .map(|(peers, (_, address))| Peers::new(nearpull_peers::Settings { address, ..peers }));
-    let cache = Cache::new(daemon.policy, store, Upstreams::new(upstream), peers, bucket.map(Bucket::new));
+    let images = Images::new(daemon.policy, store, Upstreams::new(upstream), peers, bucket.map(Bucket::new));
     let settings = nearpull_server::Settings {
         commit: env!("NEARPULL_COMMIT"),
         cache_dir,
@@ -95,7 +95,7 @@ async fn serve(listeners: Listeners, config: Config, config_flags: Vec<OsString>
         watchdog: daemon.watchdog,
         pods: daemon.pods,
     };
-    Ok(nearpull_server::serve(listeners, settings, cache).await?)
+    Ok(nearpull_server::serve(listeners, settings, images).await?)
 }
 
 /// Succeed if this container's daemon is serving, for a liveness probe

@@ -53,12 +53,6 @@ pub struct PrefetchLayersRequest {
     pub skip: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PrefetchStreamRequest {
-    #[serde(flatten)]
-    pub of: PrefetchRequest,
-    pub layer: Digest,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -47,9 +47,6 @@ pub const PREFETCH_DESCRIBE: &str = "/v1/prefetch/describe";
 /// Stores the layers. The node's credentials may open them for a bound pod, but never for a guess.
 pub const PREFETCH_LAYERS: &str = "/v1/prefetch/layers";
 
-/// `POST` [`PrefetchStreamRequest`](crate::PrefetchStreamRequest) → the layer's bytes, if a caller on loopback could
-/// read them with no credential.
-pub const PREFETCH_STREAM: &str = "/v1/prefetch/stream";
 
 /// `PUT` [`PrefetchRecord`](crate::PrefetchRecord). Counted in memory, for `status` and the metrics.
 pub const PREFETCHED: &str = "/v1/prefetch/record";
@@ -100,8 +97,8 @@ pub const RENEW: &str = "/v1/pulls/renew";
 /// `PUT` [`HoldId`](crate::HoldId). Lets the pull go on.
 pub const RELEASE: &str = "/v1/pulls/release";
 
-/// `POST` [`LayerRequest`](crate::LayerRequest) → the layer's bytes, read with the held client's own authorization.
-pub const LAYER: &str = "/v1/pulls/layer";
+/// `POST` [`LayerRequest`](crate::LayerRequest) → the layer's bytes.
+pub const LAYER: &str = "/v1/layer";
 
 /// `PUT` [`UnpackReadiness`](crate::UnpackReadiness). Kept in memory, for `status` and `doctor`.
 pub const UNPACK_READINESS: &str = "/v1/unpacking/readiness";

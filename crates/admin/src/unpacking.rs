@@ -8,6 +8,8 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use nearpull_oci::{Digest, Name};
 use serde::{Deserialize, Serialize};
 
+use crate::prefetch::PrefetchRequest;
+
 /// How long a pull waits for the agent to renew or release its hold for the first time.
 pub const FIRST_RENEWAL: Duration = Duration::from_secs(5);
 /// How long each renewal lasts.
@@ -41,8 +43,18 @@ pub struct HeldPull {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerRequest {
-    pub id: HoldId,
+    pub reader: LayerReader,
     pub digest: Digest,
+}
+
+/// With whose rights a layer is read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LayerReader {
+    /// Those of the client whose pull is held.
+    Hold(HoldId),
+    /// Those of a caller on loopback with no credential.
+    Prefetch(PrefetchRequest),
 }
 
 /// Whether the agent can unpack on this node.

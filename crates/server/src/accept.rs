@@ -2,6 +2,7 @@
 
 use std::{fs::File, io, net::SocketAddr, sync::Arc, time::Duration};
 
+use nearpull_history::Refusal;
 use nearpull_oci::{ErrorBody, ErrorCode};
 use rustix::{io::Errno, net::SendFlags};
 use tokio::{
@@ -11,17 +12,17 @@ use tokio::{
 };
 use tracing::warn;
 
-use crate::{Role, connection, metrics::Refusal, peer, state::State};
+use crate::{connection, listener::Role, peer, state::State};
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(10);
 
-/// Accepts until the server drains. `index` is this loop's place in the pulse; `places` bounds its connections.
+/// Accepts until the server drains. `index` is this loop's place in the heartbeat; `places` bounds its connections.
 pub async fn run(state: Arc<State>, index: usize, role: Role, listener: TcpListener, places: Arc<Semaphore>) {
     let mut spare = spare_descriptor();
-    let mut idle = interval(state.pulse.interval());
+    let mut idle = interval(state.heartbeat.interval());
     idle.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        state.pulse.beat(index);
+        state.heartbeat.beat(index);
         let accepted = tokio::select! {
             biased;
             () = state.draining.cancelled() => break,
@@ -42,7 +43,7 @@ pub async fn run(state: Arc<State>, index: usize, role: Role, listener: TcpListe
     }
     drop(listener);
     loop {
-        state.pulse.beat(index);
+        state.heartbeat.beat(index);
         idle.tick().await;
     }
 }
@@ -75,7 +76,7 @@ fn admit(state: &Arc<State>, role: Role, stream: TcpStream, client: SocketAddr, 
 
 /// Answers without reading the request, and so without holding anything.
 fn refuse(state: &State, stream: TcpStream, reason: Refusal, message: &str) {
-    state.metrics.note_refusal(reason);
+    state.history.requests.note_refusal(reason);
     if let Some(left_out) = state.failure_log.admit() {
         warn!(left_out, "refused a connection: {message}");
     }

@@ -2,6 +2,7 @@
 //! call means.
 
 pub mod bucket;
+mod layer;
 mod prefetch;
 pub mod remove;
 pub mod status;
@@ -28,10 +29,9 @@ use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 use crate::{
-    Role,
     body::{self, JSON, Response, respond, whole},
     connection::speak_http,
-    ledger,
+    listener::Role,
     run_dir::Claim,
     state::State,
 };
@@ -45,7 +45,7 @@ pub fn bypass_marker(cache_dir: &std::path::Path) -> PathBuf {
 }
 
 pub async fn serve(state: Arc<State>) {
-    let mut socket = Claim::new(&state, "admin.sock").await;
+    let mut socket = Claim::new(&state.settings.cache_dir, &state.instance, "admin.sock").await;
     let places = Arc::new(Semaphore::new(CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         let (stream, state) = (socket.accept().await, state.clone());
@@ -64,14 +64,15 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::GET, route::HELLO) => json(&hello(state)),
         (Method::GET, route::STATUS) => json(&status::status(state).await),
         (Method::GET, route::IMAGES) => json(&status::images(state).await.map_err(unavailable)?),
-        (Method::POST, route::HISTORY) => json(&state.ledger.history(read(body).await?).await),
-        (Method::GET, route::TOTALS) => json(&state.ledger.timeline()),
+        (Method::POST, route::HISTORY) => json(&state.history.pulls.read(read(body).await?).await),
+        (Method::GET, route::TOTALS) => json(&state.history.pulls.timeline()),
         (Method::POST, route::RUNTIME_PULLS) => {
-            let pulls = state.draining.run_until_cancelled(state.ledger.exchange(read(body).await?));
+            let pulls = state.draining.run_until_cancelled(state.history.pulls.exchange(read(body).await?));
             json(&pulls.await.unwrap_or_default())
         }
         (Method::PUT, route::ARRIVALS) => {
-            ledger::note_arrivals(state, read(body).await?).await;
+            let (direct, is_off) = (&state.settings.direct, state.bypass.load(Relaxed));
+state.history.pulls.note_arrivals(read(body).await?, direct, is_off).await;
             Ok(done())
         }
         (Method::POST, route::WARM) => warm::start(state.clone(), read(body).await?),
@@ -80,11 +81,10 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
             json(&prefetch::describe(state, read(body).await?).await?)
         }
         (Method::POST, route::PREFETCH_LAYERS) => Ok(prefetch::layers(state.clone(), read(body).await?)),
-        (Method::POST, route::PREFETCH_STREAM) => prefetch::stream(state, read(body).await?).await,
         (Method::PUT, route::PREFETCHED) => {
             let record: PrefetchRecord = read(body).await?;
-            state.unpack_history.add_work(&record.unpacking);
-            state.prefetch_history.add(record);
+            state.history.unpacking.add_work(&record.unpacking);
+            state.history.prefetch.add(record);
             Ok(done())
         }
         (Method::GET, route::PINS) => json(
@@ -116,13 +116,13 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::GET, route::PULLS) => unpacking::watch(state),
         (Method::PUT, route::RENEW) => unpacking::renew(state, &read(body).await?),
         (Method::PUT, route::RELEASE) => unpacking::release(state, &read(body).await?),
-        (Method::POST, route::LAYER) => unpacking::layer(state, read(body).await?).await,
+        (Method::POST, route::LAYER) => layer::stream(state, read(body).await?).await,
         (Method::PUT, route::UNPACK_READINESS) => {
-            state.unpack_history.set_readiness(read(body).await?);
+            state.history.unpacking.set_readiness(read(body).await?);
             Ok(done())
         }
         (Method::PUT, route::UNPACKED) => {
-            state.unpack_history.add(read(body).await?);
+            state.history.unpacking.add(read(body).await?);
             Ok(done())
         }
         (method, path) => Err(invalid(format_args!("this daemon has no call {method} {path}"))),

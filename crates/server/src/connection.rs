@@ -1,11 +1,12 @@
 //! One client connection, from its first request to its FIN.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, sync::{Arc, atomic::Ordering::Relaxed}, time::Duration};
 
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nearpull_cache::Origin;
+use nearpull_history::Process;
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
@@ -14,9 +15,8 @@ use tokio::{
 };
 
 use crate::{
-    Role,
     body::{Response, TEXT, respond, whole},
-    metrics, pull,
+    listener::Role, pull,
     socket::{Files, WriteTimeout, ZeroCopy},
     state::State,
 };
@@ -100,9 +100,9 @@ async fn route(
     };
     let origin = match (role, request.uri.path()) {
         (Role::Pods, _) => Origin::Pod,
-        (_, "/healthz") => return verdict(state.pulse.is_beating(), "a serving loop has stopped turning\n"),
+        (_, "/healthz") => return verdict(state.heartbeat.is_beating(), "a serving loop has stopped turning\n"),
         (_, "/readyz") => return verdict(!state.draining.is_cancelled(), "shutting down\n"),
-        (_, "/metrics") => return metrics::page(&state),
+        (_, "/metrics") => return metrics(&state),
         (Role::Node, _) if client.ip().is_loopback() => Origin::Node,
         (Role::Node, _) => Origin::Remote,
         _ => {
@@ -114,4 +114,19 @@ async fn route(
         }
     };
     pull::handle(&state, origin, files, &request).await
+}
+
+fn metrics(state: &State) -> Response {
+    let page = nearpull_history::page(&Process {
+        images: &state.images,
+        history: &state.history,
+        commit: state.settings.commit,
+        connections: state.connections.len(),
+        last_request: state.last_request.load(Relaxed),
+        bypass: state.bypass.load(Relaxed),
+        agent: state.agent.lock().clone(),
+        unpacking: state.unpacking(),
+        peer_uploaded_bytes: state.peer_uploads.bytes(),
+    });
+    respond(StatusCode::OK, nearpull_history::CONTENT_TYPE, whole(page))
 }

@@ -21,7 +21,7 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Role, listeners::Listener};
+use crate::listener::{Listener, Role};
 
 pub const SOCKET: &str = "handover.sock";
 const MOST_LISTENERS: usize = 64;

@@ -11,14 +11,15 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     num::NonZeroUsize,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
     time::Duration,
 };
 
 use bytes::Bytes;
 use lru::LruCache;
 use nearpull_admin::{DeclineReason, FIRST_RENEWAL, HeldPull, HoldId, RENEWAL, UnpackRecord};
-use nearpull_cache::{Caller, Expedited, Origin};
+use nearpull_cache::{Cache, Caller, Origin, PriorityBoost};
+use nearpull_history::{History, RequestKind};
 use nearpull_oci::{Digest, Manifest, Name};
 use parking_lot::Mutex;
 pub use response::{begin, resume};
@@ -28,11 +29,6 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
-
-use crate::{
-    ledger::{self, Ask},
-    state::State,
-};
 
 const MOST_HOLDS: usize = 32;
 const MANIFESTS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
@@ -44,7 +40,12 @@ const PULL_STARTING: Duration = Duration::from_secs(10);
 /// After a cut, the runtime may have to wait behind other pulls for a download slot.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
 
-pub struct Holds(Mutex<Table>);
+pub struct Holds {
+    table: Mutex<Table>,
+    cache: Arc<Cache>,
+    history: Arc<History>,
+    instance: String,
+}
 
 struct Table {
     watcher: Option<Watcher>,
@@ -72,7 +73,7 @@ pub struct Hold {
     pub name: Name,
     pub manifest: Arc<Manifest>,
     /// The layers that a prefetch had begun, and that this pull now waits for.
-    pub expedited: Mutex<Expedited>,
+    pub boost: Mutex<PriorityBoost>,
     config_digest: Digest,
     config: Bytes,
     started: Instant,
@@ -90,17 +91,6 @@ struct Client {
     last_cut: Instant,
 }
 
-impl Default for Holds {
-    fn default() -> Self {
-        Self(Mutex::new(Table {
-            watcher: None,
-            manifests: LruCache::new(MANIFESTS),
-            last_manifest_request: None,
-            held: BTreeMap::new(),
-            next_number: 0,
-        }))
-    }
-}
 
 impl Table {
     fn watcher(&self) -> Option<&Watcher> {
@@ -114,9 +104,14 @@ impl Table {
 }
 
 impl Holds {
+    pub fn new(cache: Arc<Cache>, history: Arc<History>, instance: String) -> Arc<Self> {
+        let table = Table { watcher: None, manifests: LruCache::new(MANIFESTS), last_manifest_request: None, held: BTreeMap::new(), next_number: 0 };
+        Arc::new(Self { table: Mutex::new(table), cache, history, instance })
+    }
+
     /// Returns nothing while another agent is watching.
     pub fn watch(&self, draining: &CancellationToken) -> Option<Watch> {
-        let mut table = self.0.lock();
+        let mut table = self.table.lock();
         if table.watcher().is_some() {
             return None;
         }
@@ -126,20 +121,20 @@ impl Holds {
     }
 
     pub fn is_watched(&self) -> bool {
-        self.0.lock().watcher().is_some()
+        self.table.lock().watcher().is_some()
     }
 
     pub fn get(&self, number: u64) -> Option<Arc<Hold>> {
-        self.0.lock().held.get(&number).filter(|hold| !hold.ended.is_cancelled()).cloned()
+        self.table.lock().held.get(&number).filter(|hold| !hold.ended.is_cancelled()).cloned()
     }
 
     pub fn images(&self) -> Vec<Name> {
-        self.0.lock().held.values().map(|hold| hold.name.clone()).collect()
+        self.table.lock().held.values().map(|hold| hold.name.clone()).collect()
     }
 
     /// Hears of every request for a manifest that was answered. A HEAD may come without the manifest.
     pub fn note_manifest(&self, caller: &Caller, name: &Name, manifest: Option<&Arc<Manifest>>) {
-        let mut table = self.0.lock();
+        let mut table = self.table.lock();
         if caller.origin != Origin::Node || table.watcher().is_none() {
             return;
         }
@@ -160,14 +155,14 @@ impl Holds {
         blob: &Digest,
         size: Option<u64>,
     ) -> Option<Arc<Manifest>> {
-        let mut table = self.0.lock();
+        let mut table = self.table.lock();
         let may_hold = caller.origin == Origin::Node && size? <= LARGEST_CONFIG && table.watcher().is_some();
         may_hold.then(|| table.manifests.get(&(name.clone(), blob.clone())).cloned())?
     }
 
     /// Whether another pull may be in need of the download slot that `hold` takes up.
     fn is_in_the_way(&self, hold: &Hold) -> bool {
-        let table = self.0.lock();
+        let table = self.table.lock();
         let is_starting = |time: Instant| time > hold.started && time.elapsed() < PULL_STARTING;
         table.held.len() > 1 || table.last_manifest_request.is_some_and(is_starting)
     }
@@ -206,7 +201,7 @@ impl Hold {
 
 /// Tells the agent of a pull. Returns nothing if the pull is not to be held after all.
 fn offer(
-    state: &Arc<State>,
+    holds: &Arc<Holds>,
     caller: Caller,
     name: Name,
     manifest: Arc<Manifest>,
@@ -216,14 +211,14 @@ fn offer(
     let text = |bytes: &[u8]| str::from_utf8(bytes).ok().map(String::from);
     let (manifest_text, config_text) = (text(manifest.bytes())?, text(&config)?);
 
-    let mut table = state.holds.0.lock();
+    let mut table = holds.table.lock();
     let is_full = table.held.len() >= MOST_HOLDS;
-    if is_full || state.bypass.load(Relaxed) || table.find(&name, &config_digest).is_some() {
+    if is_full || table.find(&name, &config_digest).is_some() {
         return None;
     }
     let (watcher, number) = (table.watcher()?.clone(), table.next_number);
     let pull = HeldPull {
-        id: HoldId { instance: state.instance.clone(), number },
+        id: HoldId { instance: holds.instance.clone(), number },
         name: name.clone(),
         manifest_digest: manifest.digest().clone(),
         manifest: manifest_text,
@@ -233,7 +228,7 @@ fn offer(
     let hold = Arc::new(Hold {
         name,
         manifest,
-        expedited: Mutex::default(),
+        boost: Mutex::default(),
         config_digest,
         config,
         started: Instant::now(),
@@ -243,19 +238,19 @@ fn offer(
     });
     table.next_number += 1;
     table.held.insert(number, hold.clone());
-    tokio::spawn(supervise(state.clone(), number, hold.clone(), watcher.gone));
+    tokio::spawn(supervise(holds.clone(), number, hold.clone(), watcher.gone));
     Some(hold)
 }
 
 /// Counts the time from the agent's first renewal as unpacking, until this is dropped.
-async fn account_for(state: &State, hold: &Hold) -> Infallible {
+async fn account_for(holds: &Holds, hold: &Hold) -> Infallible {
     let _ = hold.renewed.subscribe().wait_for(Option::is_some).await;
-    let _entry = state.ledger.enter(ledger::Client::RUNTIME, &hold.name, Ask::Unpacking(&hold.config_digest));
+    let _entry = holds.history.pulls.enter(nearpull_history::Client::RUNTIME, &hold.name, RequestKind::Unpacking(&hold.config_digest));
     std::future::pending().await
 }
 
 /// Ends the hold if the agent does not.
-async fn supervise(state: Arc<State>, number: u64, hold: Arc<Hold>, watcher_gone: CancellationToken) {
+async fn supervise(holds: Arc<Holds>, number: u64, hold: Arc<Hold>, watcher_gone: CancellationToken) {
     let fault = tokio::select! {
         biased;
         () = hold.ended.cancelled() => None,
@@ -265,13 +260,13 @@ async fn supervise(state: Arc<State>, number: u64, hold: Arc<Hold>, watcher_gone
             watcher_gone.cancel();
             Some("the agent stopped answering")
         }
-        never = account_for(&state, &hold) => match never {},
+        never = account_for(&holds, &hold) => match never {},
     };
     hold.release();
-    state.holds.0.lock().held.remove(&number);
+    holds.table.lock().held.remove(&number);
     if let Some(cause) = fault {
         warn!(image = %hold.name, cause, "left the unpacking to the runtime");
-        state.unpack_history.add(UnpackRecord {
+        holds.history.unpacking.add(UnpackRecord {
             image: hold.name.clone(),
             manifest: hold.manifest.digest().clone(),
             seconds: hold.started.elapsed().as_secs_f64(),

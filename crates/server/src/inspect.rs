@@ -51,13 +51,13 @@ async fn route(state: &State, path: &str, body: Incoming) -> Result<Response, St
         inspect::BUCKET => {
             let request = read_json(body).await?;
             json(
-                &OptionFuture::from(state.cache.uploads().map(|uploads| bucket::list(uploads, request)))
+                &OptionFuture::from(state.images.uploads().map(|uploads| bucket::list(uploads, request)))
                     .await,
             )
         }
         inspect::PULLS | inspect::PULL_TIMES => {
             let query: PullQuery = read_json(body).await?;
-            let records = state.ledger.history(query).await;
+            let records = state.history.pulls.read(query).await;
             match path {
                 inspect::PULLS => json(&records),
                 _ => json(&Vec::from_iter(records.iter().map(|record| record.started))),
@@ -73,7 +73,7 @@ async fn summary(state: &State, SummaryRequest { known }: SummaryRequest) -> Sum
     Summary {
         attention: status.attention(now),
         cached: status.disk.stored,
-        pulls: (known.as_ref() != Some(&status.pulls.all)).then(|| state.ledger.timeline()),
+        pulls: (known.as_ref() != Some(&status.pulls.all)).then(|| state.history.pulls.timeline()),
         version: status.version,
     }
 }

@@ -9,50 +9,15 @@ use std::{
 };
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
-use serde::{Deserialize, Serialize};
 
-use crate::{handover, run_dir};
+use crate::{handover, listener::{Listener, Role}, run_dir};
 
 const BACKLOG: i32 = 4096;
 /// A predecessor may be just starting, just leaving, or taking its socket back from a failed successor.
 const WAIT_FOR_PORT: Duration = Duration::from_secs(2);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    /// For the container runtime.
-    Node,
-    Pods,
-    Peers,
-    /// Metrics and health only.
-    Metrics,
-    /// One that a later version has, met in a rollback.
-    #[serde(other)]
-    Unknown,
-}
 
-pub struct Listener {
-    pub role: Role,
-    /// As configured, so perhaps with port 0.
-    pub wanted: SocketAddr,
-    pub address: SocketAddr,
-    pub socket: TcpListener,
-    /// Where it came from, for the log.
-    pub origin: &'static str,
-}
 
-impl Listener {
-    pub fn new(
-        role: Role,
-        wanted: Option<SocketAddr>,
-        socket: TcpListener,
-        origin: &'static str,
-    ) -> io::Result<Self> {
-        let address = socket.local_addr()?;
-        socket.set_nonblocking(true)?;
-        Ok(Self { role, wanted: wanted.unwrap_or(address), address, socket, origin })
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {

@@ -1,17 +1,12 @@
 //! The listener for other nodes. Without a certificate from the cluster's CA a caller gets nothing.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, Request, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use nearpull_cache::{RemovalOrder, Shared, Sharing};
-use nearpull_oci::{Digest, ErrorCode, Reference, Resource, Route};
-use nearpull_peers::{FANOUT, wire};
-use parking_lot::Mutex;
+use nearpull_oci::{ErrorCode, Reference, Resource, Route};
+use nearpull_peers::wire;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
@@ -25,38 +20,6 @@ use crate::{
 };
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
-/// Coordinators send [`FANOUT`]. One more is for a peer that is leaving as its replacement comes.
-const UPLOADS_OF_ONE_BLOB: usize = FANOUT + 1;
-const UPLOADS: usize = 128;
-
-/// The blobs being sent to peers, and to how many each.
-#[derive(Default)]
-pub struct Uploads(Mutex<HashMap<Digest, usize>>);
-
-struct Upload(Arc<State>, Digest);
-
-impl Upload {
-    fn start(state: &Arc<State>, digest: &Digest) -> Option<Self> {
-        let mut uploads = state.uploads.0.lock();
-        if uploads.values().sum::<usize>() >= UPLOADS || uploads.get(digest) >= Some(&UPLOADS_OF_ONE_BLOB) {
-            return None;
-        }
-        *uploads.entry(digest.clone()).or_default() += 1;
-        Some(Self(state.clone(), digest.clone()))
-    }
-
-    fn count(&self, length: usize) {
-        self.0.uploaded.fetch_add(length as u64, Relaxed);
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        let mut uploads = self.0.uploads.0.lock();
-        uploads.entry(self.1.clone()).and_modify(|count| *count -= 1);
-        uploads.retain(|_, count| *count > 0);
-    }
-}
 
 pub async fn serve(state: Arc<State>, mut stream: TcpStream) {
     let Some((sharing, link)) = state.cache.sharing().and_then(|it| Some((it, it.peers().link().ok()?)))
@@ -85,7 +48,7 @@ async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>
                 let subject = read_json(body).await?;
                 json(&peers.answer_holders(&subject, sharing.stores(&subject).await))
             }
-            wire::RECORDS => json(&sharing.statements(&read_json(body).await?).await),
+            wire::RECORDS => json(&sharing.records(&read_json(body).await?).await),
             wire::ANNOUNCE => {
                 sharing.note_announcement(read_json(body).await?);
                 json(&())
@@ -120,7 +83,7 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
             shared.map(|Shared { answer, linked }| (manifest_response(&answer), linked))
         }
         Resource::Blob(digest) => {
-            let Some(upload) = Upload::start(state, digest) else {
+            let Some(upload) = state.peer_uploads.start(digest) else {
                 return failure::error(
                     StatusCode::SERVICE_UNAVAILABLE,
                     ErrorCode::Unavailable,
@@ -131,7 +94,7 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
             let count = move |length| upload.count(length);
             shared.map(|Shared { answer, linked }| (blob_response(digest, answer, None, count), linked))
         }
-        // What a tag meant is a statement, which the asker weighs.
+        // What a tag meant is a record, which the asker weighs.
         _ => None,
     };
     let Some((mut response, linked)) = shared else {

@@ -48,7 +48,7 @@ pub async fn answer(state: Arc<State>) {
     loop {
         if let Ok(listener) = bind() {
             while let Ok((mut stream, _)) = listener.accept().await {
-                if state.pulse.is_beating() {
+                if state.heartbeat.is_beating() {
                     let _ = tokio::time::timeout(RETRY, stream.write_all(b"\n")).await;
                 }
             }

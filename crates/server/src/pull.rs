@@ -10,7 +10,8 @@ use std::{
 
 use http::{HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
 use nearpull_admin::Puller;
-use nearpull_cache::{BlobAnswer, Caller, Error, Origin, Outcome, SourceKind};
+use nearpull_cache::{BlobAnswer, Caller, Error, Origin, Outcome, Query, SourceKind};
+use nearpull_history::{Client, Entry, Refusal, RequestKind};
 use nearpull_oci::{Accept, ByteRange, Digest, ErrorCode, Name, Resource, Route};
 use nearpull_upstream::{Credential, Side};
 use tokio::time::Instant;
@@ -20,8 +21,6 @@ use crate::{
     body::{self, JSON, Response, respond, set, whole},
     content::{blob_headers, blob_response, manifest_response, ranges_of},
     failure, hold,
-    ledger::{Ask, Client, Entry},
-    metrics::Refusal,
     socket::Files,
     state::State,
 };
@@ -44,6 +43,10 @@ fn cache_status(outcome: Outcome) -> &'static str {
         Outcome::Passed => "nearpull; fwd=miss",
         Outcome::Bypassed => "nearpull; fwd=bypass",
     }
+}
+
+fn is_whole(ranges: &[ByteRange]) -> bool {
+ matches!(ranges, [] | [ByteRange::From(0)])
 }
 
 pub async fn handle(state: &Arc<State>, origin: Origin, files: Files, request: &Parts) -> Response {
@@ -98,7 +101,7 @@ impl Pull<'_> {
             return response;
         }
         if let Resource::Blob(digest) = &self.resource
-            && let Some(rest) = hold::resume(self.state, &self.caller, &self.name, digest, self.request).await
+            && let Some(rest) = hold::resume(&self.state.holds, &self.caller, &self.name, digest, self.request).await
         {
             return rest;
         }
@@ -107,7 +110,7 @@ impl Pull<'_> {
         let (outcome, mut response) = match self.look_up(&ranges, &mut entry).await {
             Ok((outcome, response)) => {
                 self.state.cache.stats().of(&self.name.registry).add_served(outcome, 1, 0);
-                self.state.metrics.note_answer(outcome, self.started.elapsed());
+                self.state.history.requests.note_answer(outcome, self.started.elapsed());
                 (outcome, response)
             }
             Err(error) => {
@@ -122,13 +125,13 @@ impl Pull<'_> {
         response
     }
 
-    /// Enters the request in the account of the image pull that it is part of.
+    /// Enters the request in the history of the image pull that it is part of.
     fn enter(&self, ranges: &[ByteRange]) -> Entry {
         let is_get = self.request.method == Method::GET;
         let ask = match &self.resource {
-            Resource::Manifest(reference) => Ask::Manifest { reference, with_body: is_get },
+            Resource::Manifest(reference) => RequestKind::Manifest { reference, with_body: is_get },
             Resource::Blob(digest) if is_get => {
-                Ask::Blob { digest, is_whole: matches!(ranges, [] | [ByteRange::From(0)]) }
+                RequestKind::Blob { digest, is_whole: is_whole(ranges) }
             }
             _ => return Entry::default(),
         };
@@ -140,7 +143,7 @@ impl Pull<'_> {
         let agent = self.request.headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
         let is_runtime =
             puller == Puller::Node && (agent.starts_with(b"containerd/") || agent.starts_with(b"cri-o/"));
-        self.state.ledger.enter(Client { puller, is_runtime }, &self.name, ask)
+        self.state.history.pulls.enter(Client { puller, is_runtime }, &self.name, ask)
     }
 
     fn query(&self) -> impl Iterator<Item = &str> {
@@ -173,7 +176,7 @@ impl Pull<'_> {
                 self.state.cache.upstreams().step_aside(&name).await.filter(|it| it.covers(&self.resource))?;
             (Refusal::SteppedAside, step_aside.to_string())
         };
-        self.state.metrics.note_refusal(refusal);
+        self.state.history.requests.note_refusal(refusal);
         Some(failure::not_found(&self.resource, &message))
     }
 
@@ -215,10 +218,10 @@ impl Pull<'_> {
         };
         failure::explain(&mut response, &self.name.registry, error);
         let (image, status) = (&self.name, response.status().as_u16());
-        self.state.metrics.note_error(response.status());
+        self.state.history.requests.note_error(response.status());
         match error {
-            Error::Busy => self.state.metrics.note_refusal(Refusal::Overload),
-            Error::SteppedAside(_) => self.state.metrics.note_refusal(Refusal::SteppedAside),
+            Error::Busy => self.state.history.requests.note_refusal(Refusal::Overload),
+            Error::SteppedAside(_) => self.state.history.requests.note_refusal(Refusal::SteppedAside),
             _ => {}
         }
         // A missing tag or a challenge is part of many a good pull.
@@ -239,7 +242,8 @@ impl Pull<'_> {
                 let accept = Accept::from_headers(
                     headers.get_all(header::ACCEPT).iter().filter_map(|line| line.to_str().ok()),
                 );
-                let answer = cache.manifest(caller, name, reference, accept, is_get).await?;
+                let answer = cache.manifest(caller, name, reference, accept.clone(), is_get).await?;
+ self.state.images.note_manifest(caller, (name, reference, &accept), &answer).await;
                 cache.stats().of(&name.registry).add_served(
                     answer.outcome,
                     0,
@@ -250,23 +254,26 @@ impl Pull<'_> {
                 Ok((answer.outcome, manifest_response(&answer)))
             }
             Resource::Blob(digest) if is_get => {
-                let answer = cache.blob(caller, name, digest, ranges).await?;
+                let query = Query::blob(caller, name, digest);
+let answer = cache.blob(&query, ranges).await?;
+ if is_whole(ranges) { self.state.images.note_blob(&query); }
+let is_on = !self.state.bypass.load(Relaxed);
                 let outcome = answer.outcome;
                 entry.note_answer(outcome, answer.size);
                 Ok((
                     outcome,
-                    match self.state.holds.manifest_of(caller, name, digest, answer.size) {
+                    match self.state.holds.manifest_of(caller, name, digest, answer.size).filter(|_| is_on) {
                         Some(manifest) => {
                             // The time for which the config is held counts as unpacking, not as its download.
                             entry.note_bytes(answer.size.unwrap_or_default());
-                            hold::begin(self.state, caller, name, digest, manifest, answer)
+                            hold::begin(&self.state.holds, caller, name, digest, manifest, answer)
                         }
                         None => self.blob(digest, answer, std::mem::take(entry)),
                     },
                 ))
             }
             Resource::Blob(digest) => {
-                let (outcome, size) = cache.blob_size(caller, name, digest).await?;
+                let (outcome, size) = cache.blob_size(&Query::blob(caller, name, digest)).await?;
                 Ok((outcome, blob_headers(digest, size, body::streamed(futures_util::stream::empty()))))
             }
             Resource::Tags | Resource::Referrers(_) => Ok((Outcome::Bypassed, Box::pin(self.list()).await?)),

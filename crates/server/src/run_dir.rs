@@ -12,8 +12,6 @@ use std::{
 use tokio::net::{UnixListener, UnixStream};
 use tracing::warn;
 
-use crate::state::State;
-
 const IN_USE: &str = "serve.lock";
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 
@@ -55,8 +53,8 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub async fn new(state: &State, name: &'static str) -> Self {
-        let (cache_dir, instance) = (state.settings.cache_dir.clone(), state.instance.clone());
+    pub async fn new(cache_dir: &Path, instance: &str, name: &'static str) -> Self {
+        let (cache_dir, instance) = (cache_dir.to_owned(), instance.to_owned());
         let mut claim = Self { cache_dir, name, instance, held: None, has_warned: false };
         claim.take().await;
         claim

@@ -1,14 +1,14 @@
 //! The daemon's life, from its listeners to its drain.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use futures_util::future::OptionFuture;
-use nearpull_cache::Cache;
+use nearpull_history::{History, LogLimiter};
+use nearpull_images::Images;
 use nearpull_oci::Naming;
 use sd_notify::NotifyState;
 use tokio::{
@@ -21,15 +21,11 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    Listeners, Role, Settings, accept, admin, handover,
-    ledger::{self, Ledger},
-    listeners::Listener,
-    metrics::Metrics,
+    accept, admin, handover, hold::Holds, listener::{Listener, Role}, listeners::Listeners,
     probe,
-    quiet::Quiet,
     run_dir::{self, Claim},
-    state::State,
-    watchdog::{self, Pulse},
+    state::{Settings, State},
+    watchdog::{self, Heartbeat},
 };
 
 /// For peers and for Prometheus, each.
@@ -40,17 +36,18 @@ const FIRST_LOOK: Duration = Duration::from_millis(100);
 const LAST_WRITES: Duration = Duration::from_secs(3);
 
 /// Serves until SIGTERM or SIGINT, and then drains.
-pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) -> io::Result<()> {
+pub async fn serve(listeners: Listeners, settings: Settings, images: Images) -> io::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // A write past a file size limit is to fail, not to kill.
     let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-    let state = Arc::new(new_state(&listeners, settings, cache));
+    let state = Arc::new(new_state(&listeners, settings, images));
     read_off_switch(&state).await;
 
     let mut loops = start_loops(&state, &listeners.0)?;
-    watchdog::start(state.pulse.clone())?;
+    watchdog::start(state.heartbeat.clone())?;
     loops.spawn(probe::answer(state.clone()));
-    loops.spawn(ledger::run(state.clone()));
+    let history = state.history.clone();
+    loops.spawn(async move { history.pulls.run().await });
     if let Some(peers) = state.cache.peers() {
         loops.spawn(peers.clone().run());
         let cache = state.cache.clone();
@@ -60,7 +57,7 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
             }
         });
     }
-    if let Some(uploads) = state.cache.uploads() {
+    if let Some(uploads) = state.images.uploads() {
         loops.spawn(uploads.clone().run());
     }
     let mut until_drain = JoinSet::new();
@@ -86,34 +83,33 @@ pub async fn serve(listeners: Listeners, settings: Settings, cache: Arc<Cache>) 
     Ok(())
 }
 
-fn new_state(listeners: &Listeners, settings: Settings, cache: Arc<Cache>) -> State {
+fn new_state(listeners: &Listeners, settings: Settings, images: Images) -> State {
+    let cache = images.cache().clone();
     let (bound, upstream) = (listeners.addresses(), cache.upstreams().settings());
-    let instance = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+    let instance = format!("{:016x}", fastrand::u64(..));
+    let history = Arc::new(History::new(cache.clone(), &instance));
     State {
         naming: Naming {
             default_registry: settings.default_registry.clone(),
             configured: upstream.registries.keys().cloned().collect(),
             own: upstream.own.clone(),
         },
-        ledger: Ledger::new(cache.clone(), &instance),
+        holds: Holds::new(cache.clone(), history.clone(), instance.clone()),
         instance,
-        pulse: Pulse::new(bound.len(), settings.watchdog),
+        heartbeat: Heartbeat::new(bound.len(), settings.watchdog),
         draining: Default::default(),
         connections: Default::default(),
         bypass: Default::default(),
         last_request: Default::default(),
         agent: Default::default(),
-        prefetch_history: Default::default(),
-        holds: Default::default(),
-        unpack_history: Default::default(),
-        uploads: Default::default(),
-        uploaded: Default::default(),
-        metrics: Metrics::new(),
-        hit_log: Quiet::new(200, Duration::from_secs(5)),
-        failure_log: Quiet::new(10, Duration::from_secs(60)),
+        peer_uploads: Default::default(),
+        hit_log: LogLimiter::new(200, Duration::from_secs(5)),
+        failure_log: LogLimiter::new(10, Duration::from_secs(60)),
         bound,
         settings,
         cache,
+        images,
+        history,
     }
 }
 
@@ -146,7 +142,7 @@ fn start_loops(state: &Arc<State>, listeners: &[Listener]) -> io::Result<JoinSet
 }
 
 async fn offer(state: Arc<State>, listeners: Vec<Listener>) {
-    let mut socket = Claim::new(&state, handover::SOCKET).await;
+    let mut socket = Claim::new(&state.settings.cache_dir, &state.instance, handover::SOCKET).await;
     loop {
         // Most who connect only look whether anyone is here, and have left by now.
         let _ = handover::send(socket.accept().await, &listeners);
@@ -164,9 +160,9 @@ async fn drain(state: &State) {
             "the grace period is over; their clients will resume elsewhere"
         );
     }
-    let uploads = state.cache.uploads();
+    let uploads = state.images.uploads();
     OptionFuture::from(uploads.map(|uploads| uploads.finish(deadline))).await;
     let abandon = OptionFuture::from(uploads.map(|uploads| uploads.abandon()));
-    let last_writes = async { tokio::join!(state.cache.settle(), state.ledger.finish(), abandon) };
+    let last_writes = async { tokio::join!(state.cache.settle(), state.history.pulls.finish(), abandon) };
     let _ = timeout(LAST_WRITES, last_writes).await;
 }

@@ -10,16 +10,15 @@ use std::{
 };
 
 use ipnet::IpNet;
-use nearpull_admin::AgentReport;
+use nearpull_admin::{AgentReport, Unpacking};
 use nearpull_cache::Cache;
+use nearpull_history::{History, LogLimiter};
+use nearpull_images::Images;
 use nearpull_oci::{Naming, Registry, Repositories};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{
-    Role, hold::Holds, ledger::Ledger, metrics::Metrics, peer::Uploads, prefetch_history::PrefetchHistory,
-    quiet::Quiet, unpack_history::UnpackHistory, watchdog::Pulse,
-};
+use crate::{hold::Holds, listener::Role, peer_uploads::PeerUploads, watchdog::Heartbeat};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -58,11 +57,13 @@ impl PodSettings {
 pub struct State {
     pub settings: Settings,
     pub cache: Arc<Cache>,
+    pub images: Images,
+    pub history: Arc<History>,
     pub naming: Naming,
     pub bound: Vec<(Role, SocketAddr)>,
     /// Differs for every process.
     pub instance: String,
-    pub pulse: Arc<Pulse>,
+    pub heartbeat: Arc<Heartbeat>,
     /// Cancelled at SIGTERM.
     pub draining: CancellationToken,
     pub connections: TaskTracker,
@@ -70,19 +71,17 @@ pub struct State {
     /// In seconds since the Unix epoch, or 0.
     pub last_request: AtomicU64,
     pub agent: Mutex<Option<AgentReport>>,
-    pub prefetch_history: PrefetchHistory,
-    pub holds: Holds,
-    pub ledger: Ledger,
-    pub unpack_history: UnpackHistory,
-    pub uploads: Uploads,
-    /// Bytes of blobs sent to peers.
-    pub uploaded: AtomicU64,
-    pub metrics: Metrics,
-    pub hit_log: Quiet,
-    pub failure_log: Quiet,
+    pub holds: Arc<Holds>,
+    pub peer_uploads: Arc<PeerUploads>,
+    pub hit_log: LogLimiter,
+    pub failure_log: LogLimiter,
 }
 
 impl State {
+    pub fn unpacking(&self) -> Option<Unpacking> {
+        self.history.unpacking.status(self.holds.is_watched(), self.holds.images())
+    }
+
     pub fn addresses(&self, role: Role) -> impl Iterator<Item = SocketAddr> {
         self.bound.iter().filter(move |bound| bound.0 == role).map(|bound| bound.1)
     }

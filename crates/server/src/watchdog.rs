@@ -14,12 +14,12 @@ use std::{
 const TICKS: u32 = 10;
 
 /// For each serving loop, the ticks since it last turned.
-pub struct Pulse {
+pub struct Heartbeat {
     silences: Box<[AtomicU32]>,
     tick: Duration,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn new(loops: usize, limit: Duration) -> Arc<Self> {
         Arc::new(Self { silences: (0..loops).map(|_| AtomicU32::new(0)).collect(), tick: limit / TICKS })
     }
@@ -47,14 +47,14 @@ impl Pulse {
     }
 }
 
-pub fn start(pulse: Arc<Pulse>) -> io::Result<()> {
+pub fn start(heartbeat: Arc<Heartbeat>) -> io::Result<()> {
     let for_systemd = sd_notify::watchdog_enabled().is_some();
     let watch = move || {
-        while !pulse.tick() {
+        while !heartbeat.tick() {
             if for_systemd {
                 let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
             }
-            thread::sleep(pulse.tick);
+            thread::sleep(heartbeat.tick);
         }
         tracing::error!("the serving loop has stopped turning; exiting, so that the runtime falls back");
         // For the log's own thread.
@@ -90,15 +90,15 @@ mod tests {
 
     #[test]
     fn one_silent_loop_is_first_unhealthy_and_then_fatal() {
-        let pulse = Pulse::new(2, Duration::from_secs(10));
+        let heartbeat = Heartbeat::new(2, Duration::from_secs(10));
         let mut seen = Vec::new();
         for _ in 0..=TICKS {
-            pulse.beat(0);
-            seen.push((pulse.tick(), pulse.is_beating()));
+            heartbeat.beat(0);
+            seen.push((heartbeat.tick(), heartbeat.is_beating()));
         }
         seen.dedup();
         assert_eq!(seen, [(false, true), (false, false), (true, false)]);
-        pulse.beat(1);
-        assert!(!pulse.tick() && pulse.is_beating());
+        heartbeat.beat(1);
+        assert!(!heartbeat.tick() && heartbeat.is_beating());
     }
 }

@@ -206,6 +206,16 @@ impl Queue {
         self.changed.notify_waiters();
     }
 
+    pub(super) async fn closed(&self) {
+        loop {
+            let changed = self.changed.notified();
+            if self.is_closed() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
     pub(super) fn is_closed(&self) -> bool {
         self.state.lock().is_closed
     }

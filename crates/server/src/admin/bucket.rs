@@ -7,27 +7,27 @@ use nearpull_admin::{
     inspect::{BucketListing, BucketRequest},
 };
 use nearpull_bucket::Error;
-use nearpull_cache::Uploads;
+use nearpull_images::Uploads;
 use tokio::time::timeout;
 
 pub fn status(uploads: &Uploads) -> BucketStatus {
     let problem = |error: Error| BucketProblem { cause: error.to_string(), fix: error.problem.fix().into() };
-    let (health, tally) = (uploads.bucket().health(), uploads.tally());
+    let (health, stats) = (uploads.bucket().health(), uploads.stats());
     BucketStatus {
         url: uploads.bucket().url().to_string(),
         read_problem: health.reading.map(problem),
         write_problem: health.writing.map(problem),
-        waiting: tally.waiting,
-        images: tally.images,
-        skipped: tally.skipped,
+        waiting: stats.waiting,
+        images: stats.images,
+        skipped: stats.skipped,
         uploaded: health.uploaded_bytes,
         damaged: health.damaged,
     }
 }
 
 pub async fn list(uploads: &Uploads, request: BucketRequest) -> BucketListing {
-    let (bucket, patience) = (uploads.bucket(), Duration::from_millis(request.timeout_ms));
-    let (images, problem) = match timeout(patience, bucket.images(request.name.as_ref())).await {
+    let (bucket, limit) = (uploads.bucket(), Duration::from_millis(request.timeout_ms));
+    let (images, problem) = match timeout(limit, bucket.images(request.name.as_ref())).await {
         Ok(Ok(images)) => (Vec::from_iter(images), None),
         Ok(Err(error)) => (Vec::new(), Some(error.to_string())),
         Err(_) => {

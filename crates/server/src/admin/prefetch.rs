@@ -4,9 +4,10 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use nearpull_admin::{
     Failure, FailureKind, ImageDescription, PrefetchKind, PrefetchLayersRequest, PrefetchRequest,
-    PrefetchStreamRequest, Warmed,
+ Warmed,
 };
-use nearpull_cache::{Prefetch, Prefetcher, WarmProgress};
+use nearpull_cache::Prefetch;
+use nearpull_images::{Prefetcher, Progress};
 use nearpull_oci::{Digest, Name, Resource};
 
 use super::{
@@ -15,7 +16,6 @@ use super::{
 };
 use crate::{
     body::Response,
-    content::blob_response,
     hold::{LARGEST_CONFIG, LARGEST_MANIFEST},
     state::State,
 };
@@ -52,7 +52,7 @@ pub async fn describe(state: &State, request: PrefetchRequest) -> Result<ImageDe
 }
 
 pub fn layers(state: Arc<State>, PrefetchLayersRequest { of, skip }: PrefetchLayersRequest) -> Response {
-    let progress = Arc::new(WarmProgress::default());
+    let progress = Arc::new(Progress::default());
     report_progress(progress.clone(), async move {
         let name = admit(&state, &of).await?;
         let prefetcher = fetching(&state, &name, of.kind)?;
@@ -68,33 +68,17 @@ pub fn layers(state: Arc<State>, PrefetchLayersRequest { of, skip }: PrefetchLay
     })
 }
 
-/// These bytes go into the runtime, where any pod can use them. So the node's credentials alone do not open them.
-pub async fn stream(state: &State, request: PrefetchStreamRequest) -> Result<Response, Failure> {
-    let name = admit(state, &request.of).await?;
-    let reading = match request.of.kind {
-        PrefetchKind::Bound => Prefetch::Unpack,
-        PrefetchKind::Guess => Prefetch::Guess,
-    };
-    let prefetcher = state.cache.prefetcher(&name, reading).map_err(failure_of)?;
-    let answer = prefetcher.open(&request.layer).await.map_err(failure_of)?;
-    // The pull will not ask for this layer, so this is what the cache has served in its place.
-    let (outcome, counters) = (answer.outcome, state.cache.stats().of(&name.registry));
-    counters.add_served(outcome, 1, 0);
-    Ok(blob_response(&request.layer, answer, None, move |length| {
-        counters.add_served(outcome, 0, length as u64)
-    }))
-}
 
 fn fetching<'a>(state: &'a State, name: &'a Name, kind: PrefetchKind) -> Result<Prefetcher<'a>, Failure> {
     let prefetch = match kind {
         PrefetchKind::Bound => Prefetch::Cache,
         PrefetchKind::Guess => Prefetch::Guess,
     };
-    state.cache.prefetcher(name, prefetch).map_err(failure_of)
+    state.images.prefetcher(name, prefetch).map_err(failure_of)
 }
 
 /// Returns the image's name at its registry, unless the runtime would not get the image from nearpull.
-async fn admit(state: &State, PrefetchRequest { image, .. }: &PrefetchRequest) -> Result<Name, Failure> {
+pub async fn admit(state: &State, PrefetchRequest { image, .. }: &PrefetchRequest) -> Result<Name, Failure> {
     let name = upstream_name(state, image)?.name;
     let manifest = Resource::Manifest(image.reference.clone());
     let message = if state.bypass.load(Relaxed) || state.settings.direct.contains(&name.registry) {

@@ -22,7 +22,7 @@ pub async fn everywhere(
 ) -> Result<nearpull_admin::RemovedEverywhere, Failure> {
     let image = upstream_name(state, &request.image)?;
     let mut all = here(state, &image, &[]).await.map_err(unavailable)?;
-    all.add(state.cache.images().remove_elsewhere(&image, all.digests.clone()).await);
+    all.add(state.cache.records().remove_elsewhere(&image, all.digests.clone()).await);
     // This node may hold by its digest what only another knew by its tag.
     let rest = here(state, &image, &all.digests).await.map_err(unavailable)?;
     all.add(rest);
@@ -37,8 +37,8 @@ pub async fn here(state: &State, image: &ImageRef, digests: &[Digest]) -> io::Re
     for pin in pins {
         state.cache.store().unpin(pin).await?;
     }
-    let removal = state.cache.images().remove(image, digests).await?;
-    state.cache.keeper().forget(image);
+    let removal = state.images.inventory().remove(image, digests).await?;
+    state.images.retention().forget(image);
     if removal.copies > 0 {
         info!(%image, freed = removal.freed, "removed an image");
     }

@@ -10,7 +10,8 @@ use std::{
 use nearpull_admin::{
     CachedImage, Disk, Fill, Peer, Peers, RateLimit, RegistryStatus, Server, Status, Traffic,
 };
-use nearpull_cache::{Counters, DownloadStatus, Outcome, SourceKind, StoredImage};
+use nearpull_cache::{Counters, DownloadStatus, Outcome, SourceKind};
+use nearpull_images::StoredImage;
 use nearpull_oci::Registry;
 use nearpull_peers::{Member, MemberState};
 use nearpull_upstream::Endpoint;
@@ -28,20 +29,20 @@ pub async fn status(state: &State) -> Status {
     Status {
         version: hello.version,
         commit: state.settings.commit.into(),
-        started: state.metrics.started,
+        started: state.history.started,
         listen: hello.listen,
         last_request: hello.last_request,
         bypass: hello.bypass,
-        pulls: state.ledger.timeline().periods(unix_time(SystemTime::now())),
+        pulls: state.history.pulls.timeline().periods(unix_time(SystemTime::now())),
         traffic: traffic(all.iter().map(|(_, counters)| &**counters)),
         disk: disk(state, &all).await,
         registries: registries(state, &all),
         fills: state.cache.downloads().into_iter().map(fill).collect(),
         peers: peers(state),
-        bucket: state.cache.uploads().map(|uploads| bucket::status(uploads)),
+        bucket: state.images.uploads().map(|uploads| bucket::status(uploads)),
         agent: hello.agent,
-        prefetch: state.prefetch_history.status(),
-        unpacking: state.unpack_history.status(&state.holds),
+        prefetch: state.history.prefetch.status(),
+        unpacking: state.unpacking(),
     }
 }
 
@@ -62,7 +63,7 @@ pub async fn images(state: &State) -> io::Result<Vec<CachedImage>> {
             deleted_upstream: stored.is_deleted,
         }
     };
-    Ok(state.cache.images().list().await?.into_iter().map(describe).collect())
+    Ok(state.images.inventory().list().await?.into_iter().map(describe).collect())
 }
 
 fn unix_time(time: SystemTime) -> u64 {
@@ -136,11 +137,10 @@ fn registries(state: &State, all: &AllCounters) -> Vec<RegistryStatus> {
 }
 
 fn server(endpoint: &Endpoint) -> Server {
-    let health = endpoint.health();
     Server {
         url: Some(endpoint.origin().to_string()),
-        problem: health.problem.map(|problem| problem.to_string()),
-        rate_limit: health.rate_limit.map(|it| RateLimit { limit: it.limit, remaining: it.remaining }),
+        problem: endpoint.health().problem().map(|problem| problem.to_string()),
+        rate_limit: endpoint.rate_limit().map(|it| RateLimit { limit: it.limit, remaining: it.remaining }),
     }
 }
 
@@ -164,7 +164,7 @@ fn peers(state: &State) -> Option<Peers> {
     };
     Some(Peers {
         members: status.members.into_iter().filter(|it| it.address != status.address).map(peer).collect(),
-        uploaded: state.uploaded.load(Relaxed),
+        uploaded: state.peer_uploads.bytes(),
         certificate_expires: status.certificate.clone().ok().flatten().map(unix_time),
         certificate_problem: status.certificate.err(),
     })

@@ -4,15 +4,13 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use futures_util::stream;
 use http::StatusCode;
-use nearpull_admin::{Failure, FailureKind, HoldId, LayerRequest, PROGRESS_INTERVAL, PullEvent};
+use nearpull_admin::{Failure, FailureKind, HoldId, PROGRESS_INTERVAL, PullEvent};
 use nearpull_cache::Error;
 
 use super::{done, invalid, unavailable};
 use crate::{
     body::{Response, respond, streamed},
-    content::blob_response,
     hold::Hold,
-    ledger::{Ask, Client},
     state::State,
 };
 
@@ -39,7 +37,7 @@ pub fn renew(state: &State, id: &HoldId) -> Result<Response, Failure> {
         "the runtime has not asked for the rest of the config"
     } else {
         hold.renew();
-        *hold.expedited.lock() = state.cache.expedite(&hold.name, &hold.manifest);
+        *hold.boost.lock() = state.cache.boost(&hold.name, &hold.manifest);
         return Ok(done());
     };
     hold.release();
@@ -51,23 +49,8 @@ pub fn release(state: &State, id: &HoldId) -> Result<Response, Failure> {
     Ok(done())
 }
 
-pub async fn layer(state: &State, LayerRequest { id, digest }: LayerRequest) -> Result<Response, Failure> {
-    let hold = find(state, &id)?;
-    if !hold.manifest.contents().layers.iter().any(|layer| layer.digest == digest) {
-        return Err(invalid(format_args!("{digest} is not a layer of the image that is being pulled")));
-    }
-    let mut entry = state.ledger.enter(Client::RUNTIME, &hold.name, Ask::LayerToUnpack(&digest));
-    let answer = state.cache.blob(&hold.caller(), &hold.name, &digest, &[]).await.map_err(unavailable)?;
-    let (outcome, counters) = (answer.outcome, state.cache.stats().of(&hold.name.registry));
-    counters.add_served(outcome, 1, 0);
-    entry.note_answer(outcome, answer.size);
-    Ok(blob_response(&digest, answer, None, move |length| {
-        counters.add_served(outcome, 0, length as u64);
-        entry.note_bytes(length as u64);
-    }))
-}
 
-fn find(state: &State, id: &HoldId) -> Result<Arc<Hold>, Failure> {
+pub fn find(state: &State, id: &HoldId) -> Result<Arc<Hold>, Failure> {
     if id.instance != state.instance {
         return Err(invalid("another daemon has taken over"));
     }

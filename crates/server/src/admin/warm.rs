@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
-use nearpull_admin::{Failure, FailureKind, PROGRESS_INTERVAL, Progress, WarmEvent, WarmRequest, Warmed};
-use nearpull_cache::{Error, WarmError, WarmProgress};
+use nearpull_admin::{Failure, FailureKind, PROGRESS_INTERVAL, WarmEvent, WarmRequest, Warmed};
+use nearpull_cache::Error;
+use nearpull_images::{FetchError, Progress};
 use nearpull_oci::Platform;
 use nearpull_store::PinError;
 use nearpull_upstream::Scope;
@@ -18,7 +19,7 @@ use crate::{
 
 pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failure> {
     let name = upstream_name(&state, &request.image)?.name;
-    let progress = Arc::new(WarmProgress::default());
+    let progress = Arc::new(Progress::default());
     Ok(report_progress(progress.clone(), async move {
         let (platform, owner) =
             (request.platform.unwrap_or_else(Platform::host), request.pin.map(owner_name));
@@ -31,7 +32,7 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
         }
         let is_shared = state.cache.upstreams().settings().of(&name.registry).share_private.contains(&name);
         let it =
-            state.cache.warm(&request.image, &name, platform, owner, &progress).await.map_err(failure_of)?;
+            state.images.warm(&request.image, &name, platform, owner, &progress).await.map_err(failure_of)?;
         Ok(Warmed {
             digest: it.root.digest,
             size: it.size,
@@ -43,7 +44,7 @@ pub fn start(state: Arc<State>, request: WarmRequest) -> Result<Response, Failur
 
 /// A response that does `work`, and tells of its progress and its end.
 pub fn report_progress(
-    progress: Arc<WarmProgress>,
+    progress: Arc<Progress>,
     work: impl Future<Output = Result<Warmed, Failure>> + Send + 'static,
 ) -> Response {
     let events = stream::unfold(Some(Box::pin(work)), move |warming| {
@@ -54,7 +55,7 @@ pub fn report_progress(
                 Ok(last) => (last.map_or_else(WarmEvent::Failed, WarmEvent::Done), None),
                 Err(_) => {
                     let (bytes, total) = progress.read();
-                    (WarmEvent::Progress(Progress { bytes, total }), Some(warming))
+                    (WarmEvent::Progress(nearpull_admin::Progress { bytes, total }), Some(warming))
                 }
             })
         }
@@ -63,18 +64,18 @@ pub fn report_progress(
     respond(StatusCode::OK, "application/x-ndjson", streamed(lines))
 }
 
-pub fn failure_of(error: impl Into<WarmError>) -> Failure {
+pub fn failure_of(error: impl Into<FetchError>) -> Failure {
     let error = error.into();
     Failure { kind: kind_of(&error), message: error.to_string() }
 }
 
-fn kind_of(error: &WarmError) -> FailureKind {
+fn kind_of(error: &FetchError) -> FailureKind {
     match error {
-        WarmError::Upstream(Error::Refused(_) | Error::Forbidden(_)) => FailureKind::Denied,
-        WarmError::Upstream(error) if error.status() == Some(StatusCode::NOT_FOUND) => FailureKind::NotFound,
-        WarmError::Upstream(_) | WarmError::Pin(PinError::Disk(_)) => FailureKind::Unavailable,
-        WarmError::NoPlatform { .. } => FailureKind::NoPlatform,
-        WarmError::TooDeep => FailureKind::Invalid,
-        WarmError::Pin(PinError::OverCap { .. }) | WarmError::NoRoom(_) => FailureKind::NoRoom,
+        FetchError::Upstream(Error::Refused(_) | Error::Forbidden(_)) => FailureKind::Denied,
+        FetchError::Upstream(error) if error.status() == Some(StatusCode::NOT_FOUND) => FailureKind::NotFound,
+        FetchError::Upstream(_) | FetchError::Pin(PinError::Disk(_)) => FailureKind::Unavailable,
+        FetchError::NoPlatform { .. } => FailureKind::NoPlatform,
+        FetchError::TooDeep => FailureKind::Invalid,
+        FetchError::Pin(PinError::OverCap { .. }) | FetchError::NoRoom(_) => FailureKind::NoRoom,
     }
 }

@@ -10,15 +10,14 @@ use std::{sync::Arc, time::Duration};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::{StatusCode, header, request::Parts};
-use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin};
+use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin, Query};
 use nearpull_oci::{ByteRange, ContentRange, Digest, Manifest, Name};
 use tokio::time::{Instant, sleep};
 
-use super::{Hold, offer};
+use super::{Hold, Holds, offer};
 use crate::{
     body::{Response, set, streamed},
     content::{blob_headers, blob_response, ranges_of},
-    state::State,
 };
 
 /// How long a response lasts while other pulls are under way, and while none is.
@@ -29,22 +28,22 @@ const LONGEST_TURN: Duration = Duration::from_secs(20);
 
 /// Answers a request for the config of `manifest`, and holds the pull if the whole config was asked for.
 pub fn begin(
-    state: &Arc<State>,
+    holds: &Arc<Holds>,
     caller: &Caller,
     name: &Name,
     digest: &Digest,
     manifest: Arc<Manifest>,
     answer: BlobAnswer,
 ) -> Response {
-    let (outcome, counters) = (answer.outcome, state.cache.stats().of(&name.registry));
+    let (outcome, counters) = (answer.outcome, holds.cache.stats().of(&name.registry));
     let count = move |length: usize| counters.add_served(outcome, 0, length as u64);
     let BlobContent::Whole(body) = answer.content else { return blob_response(digest, answer, None, count) };
-    let (state, caller, name) = (state.clone(), caller.clone(), name.clone());
+    let (holds, caller, name) = (holds.clone(), caller.clone(), name.clone());
     let pieces = stream::once(async move {
         let config = read_all(body).await?;
         count(config.len());
-        Ok::<_, Error>(match offer(&state, caller, name, manifest, config.clone()) {
-            Some(hold) => turn(state, hold, 0).left_stream(),
+        Ok::<_, Error>(match offer(&holds, caller, name, manifest, config.clone()) {
+            Some(hold) => turn(holds, hold, 0).left_stream(),
             None => stream::iter([Ok(config)]).right_stream(),
         })
     });
@@ -53,7 +52,7 @@ pub fn begin(
 
 /// Answers a request for the rest of a held config. Returns nothing for any other request.
 pub async fn resume(
-    state: &Arc<State>,
+    holds: &Arc<Holds>,
     caller: &Caller,
     name: &Name,
     digest: &Digest,
@@ -62,15 +61,15 @@ pub async fn resume(
     let (&[ByteRange::From(first)], Origin::Node) = (&*ranges_of(request), caller.origin) else {
         return None;
     };
-    let hold = state.holds.0.lock().find(name, digest)?.clone();
+    let hold = holds.table.lock().find(name, digest)?.clone();
     let offset = Some(hold.client.lock().offset).filter(|offset| *offset as u64 == first)?;
     if hold.caller() != *caller {
         // The runtime has renewed its token. The layers that are still to come are read with the new one.
-        Box::pin(state.cache.blob_size(caller, name, digest)).await.ok()?;
+        holds.cache.blob_size(&Query::blob(caller, name, digest)).await.ok()?;
         hold.client.lock().caller = caller.clone();
     }
     let size = hold.config.len() as u64;
-    let mut response = blob_headers(digest, Some(size - first), streamed(turn(state.clone(), hold, offset)));
+    let mut response = blob_headers(digest, Some(size - first), streamed(turn(holds.clone(), hold, offset)));
     *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     set(&mut response, header::CONTENT_RANGE, ContentRange { span: Some(first..size), size });
     Some(response)
@@ -85,7 +84,7 @@ async fn read_all(mut body: BlobBody) -> Result<Bytes, Error> {
 }
 
 /// One response's body: the byte at `offset`, and then either the rest of the config or a cut.
-fn turn(state: Arc<State>, hold: Arc<Hold>, offset: usize) -> impl Stream<Item = Result<Bytes, Error>> {
+fn turn(holds: Arc<Holds>, hold: Arc<Hold>, offset: usize) -> impl Stream<Item = Result<Bytes, Error>> {
     // A client that hangs up has given up its pull.
     let release_on_drop = hold.ended.clone().drop_guard();
     let mut rest = hold.config.slice(offset..);
@@ -98,7 +97,7 @@ fn turn(state: Arc<State>, hold: Arc<Hold>, offset: usize) -> impl Stream<Item =
         tokio::select! {
             biased;
             () = hold.ended.cancelled() => Ok(rest),
-            () = until_cut(&state, &hold, rest.len()) => {
+            () = until_cut(&holds, &hold, rest.len()) => {
                 let mut client = hold.client.lock();
                 (client.offset, client.last_cut) = (offset + 1, Instant::now());
                 release_on_drop.disarm();
@@ -109,12 +108,12 @@ fn turn(state: Arc<State>, hold: Arc<Hold>, offset: usize) -> impl Stream<Item =
     stream::iter([Ok(first)]).chain(stream::once(ending))
 }
 
-async fn until_cut(state: &State, hold: &Hold, bytes_left: usize) {
+async fn until_cut(holds: &Holds, hold: &Hold, bytes_left: usize) {
     // Other clients may not know how to resume, so nothing is cut before the agent has confirmed the runtime.
     let _ = hold.renewed.subscribe().wait_for(Option::is_some).await;
     let (start, shortest) = (Instant::now(), shortest_turn(hold.started.elapsed(), bytes_left));
     sleep(shortest).await;
-    while start.elapsed() < LONG_TURN && !state.holds.is_in_the_way(hold) {
+    while start.elapsed() < LONG_TURN && !holds.is_in_the_way(hold) {
         sleep(SHORT_TURN).await;
     }
 }

@@ -1,19 +1,18 @@
-//! What the server counts for Prometheus. Labels are bounded, and hold no repository's name.
+//! The metrics of single requests.
 
-mod page;
-mod pulls;
-
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::StatusCode;
 use nearpull_cache::Outcome;
-pub use page::page;
-use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
-pub use pulls::PullMetrics;
+use prometheus_client::{
+    metrics::{counter::Counter, family::Family, histogram::Histogram},
+    registry::Registry,
+};
+
+use crate::labels::{Labels, labels};
 
 const ANSWER_BUCKETS: [f64; 12] = [0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0];
 
-type Labels = Vec<(&'static str, String)>;
 
 /// Why nearpull itself turned a client away.
 #[derive(Clone, Copy)]
@@ -28,19 +27,16 @@ pub enum Refusal {
 
 const REFUSALS: [&str; 6] = ["connections", "descriptors", "overload", "source", "bypass", "stepped_aside"];
 
-/// What only the server sees. All else is read from its owner at each scrape.
-pub struct Metrics {
-    /// In seconds since the Unix epoch.
-    pub started: u64,
+pub struct RequestMetrics {
     first_byte: Family<Labels, Histogram>,
     /// Its members, for misses and for hits.
     answers: [Histogram; 2],
     errors: Family<Labels, Counter>,
-    refusals: [Counter; REFUSALS.len()],
+    refusals: Family<Labels, Counter>,
 }
 
-impl Metrics {
-    pub fn new() -> Self {
+impl Default for RequestMetrics {
+    fn default() -> Self {
         let first_byte = Family::<Labels, Histogram>::new_with_constructor(|| Histogram::new(ANSWER_BUCKETS));
         let answers =
             ["miss", "hit"].map(|cache| first_byte.get_or_create(&labels([("cache", cache)])).clone());
@@ -49,15 +45,21 @@ impl Metrics {
         for code in ["429", "502", "503", "504"] {
             errors.get_or_create(&labels([("code", code)])).inc_by(0);
         }
+        let refusals = Family::<Labels, Counter>::default();
+        for reason in REFUSALS {
+            refusals.get_or_create(&labels([("reason", reason)])).inc_by(0);
+        }
         Self {
-            started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            
             first_byte,
             answers,
             errors,
-            refusals: Default::default(),
+            refusals,
         }
     }
+}
 
+impl RequestMetrics {
     pub fn note_answer(&self, outcome: Outcome, after: Duration) {
         self.answers[usize::from(outcome.is_hit())].observe(after.as_secs_f64());
     }
@@ -67,10 +69,13 @@ impl Metrics {
     }
 
     pub fn note_refusal(&self, reason: Refusal) {
-        self.refusals[reason as usize].inc();
+        self.refusals.get_or_create(&labels([("reason", REFUSALS[reason as usize])])).inc();
+    }
+
+    pub(crate) fn register(&self, page: &mut Registry) {
+        page.register("first_byte_seconds", "Time from a request to the start of its answer", self.first_byte.clone());
+        page.register("errors", "Pull requests answered with an error, by status", self.errors.clone());
+        page.register("refusals", "Clients that nearpull itself turned away", self.refusals.clone());
     }
 }
 
-fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
-    pairs.map(|(name, value)| (name, value.to_owned())).into()
-}

@@ -1,21 +1,20 @@
 //! Images that the agent has newly found in the runtime. Those that no pull explains have bypassed nearpull.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use nearpull_admin::{Arrival, PullQuery, PullRecord, PullResult, Puller};
-use nearpull_oci::{Digest, ImageRef, Reference};
+use nearpull_oci::{Digest, ImageRef, Reference, Registry};
 
-use super::{table::MOST_PODS, unix_time};
-use crate::state::State;
+use super::{PullHistory, table::MOST_PODS, unix_time};
 
 /// A pull that ended longer ago than this, in seconds, does not explain an image that arrives now.
 const LONGEST_UNPACKING: f64 = 30.0 * 60.0;
 const MOST_AT_ONCE: usize = 256;
 
-pub async fn note_arrivals(state: &State, arrivals: Vec<Arrival>) {
-    let (ledger, now) = (&state.ledger, unix_time());
-    // Unlike `Ledger::history`, this includes pulls that have only checked a tag.
-    let mut pulls = ledger.history.read(PullQuery::default(), ledger.table.records()).await;
+impl PullHistory {
+/// The operator has asked that the `direct` registries go around nearpull.
+pub async fn note_arrivals(&self, arrivals: Vec<Arrival>, direct: &[Registry], is_off: bool) {
+    let now = unix_time();
+    // Unlike `read`, this includes pulls that have only checked a tag.
+    let mut pulls = self.saved.read(PullQuery::default(), self.table.records()).await;
     pulls.retain(|pull| pull.client == Puller::Node && pull.started + pull.seconds + LONGEST_UNPACKING > now);
     for arrival in arrivals.into_iter().take(MOST_AT_ONCE) {
         let Some(ImageRef { name, .. }) = arrival.names.iter().min_by_key(|it| digest_of(it).is_some())
@@ -23,16 +22,14 @@ pub async fn note_arrivals(state: &State, arrivals: Vec<Arrival>) {
             continue;
         };
         let own: Vec<_> = pulls.iter().filter(|pull| is_pull_of(pull, &arrival)).collect();
-        // The operator has asked that these go around nearpull.
-        let is_direct = state.settings.direct.contains(&name.registry);
-        if is_direct || own.iter().any(|pull| pull.result != PullResult::Failed) {
+        if direct.contains(&name.registry) || own.iter().any(|pull| pull.result != PullResult::Failed) {
             continue;
         }
         let stepped_aside =
-            state.cache.upstreams().stepped_aside().into_iter().find(|it| it.0 == name.registry);
+            self.cache.upstreams().stepped_aside().into_iter().find(|it| it.0 == name.registry);
         let cause = match (own.last().and_then(|pull| pull.cause.as_ref()), stepped_aside) {
             (Some(failure), _) => format!("the runtime fell back to the registry after this: {failure}"),
-            _ if state.bypass.load(Relaxed) => "the off switch is on".into(),
+            _ if is_off => "the off switch is on".into(),
             (None, Some((_, step_aside))) => step_aside.to_string(),
             (None, None) => {
                 "nearpull saw no pull of it; `nearpull doctor` checks the runtime's mirrors".into()
@@ -42,14 +39,15 @@ pub async fn note_arrivals(state: &State, arrivals: Vec<Arrival>) {
             Reference::Tag(tag) => Some(tag.clone()),
             Reference::Digest(_) => None,
         });
-        ledger.add(PullRecord {
+        self.add(PullRecord {
             tag,
             digest: arrival.names.iter().find_map(digest_of).cloned(),
             pods: arrival.pods.iter().take(MOST_PODS).cloned().collect(),
             cause: Some(cause),
-            ..PullRecord::new(ledger.table.new_id(), name.clone(), now, PullResult::Bypassed)
+            ..PullRecord::new(self.table.new_id(), name.clone(), now, PullResult::Bypassed)
         });
     }
+}
 }
 
 fn digest_of(image: &ImageRef) -> Option<&Digest> {

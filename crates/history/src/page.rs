@@ -6,8 +6,8 @@ mod unpacking;
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use http::StatusCode;
-use nearpull_admin::ImageState;
+use nearpull_admin::{AgentReport, ImageState, Unpacking};
+use nearpull_images::Images;
 use nearpull_cache::{Counters, Outcome, SourceKind};
 use nearpull_peers::MemberState;
 use prometheus_client::{
@@ -16,11 +16,23 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Labels, REFUSALS, labels};
-use crate::{
-    body::{Response, respond, whole},
-    state::State,
-};
+use crate::{history::History, labels::{Labels, labels}};
+
+pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
+
+/// What the page is read from. The plain values are those that only the server knows.
+pub struct Process<'a> {
+    pub images: &'a Images,
+    pub history: &'a History,
+    pub commit: &'static str,
+    pub connections: usize,
+    /// In seconds since the Unix epoch, or 0.
+    pub last_request: u64,
+    pub bypass: bool,
+    pub agent: Option<AgentReport>,
+    pub unpacking: Option<Unpacking>,
+    pub peer_uploaded_bytes: u64,
+}
 
 struct Page(Registry);
 
@@ -50,46 +62,35 @@ impl Page {
     }
 }
 
-pub fn page(state: &State) -> Response {
+pub fn page(process: &Process) -> String {
     let mut page = Page(Registry::with_prefix("nearpull"));
-    state.ledger.metrics.register(&mut page.0);
-    add_requests(&mut page, state);
-    add_registries(&mut page, state);
-    add_disk(&mut page, state);
-    add_node(&mut page, state);
-    add_peers(&mut page, state);
-    prefetch::add(&mut page, state);
-    bucket::add(&mut page, state);
-    unpacking::add(&mut page, state);
+    process.history.pulls.metrics.register(&mut page.0);
+    add_requests(&mut page, process);
+    add_registries(&mut page, process);
+    add_disk(&mut page, process);
+    add_node(&mut page, process);
+    add_peers(&mut page, process);
+    prefetch::add(&mut page, process);
+    bucket::add(&mut page, process);
+    unpacking::add(&mut page, process);
     let mut text = String::new();
     let _ = prometheus_text::encode(&mut text, &page.0);
-    respond(StatusCode::OK, prometheus_text::CONTENT_TYPE, whole(text))
+    text
 }
 
-fn add_requests(page: &mut Page, state: &State) {
-    let metrics = &state.metrics;
-    page.0.register(
-        "first_byte_seconds",
-        "Time from a request to the start of its answer",
-        metrics.first_byte.clone(),
-    );
-    page.0.register("errors", "Pull requests answered with an error, by status", metrics.errors.clone());
-    let refusals = REFUSALS
-        .into_iter()
-        .zip(&metrics.refusals)
-        .map(|(reason, count)| (labels([("reason", reason)]), count.get()));
-    page.counters("refusals", "Clients that nearpull itself turned away", refusals);
-    page.gauge("connections", "Open client connections", state.connections.len() as u64);
-    page.gauge("fills", "Downloads in progress", state.cache.downloads().len() as u64);
+fn add_requests(page: &mut Page, process: &Process) {
+    process.history.requests.register(&mut page.0);
+    page.gauge("connections", "Open client connections", process.connections as u64);
+    page.gauge("fills", "Downloads in progress", process.images.cache().downloads().len() as u64);
     page.gauge(
         "last_request_timestamp_seconds",
         "When the runtime last asked, or 0",
-        state.last_request.load(Relaxed),
+        process.last_request,
     );
 }
 
-fn add_registries(page: &mut Page, state: &State) {
-    let all = state.cache.stats().all();
+fn add_registries(page: &mut Page, process: &Process) {
+    let all = process.images.cache().stats().all();
     let each = || {
         all.iter().map(|(registry, counters)| {
             (registry.as_ref().map_or("other", |name| name.as_str()), &**counters)
@@ -133,16 +134,16 @@ fn add_registries(page: &mut Page, state: &State) {
     );
 
     let is_labelled = |registry: &nearpull_oci::Registry| {
-        state.cache.upstreams().settings().registries.contains_key(registry)
+        process.images.cache().upstreams().settings().registries.contains_key(registry)
             || all.iter().any(|it| it.0.as_ref() == Some(registry))
     };
-    let used = state.cache.upstreams().used().into_iter().filter(|(registry, _)| is_labelled(registry));
-    let health: Vec<_> = used
-        .map(|(registry, upstream)| (labels([("registry", registry.as_str())]), upstream.registry.health()))
+    let used = process.images.cache().upstreams().used().into_iter().filter(|(registry, _)| is_labelled(registry));
+    let used: Vec<_> = used
+        .map(|(registry, upstream)| (labels([("registry", registry.as_str())]), upstream))
         .collect();
-    let up = health.iter().map(|(labels, health)| (labels.clone(), u64::from(health.problem.is_none())));
+    let up = used.iter().map(|(labels, it)| (labels.clone(), u64::from(it.registry.health().problem().is_none())));
     page.gauges("registry_up", "Whether the registry answered the latest request", up);
-    let quotas = || health.iter().filter_map(|(labels, health)| Some((labels.clone(), health.rate_limit?)));
+    let quotas = || used.iter().filter_map(|(labels, it)| Some((labels.clone(), it.registry.rate_limit()?)));
     page.gauges(
         "rate_limit",
         "The registry's quota of manifest downloads",
@@ -155,8 +156,8 @@ fn add_registries(page: &mut Page, state: &State) {
     );
 }
 
-fn add_disk(page: &mut Page, state: &State) {
-    let usage = state.cache.store().usage();
+fn add_disk(page: &mut Page, process: &Process) {
+    let usage = process.images.cache().store().usage();
     page.gauge("cache_stored_bytes", "Stored files", usage.stored);
     page.gauge("cache_staged_bytes", "Room held by downloads in progress", usage.staged);
     page.gauge("cache_pinned_bytes", "Room that pins claim", usage.pinned);
@@ -168,21 +169,21 @@ fn add_disk(page: &mut Page, state: &State) {
     page.gauge(
         "kept_images_deleted",
         "Kept images that were served within a day although their registry no longer has them",
-        state.cache.keeper().deleted() as u64,
+        process.images.retention().deleted() as u64,
     );
-    page.counter("damaged_blobs", "Stored blobs found damaged and dropped", state.cache.store().damaged());
+    page.counter("damaged_blobs", "Stored blobs found damaged and dropped", process.images.cache().store().damaged());
 }
 
-fn add_node(page: &mut Page, state: &State) {
+fn add_node(page: &mut Page, process: &Process) {
     page.gauges(
         "build_info",
         "The version and its commit, as labels",
-        [(labels([("version", env!("CARGO_PKG_VERSION")), ("commit", state.settings.commit)]), 1)],
+        [(labels([("version", env!("CARGO_PKG_VERSION")), ("commit", process.commit)]), 1)],
     );
-    page.gauge("start_time_seconds", "When this process started", state.metrics.started);
-    page.gauge("bypass", "Whether the off switch is on", state.bypass.load(Relaxed).into());
-    let Some(report) = state.agent.lock().clone() else { return };
-    let name = |state: &ImageState| match state {
+    page.gauge("start_time_seconds", "When this process started", process.history.started);
+    page.gauge("bypass", "Whether the off switch is on", process.bypass.into());
+    let Some(report) = &process.agent else { return };
+    let name = |image: &ImageState| match image {
         ImageState::Warming => "warming",
         ImageState::Warm => "warm",
         ImageState::Failing(_) => "failing",
@@ -206,8 +207,8 @@ fn add_node(page: &mut Page, state: &State) {
     );
 }
 
-fn add_peers(page: &mut Page, state: &State) {
-    let Some(status) = state.cache.peers().map(|peers| peers.status()) else { return };
+fn add_peers(page: &mut Page, process: &Process) {
+    let Some(status) = process.images.cache().peers().map(|peers| peers.status()) else { return };
     let states = [
         ("up", MemberState::Up),
         ("down", MemberState::Down),
@@ -221,7 +222,7 @@ fn add_peers(page: &mut Page, state: &State) {
         )
     };
     page.gauges("peers", "The cluster's members as this node sees them, itself included", states.map(count));
-    page.counter("peer_uploaded_bytes", "Bytes sent to peers", state.uploaded.load(Relaxed));
+    page.counter("peer_uploaded_bytes", "Bytes sent to peers", process.peer_uploaded_bytes);
     let expiry =
         status.certificate.ok().flatten().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
     page.gauge(

@@ -1,11 +1,10 @@
 //! The metrics of the bucket. They exist only if there is one.
 
-use super::{Page, labels};
-use crate::state::State;
+use super::{Page, Process, labels};
 
-pub(super) fn add(page: &mut Page, state: &State) {
-    let Some(uploads) = state.cache.uploads() else { return };
-    let (health, tally) = (uploads.bucket().health(), uploads.tally());
+pub(super) fn add(page: &mut Page, process: &Process) {
+    let Some(uploads) = process.images.uploads() else { return };
+    let (health, stats) = (uploads.bucket().health(), uploads.stats());
     let by_operation = |read, write| {
         [("read", read), ("write", write)]
             .map(|(operation, value)| (labels([("operation", operation)]), value))
@@ -16,8 +15,8 @@ pub(super) fn add(page: &mut Page, state: &State) {
     page.counters("bucket_errors", "Reads from the bucket, and tries at an upload, that failed", errors);
     page.counter("bucket_damaged_objects", "Objects in the bucket that were found damaged", health.damaged);
     page.counter("bucket_uploaded_bytes", "Bytes sent to the bucket", health.uploaded_bytes);
-    let images = [("uploaded", tally.images), ("skipped", tally.skipped)];
+    let images = [("uploaded", stats.images), ("skipped", stats.skipped)];
     let images = images.map(|(outcome, count)| (labels([("outcome", outcome)]), count));
     page.counters("bucket_images", "Images that this node put in the bucket, or could not", images);
-    page.gauge("bucket_uploads_waiting", "Repositories with an upload waiting or under way", tally.waiting);
+    page.gauge("bucket_uploads_waiting", "Repositories with an upload waiting or under way", stats.waiting);
 }

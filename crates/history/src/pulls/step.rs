@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 /// What a request asks for.
 #[derive(Clone, Copy)]
-pub enum Ask<'a> {
+pub enum RequestKind<'a> {
     Manifest {
         reference: &'a Reference,
         with_body: bool,
@@ -67,7 +67,7 @@ pub struct Step {
     pub transfer: Option<TransferReport>,
 }
 
-impl Ask<'_> {
+impl RequestKind<'_> {
     fn object(self) -> Object {
         match self {
             Self::Manifest { reference, .. } => Object::Manifest(reference.clone()),
@@ -89,7 +89,7 @@ impl Ask<'_> {
 }
 
 impl Step {
-    pub fn new(ask: Ask<'_>, now: Instant) -> Self {
+    pub fn new(ask: RequestKind<'_>, now: Instant) -> Self {
         Self {
             object: ask.object(),
             asked: now,
@@ -97,7 +97,7 @@ impl Step {
             ended: now,
             requests_running: 0,
             bytes: 0,
-            is_partial: matches!(ask, Ask::Blob { is_whole: false, .. }),
+            is_partial: matches!(ask, RequestKind::Blob { is_whole: false, .. }),
             is_complete: false,
             failure: None,
             transfer: None,

@@ -8,7 +8,7 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Labels, labels};
+use crate::labels::{Labels, labels};
 
 const BUCKETS: [f64; 14] =
     [0.25, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0, 1800.0];
@@ -50,7 +50,7 @@ impl PullMetrics {
         self.phases.get_or_create(&labels([("phase", phase.as_str())])).inc_by(seconds);
     }
 
-    pub(super) fn register(&self, page: &mut Registry) {
+    pub fn register(&self, page: &mut Registry) {
         page.register("pull_seconds", "How long complete image pulls took", self.seconds.clone());
         page.register("pulls", "Image pulls, by how they ended", self.results.clone());
         page.register("pull_phase_seconds", "Where the time of complete pulls went", self.phases.clone());

@@ -1,9 +1,8 @@
 //! What the agent has unpacked, for `status` and the metrics.
 
 use nearpull_admin::{UnpackReadiness, UnpackRecord, UnpackWork, Unpacking};
+use nearpull_oci::Name;
 use parking_lot::Mutex;
-
-use crate::hold::Holds;
 
 const RECENT: usize = 10;
 
@@ -35,8 +34,9 @@ impl UnpackHistory {
         self.0.lock().iter_mut().for_each(|history| history.work.add(work));
     }
 
-    pub fn status(&self, holds: &Holds) -> Option<Unpacking> {
+    /// `active` says whether an agent is watching pulls, and `running` which it holds.
+    pub fn status(&self, active: bool, running: Vec<Name>) -> Option<Unpacking> {
         let history = self.0.lock().clone()?;
-        Some(Unpacking { active: holds.is_watched(), running: holds.images(), ..history })
+        Some(Unpacking { active, running, ..history })
     }
 }

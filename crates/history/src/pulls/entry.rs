@@ -7,7 +7,7 @@ use nearpull_oci::Name;
 use tokio::time::Instant;
 
 use super::{
-    step::{Ask, Exchange, Failure},
+    step::{RequestKind, Exchange, Failure},
     table::{Client, Place, Table},
 };
 
@@ -22,7 +22,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(table: &Arc<Table>, client: Client, name: &Name, ask: Ask<'_>) -> Self {
+    pub(super) fn new(table: &Arc<Table>, client: Client, name: &Name, ask: RequestKind<'_>) -> Self {
         Self {
             place: table.enter(client, name, ask).map(|place| (table.clone(), place)),
             exchange: Exchange::default(),

@@ -2,11 +2,10 @@
 
 use nearpull_admin::{PrefetchKind, PrefetchOutcome};
 
-use super::{Page, labels};
-use crate::state::State;
+use super::{Page, Process, labels};
 
-pub(super) fn add(page: &mut Page, state: &State) {
-    let status = state.prefetch_history.status().unwrap_or_default();
+pub(super) fn add(page: &mut Page, process: &Process) {
+    let status = process.history.prefetch.status().unwrap_or_default();
     let kinds =
         [(PrefetchKind::Bound.as_str(), &status.bound), (PrefetchKind::Guess.as_str(), &status.guess)];
     let images = kinds.into_iter().flat_map(|(kind, totals)| {

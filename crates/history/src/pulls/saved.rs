@@ -14,7 +14,7 @@ use super::{files, unix_time};
 const MOST_UNSAVED: usize = 256;
 const DISK_PATIENCE: Duration = Duration::from_secs(3);
 
-pub struct History {
+pub struct SavedPulls {
     cache: Arc<Cache>,
     state: Mutex<State>,
     /// One permit each, held by the thread that is at the disk, so that a stalled disk costs two threads.
@@ -48,7 +48,7 @@ fn now() -> u64 {
     unix_time() as u64
 }
 
-impl History {
+impl SavedPulls {
     pub fn new(cache: Arc<Cache>) -> Self {
         let [writer, reader] = [1, 1].map(|permits| Arc::new(Semaphore::new(permits)));
         Self { cache, state: Mutex::default(), writer, reader }

@@ -1,13 +1,14 @@
-//! The account of image pulls: requests are grouped into pulls, and each pull that ends becomes a record, a line in
+//! The pull history: requests are grouped into pulls, and each pull that ends becomes a record, a line in
 //! the log and a part of the totals.
 //!
 //! - A request only notes its start and its end in a table in memory. All else happens on a timer.
 //! - Nothing here can fail or delay a pull. What does not fit a bound goes unrecorded.
 
-mod arrivals;
+mod bypassed;
 mod entry;
 mod files;
-mod history;
+mod metrics;
+mod saved;
 mod open_pull;
 mod step;
 mod summary;
@@ -19,22 +20,22 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub use arrivals::note_arrivals;
 pub use entry::Entry;
-use history::History;
+use metrics::PullMetrics;
+use saved::SavedPulls;
 use nearpull_admin::{
     BySource, Phase, PullNotes, PullQuery, PullRecord, PullResult, PullTimeline, RuntimePull,
 };
 use nearpull_cache::{Cache, Outcome, SourceKind};
 use nearpull_oci::Name;
 use parking_lot::Mutex;
-pub use step::Ask;
+pub use step::RequestKind;
 pub use table::Client;
 use table::{Ending, Table};
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use crate::{metrics::PullMetrics, quiet::Quiet, state::State};
+use crate::log_limiter::LogLimiter;
 
 const CLOSE_EVERY: Duration = Duration::from_millis(500);
 const SAVE_EVERY: Duration = Duration::from_secs(2);
@@ -44,48 +45,65 @@ const LONG_POLL: Duration = Duration::from_secs(3);
 /// every start of a pod with `imagePullPolicy: Always` makes one.
 const SLOW_CHECK: f64 = 1.0;
 
-pub struct Ledger {
+pub struct PullHistory {
     cache: Arc<Cache>,
     table: Arc<Table>,
-    history: Arc<History>,
+    saved: Arc<SavedPulls>,
     /// The bytes served and downloaded that the totals have already.
     counted: Mutex<(u64, BySource)>,
-    log: Quiet,
-    pub metrics: PullMetrics,
+    log: LogLimiter,
+    pub(crate) metrics: PullMetrics,
 }
 
-impl Ledger {
+impl PullHistory {
     pub fn new(cache: Arc<Cache>, instance: &str) -> Self {
         Self {
             table: Arc::new(Table::new(cache.stats().transfers().clone(), instance)),
-            history: Arc::new(History::new(cache.clone())),
+            saved: Arc::new(SavedPulls::new(cache.clone())),
             counted: Mutex::default(),
-            log: Quiet::new(200, Duration::from_secs(5)),
+            log: LogLimiter::new(200, Duration::from_secs(5)),
             metrics: PullMetrics::default(),
             cache,
         }
     }
 
-    pub fn enter(&self, client: Client, name: &Name, ask: Ask<'_>) -> Entry {
+    pub fn enter(&self, client: Client, name: &Name, ask: RequestKind<'_>) -> Entry {
         Entry::new(&self.table, client, name, ask)
+    }
+
+    /// Closes the pulls that are over and saves them, for ever.
+    pub async fn run(&self) {
+        let close = async {
+            loop {
+                sleep(CLOSE_EVERY).await;
+                self.close(Ending::IfOver);
+            }
+        };
+        let save = async {
+            loop {
+                self.saved.save().await;
+                sleep(SAVE_EVERY).await;
+            }
+        };
+        tokio::join!(close, save);
     }
 
     /// Ends every pull and saves all, as the process ends.
     pub async fn finish(&self) {
         self.close(Ending::All);
-        self.history.save().await;
+        self.saved.save().await;
     }
 
     /// Oldest first, with the pulls that are under way.
-    pub async fn history(&self, query: PullQuery) -> Vec<PullRecord> {
+    pub async fn read(&self, query: PullQuery) -> Vec<PullRecord> {
         let open = self.table.records().into_iter().filter(is_worth_a_record).collect();
-        self.history.read(query, open).await
+        self.saved.read(query, open).await
     }
 
     /// Waits for no disk.
     pub fn timeline(&self) -> PullTimeline {
         self.count_bytes();
-        self.history.timeline()
+        self.saved.timeline()
     }
 
     /// Takes what the agent knows, and returns the runtime's pulls once there are any, or after a while.
@@ -96,13 +114,13 @@ impl Ledger {
 
     fn close(&self, ending: Ending) {
         self.count_bytes();
-        self.table.take_begun().into_iter().for_each(|record| self.history.add(record));
+        self.table.take_begun().into_iter().for_each(|record| self.saved.add(record));
         self.table.take_ended(ending).into_iter().for_each(|record| self.add(record));
     }
 
     fn add(&self, record: PullRecord) {
         self.metrics.note(&record);
-        self.history.count(|totals| match record.result {
+        self.saved.count(|totals| match record.result {
             PullResult::Complete => totals.times.observe(record.seconds),
             PullResult::Checked => totals.checked += 1,
             PullResult::Failed => totals.failed += 1,
@@ -111,7 +129,7 @@ impl Ledger {
         });
         if is_worth_a_record(&record) {
             self.log.admit().into_iter().for_each(|left_out| log(&record, left_out));
-            self.history.add(record);
+            self.saved.add(record);
         }
     }
 
@@ -127,7 +145,7 @@ impl Ledger {
         }
         let before = std::mem::replace(&mut *counted, (served, downloaded));
         if before != *counted {
-            self.history.count(|totals| {
+            self.saved.count(|totals| {
                 totals.served += served.saturating_sub(before.0);
                 totals.downloaded.add(&downloaded.since(&before.1));
             });
@@ -135,21 +153,6 @@ impl Ledger {
     }
 }
 
-pub async fn run(state: Arc<State>) {
-    let close = async {
-        loop {
-            sleep(CLOSE_EVERY).await;
-            state.ledger.close(Ending::IfOver);
-        }
-    };
-    let save = async {
-        loop {
-            state.ledger.history.save().await;
-            sleep(SAVE_EVERY).await;
-        }
-    };
-    tokio::join!(close, save);
-}
 
 fn is_worth_a_record(record: &PullRecord) -> bool {
     record.result != PullResult::Checked || record.seconds >= SLOW_CHECK

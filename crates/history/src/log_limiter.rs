@@ -4,14 +4,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// Keeps one kind of line from flooding the log.
-pub struct Quiet {
+pub struct LogLimiter {
     lines: u32,
     period: Duration,
     /// When the period began, the lines in it, and those left out since the last one written.
     state: Mutex<(Instant, u32, u64)>,
 }
 
-impl Quiet {
+impl LogLimiter {
     pub fn new(lines: u32, period: Duration) -> Self {
         Self { lines, period, state: Mutex::new((Instant::now(), 0, 0)) }
     }
@@ -37,9 +37,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_is_cut_and_counted() {
-        let quiet = Quiet::new(2, Duration::from_secs(10));
-        assert_eq!([(); 5].map(|()| quiet.admit()), [Some(None), Some(None), None, None, None]);
+        let limiter = LogLimiter::new(2, Duration::from_secs(10));
+        assert_eq!([(); 5].map(|()| limiter.admit()), [Some(None), Some(None), None, None, None]);
         tokio::time::advance(Duration::from_secs(10)).await;
-        assert_eq!([(); 2].map(|()| quiet.admit()), [Some(Some(3)), Some(None)]);
+        assert_eq!([(); 2].map(|()| limiter.admit()), [Some(Some(3)), Some(None)]);
     }
 }

@@ -18,7 +18,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     open_pull::{Fit, OpenPull},
     seconds,
-    step::{Ask, Exchange},
+    step::{RequestKind, Exchange},
     summary,
 };
 
@@ -110,7 +110,7 @@ impl Table {
     }
 
     /// Adds the request to the latest of the pulls that it fits best. Only a request for a manifest begins one.
-    pub fn enter(&self, client: Client, name: &Name, ask: Ask<'_>) -> Option<Place> {
+    pub fn enter(&self, client: Client, name: &Name, ask: RequestKind<'_>) -> Option<Place> {
         let now = Instant::now();
         let mut state = self.state.lock();
         let mut best = None;
@@ -128,7 +128,7 @@ impl Table {
         }
         let index = match (best, ask) {
             (Some(index), _) => index,
-            (None, Ask::Manifest { reference, .. }) if state.make_room(client.puller) => {
+            (None, RequestKind::Manifest { reference, .. }) if state.make_room(client.puller) => {
                 let pull = OpenPull::new(
                     self.next_number(),
                     name.clone(),

@@ -5,11 +5,10 @@ use std::sync::atomic::AtomicU64;
 use nearpull_admin::DeclineReason;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use super::{Labels, Page, labels};
-use crate::state::State;
+use super::{Labels, Page, Process, labels};
 
-pub(super) fn add(page: &mut Page, state: &State) {
-    let Some(status) = state.unpack_history.status(&state.holds) else { return };
+pub(super) fn add(page: &mut Page, process: &Process) {
+    let Some(status) = &process.unpacking else { return };
     let work = &status.work;
     page.gauge("unpack_active", "Whether the agent is ready to unpack pulls", status.active.into());
     page.gauge("unpack_running", "Pulls that are being unpacked", status.running.len() as u64);

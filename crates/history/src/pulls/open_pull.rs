@@ -11,7 +11,7 @@ use nearpull_cache::Transfers;
 use nearpull_oci::{Descriptor, Digest, Manifest, Name, Reference};
 use tokio::time::Instant;
 
-use super::step::{Ask, Exchange, Failure, Object, Step};
+use super::step::{RequestKind, Exchange, Failure, Object, Step};
 
 /// Within this time, a further request continues a pull that seemed to be done.
 const LINGER: Duration = Duration::from_secs(1);
@@ -78,16 +78,16 @@ impl OpenPull {
         }
     }
 
-    pub fn fit(&self, ask: Ask<'_>, now: Instant) -> Option<Fit> {
+    pub fn fit(&self, ask: RequestKind<'_>, now: Instant) -> Option<Fit> {
         let step = self.steps.iter().find(|step| ask.is_for(&step.object));
         let (reference, with_body) = match (ask, step) {
-            (Ask::Manifest { reference, with_body }, _) => (reference, with_body),
+            (RequestKind::Manifest { reference, with_body }, _) => (reference, with_body),
             // A resume, a retry, or one of several ranges.
-            (Ask::Blob { is_whole, .. }, Some(step)) => {
+            (RequestKind::Blob { is_whole, .. }, Some(step)) => {
                 return (!step.is_complete && (!is_whole || step.requests_running == 0)).then_some(Fit::Sure);
             }
             (_, Some(step)) => return (!step.is_complete).then_some(Fit::Sure),
-            (Ask::Blob { digest, .. } | Ask::LayerToUnpack(digest) | Ask::Unpacking(digest), None) => {
+            (RequestKind::Blob { digest, .. } | RequestKind::LayerToUnpack(digest) | RequestKind::Unpacking(digest), None) => {
                 let mut listed = self.manifests.iter().flat_map(|it| blobs_of(it)).peekable();
                 return match listed.peek() {
                     Some(_) => listed.any(|blob| blob.digest == *digest).then_some(Fit::Sure),
@@ -113,7 +113,7 @@ impl OpenPull {
     }
 
     /// Returns the index of the request's step.
-    pub fn begin_request(&mut self, ask: Ask<'_>, now: Instant) -> Option<usize> {
+    pub fn begin_request(&mut self, ask: RequestKind<'_>, now: Instant) -> Option<usize> {
         let index = self.steps.iter().position(|step| ask.is_for(&step.object)).unwrap_or(self.steps.len());
         if index == self.steps.len() && index < MOST_STEPS {
             self.steps.push(Step::new(ask, now));
