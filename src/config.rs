@@ -39,10 +39,10 @@ pub struct Config {
     pub peers: Option<nearpull_peers::Settings>,
     pub bucket: Option<nearpull_bucket::Settings>,
     pub upstream: nearpull_upstream::Settings,
-    pub agent: nearpull_cluster::agent::Policy,
+    pub agent: nearpull_agent::Policy,
     pub runtime: nearpull_node::Settings,
-    pub unpack: Option<nearpull_unpack::Settings>,
-    pub prefetch: Option<prefetch::Prefetch>,
+    pub unpack: Option<nearpull_agent::UnpackSettings>,
+    pub prefetch: Option<nearpull_agent::PrefetchSettings>,
 }
 
 impl Config {

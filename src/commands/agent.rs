@@ -1,14 +1,8 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::Context;
-use futures_util::future::OptionFuture;
-use nearpull_admin::Client;
-use nearpull_cluster::{ObjectName, agent};
-use nearpull_node::cri;
-use nearpull_prefetch::Prefetcher;
-use nearpull_unpack::Unpacker;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
+use nearpull_agent::{OwnNode, Settings};
+use nearpull_cluster::ObjectName;
 use tracing::info;
 
 use super::{
@@ -48,7 +42,7 @@ pub struct Agent {
 impl Agent {
     pub fn run(self) -> anyhow::Result<()> {
         if let Some(file) = self.heartbeat.as_deref().filter(|_| self.check) {
-            return agent::check(file).map_err(anyhow::Error::msg);
+            return nearpull_agent::check(file).map_err(anyhow::Error::msg);
         }
         let config = self.config.load()?;
         self.prepare_for.map(|user| pod::prepare(&config, user)).transpose()?;
@@ -56,46 +50,27 @@ impl Agent {
             fs::write(file, "").with_context(|| format!("cannot write {}", file.display()))?;
         }
         let _log = logging::start(config.log);
-        let stopped = CancellationToken::new();
-        let daemon = Client::new(&config.cache_dir);
-        let cri_socket =
-            config.agent.runtime_socket.clone().or(config.unpack.as_ref().map(|it| it.socket.clone()));
-        let cri = cri_socket.clone().map(cri::Runtime::new);
-        let unpacker = config.unpack.map(|unpack| Unpacker::new(unpack, config.runtime.clone()));
-        let (plan, plans) = watch::channel(agent::Plan::default());
-        let prefetcher = (config.prefetch.as_ref())
-            .map(|it| Prefetcher::new(it.limits, daemon.clone(), plans, cri, unpacker.as_ref()));
-        let prefetching = prefetcher.as_ref().map(|it| it.run(stopped.clone()));
-        let unpacking = unpacker.as_ref().map(|it| nearpull_unpack::run(it, daemon, stopped.clone()));
-        let settings = agent::Settings {
+        let agent = nearpull_agent::Agent::new(Settings {
             cache_dir: config.cache_dir,
             runtime: config.runtime,
-            cri_socket,
             heartbeat: self.heartbeat,
             guard_service: self.guard_service,
             policy: config.agent,
-            prefetch: (config.prefetch).map(|it| agent::Planning {
-                guess_for: it.guess_for,
-                startup_taints: it.startup_taints,
-                plan,
-            }),
-        };
+            prefetch: config.prefetch,
+            unpack: config.unpack,
+        });
         block_on(async {
             let stop = stop_signal()?;
             let node = match self.node_name {
                 Some(name) => {
-                    Some(agent::OwnNode { cluster: self.cluster.connect().await?, name: name.to_string() })
+                    Some(OwnNode { cluster: self.cluster.connect().await?, name: name.to_string() })
                 }
                 None => {
                     info!("no node name is set, so the agent does not use the API server");
                     None
                 }
             };
-            let agent = async {
-                let _stop_unpacking = stopped.drop_guard();
-                agent::run(settings, node, stop).await
-            };
-            Ok(tokio::join!(agent, OptionFuture::from(unpacking), OptionFuture::from(prefetching)).0?)
+            Ok(agent.run(node, stop).await?)
         })
     }
 }

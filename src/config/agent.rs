@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use nearpull_cluster::{Deadlines, ObjectName, TaintKey, agent::Policy};
+use nearpull_agent::Policy;
+use nearpull_cluster::{Deadlines, ObjectName, TaintKey};
 
 use super::{Table, Value};
 

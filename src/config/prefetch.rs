@@ -2,19 +2,13 @@
 
 use std::time::Duration;
 
-use nearpull_cluster::TaintKey;
+use nearpull_agent::PrefetchSettings;
 use nearpull_store::Amount;
 
 use super::Table;
 
-#[derive(Debug)]
-pub struct Prefetch {
-    pub guess_for: Duration,
-    pub startup_taints: Vec<TaintKey>,
-    pub limits: nearpull_prefetch::Settings,
-}
 
-pub fn read(mut table: Table<'_>) -> Option<Prefetch> {
+pub fn read(mut table: Table<'_>) -> Option<PrefetchSettings> {
     let is_enabled = table.get("enabled").unwrap_or(table.is_present());
     let guess_budget = match table.get("guess_budget").unwrap_or(Amount::Bytes(10 << 30)) {
         Amount::Bytes(bytes) => bytes,
@@ -25,10 +19,10 @@ pub fn read(mut table: Table<'_>) -> Option<Prefetch> {
     };
     // The kubelet collects images, and then evicts pods, once less than 15% is free.
     let min_free = table.get("min_free").unwrap_or(Amount::Percent(20.0));
-    let prefetch = Prefetch {
+    let prefetch = PrefetchSettings {
         guess_for: table.get("guess_for").unwrap_or(Duration::from_secs(5 * 60)),
         startup_taints: table.list("startup_taints").unwrap_or_default(),
-        limits: nearpull_prefetch::Settings { guess_budget, min_free },
+        guess_budget, min_free,
     };
     is_enabled.then_some(prefetch)
 }

@@ -4,17 +4,17 @@ use std::num::NonZeroUsize;
 
 use nearpull_layer::MAX_THREADS;
 use nearpull_store::Amount;
-use nearpull_unpack::Settings;
+use nearpull_agent::UnpackSettings;
 
 use super::Table;
 
-pub fn read(mut table: Table<'_>) -> Option<Settings> {
+pub fn read(mut table: Table<'_>) -> Option<UnpackSettings> {
     let is_enabled = table.get("enabled").unwrap_or(table.is_present());
     let threads = table.get("threads").map(NonZeroUsize::get);
     if threads.is_some_and(|threads| threads > MAX_THREADS) {
         table.reject("threads", format_args!("this must be at most {MAX_THREADS}"));
     }
-    let settings = Settings {
+    let settings = UnpackSettings {
         socket: table.path("socket").unwrap_or_else(|| "/run/containerd/containerd.sock".into()),
         threads,
         min_free: table.get("min_free").unwrap_or(Amount::Percent(5.0)),

@@ -5,7 +5,7 @@ use std::{fs::File, io::Read, thread};
 use nearpull_admin::{
     Client, Error, Failure, FailureKind, ImageDescription,
     PrefetchKind::{self, Bound, Guess},
-    PrefetchLayersRequest, PrefetchRequest, PrefetchStreamRequest, Warmed,
+    PrefetchLayersRequest, PrefetchRequest, LayerReader, Warmed,
 };
 use nearpull_testkit::{Blob, Daemon, Fault, Gate, Image, KIB, MIB, Registry, When, eventually};
 
@@ -45,9 +45,8 @@ impl Prefetch {
     }
 
     fn stream(&self, layer: &Blob) -> Result<usize, Failure> {
-        let request =
-            PrefetchStreamRequest { of: self.request.clone(), layer: layer.digest().parse().unwrap() };
-        let socket = call(self.daemon.prefetch_stream(&request))?;
+        let reader = LayerReader::Prefetch(self.request.clone());
+        let socket = call(self.daemon.open_layer(reader, &layer.digest().parse().unwrap()))?;
         Ok(File::from(socket).read_to_end(&mut Vec::new()).unwrap())
     }
 }

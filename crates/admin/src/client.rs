@@ -33,6 +33,8 @@ const LIST_DEADLINE: Duration = Duration::from_secs(120);
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(600);
 const PROBE_DEADLINE: Duration = Duration::from_secs(2);
 const MAX_ANSWER: usize = 16 << 20;
+/// For calls that wait for a registry, and behind the runtime's pulls.
+const REGISTRY_DEADLINE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

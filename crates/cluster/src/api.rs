@@ -2,13 +2,14 @@
 
 use std::{path::Path, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::Node};
 use kube::{
     Api, Client, Config, Resource,
     config::{KubeConfigOptions, Kubeconfig},
 };
 
-use crate::ObjectName;
+use crate::name::ObjectName;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 
@@ -23,7 +24,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn new(action: &'static str, error: kube::Error) -> Self {
+    pub fn new(action: &'static str, error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Refused { action, code: status.code, message: status.message },
             other => Self::Failed { action, cause: root_cause(&other) },
@@ -31,11 +32,11 @@ impl Error {
     }
 
     /// Whether RBAC, an admission policy or a webhook said no, so that trying again soon will not help.
-    pub(crate) fn is_denial(&self) -> bool {
+    pub fn is_denial(&self) -> bool {
         matches!(self, Self::Refused { code: 400 | 403 | 405 | 422, .. })
     }
 
-    pub(crate) fn is_conflict(&self) -> bool {
+    pub fn is_conflict(&self) -> bool {
         matches!(self, Self::Refused { code: 409, .. })
     }
 }
@@ -72,30 +73,30 @@ impl Cluster {
         Ok(Self { client, namespace })
     }
 
-    pub(crate) fn client(&self) -> &Client {
+    pub fn client(&self) -> &Client {
         &self.client
     }
 
-    pub(crate) fn namespace(&self) -> &str {
+    pub fn namespace(&self) -> &str {
         &self.namespace
     }
 
-    pub(crate) fn nodes(&self) -> Api<Node> {
+    pub fn nodes(&self) -> Api<Node> {
         self.everywhere()
     }
 
-    pub(crate) fn everywhere<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+    pub fn everywhere<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }
 
-    pub(crate) fn within<K>(&self, namespace: &str) -> Api<K>
+    pub fn within<K>(&self, namespace: &str) -> Api<K>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    pub(crate) fn in_own_namespace<K>(&self) -> Api<K>
+    pub fn in_own_namespace<K>(&self) -> Api<K>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {
@@ -126,7 +127,7 @@ fn proxy_url(file: &Kubeconfig) -> Option<&str> {
 }
 
 /// Makes one request, with a deadline. `action` completes "cannot ...".
-pub(crate) async fn call<T>(
+pub async fn call<T>(
     action: &'static str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, Error> {
@@ -140,4 +141,15 @@ fn root_cause(mut error: &dyn std::error::Error) -> String {
         error = source;
     }
     error.to_string()
+}
+
+/// The pauses between tries, without end. The jitter can double each.
+pub fn retry_delays(longest: Duration) -> ExponentialBackoff {
+    let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250).min(longest / 2));
+    delays.with_max_delay(longest / 2).with_jitter().without_max_times().build()
+}
+
+/// Shortens a period by up to a quarter, so that nodes which joined together do not stay in step.
+pub fn jitter(period: Duration) -> Duration {
+    period - period.mul_f64(fastrand::f64() / 4.0)
 }

@@ -23,7 +23,7 @@ use tracing::{info, warn};
 
 use crate::{
     api::{Cluster, Error, call},
-    backoff::Backoff,
+    api::retry_delays,
     node::age,
 };
 
@@ -40,16 +40,16 @@ const PERIOD: Duration = Duration::from_secs(10);
 
 pub async fn keep(cluster: &Cluster, name: &str) -> Infallible {
     let secrets = cluster.in_own_namespace();
-    let mut backoff = Backoff::up_to(PERIOD);
+    let mut backoff = retry_delays(PERIOD);
     loop {
         let pause = match tend(&secrets, name).await {
             Ok(()) => {
-                backoff.reset();
+                backoff = retry_delays(PERIOD);
                 PERIOD
             }
             Err(error) => {
                 warn!(secret = name, "{error}");
-                backoff.pause()
+                backoff.next().unwrap_or(PERIOD)
             }
         };
         tokio::time::sleep(pause).await;

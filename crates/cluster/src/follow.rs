@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tracing::warn;
 pub use watcher::Config as Filter;
 
-use crate::{Error, backoff::Backoff};
+use crate::{Error, api::retry_delays};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -33,7 +33,7 @@ where
     let entry = |object: K| ((object.namespace(), object.name_any()), project(object));
     let mut events = pin!(watcher(api, filter));
     let (mut items, mut listing) = (BTreeMap::new(), BTreeMap::new());
-    let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+    let mut backoff = retry_delays(LONGEST_PAUSE);
     let mut complaint = String::new();
     while let Some(event) = events.next().await {
         let changed = match event {
@@ -59,12 +59,12 @@ where
                     warn!(kind = %K::plural(&()), namespace, "{text}; trying again");
                     complaint = text;
                 }
-                tokio::time::sleep(backoff.pause()).await;
+                tokio::time::sleep(backoff.next().unwrap_or(LONGEST_PAUSE)).await;
                 false
             }
         };
         if changed {
-            backoff.reset();
+            backoff = retry_delays(LONGEST_PAUSE);
             complaint.clear();
             publish(items.values().flatten().cloned().collect());
         }

@@ -1,26 +1,24 @@
-//! nearpull's Kubernetes side: the [`agent`] on each node, the cluster's [`guard`], [`awaiter`] and [`cleanup`].
+//! nearpull's Kubernetes side: what the agent reads and writes there, and the cluster's [`guard`], [`awaiter`] and [`cleanup`].
 //!
 //! No pull depends on anything here. All state lives in the API server or the daemon and is reconciled from what
 //! they say now, so any of these may be killed at any instant.
 
-pub mod agent;
-mod api;
+pub mod api;
 pub mod awaiter;
-mod backoff;
-mod bypass;
+pub mod bypass;
 mod certificates;
 pub mod cleanup;
-mod condition;
-mod follow;
+pub mod condition;
+pub mod follow;
 pub mod guard;
-mod list;
+pub mod list;
 pub mod membership;
 mod name;
-mod node;
-mod placement;
-mod pod;
+pub mod node;
+pub mod placement;
+pub mod pod;
 mod selector;
-mod taint;
+pub mod taint;
 pub mod view;
 
 pub use api::{Cluster, Error, Target};

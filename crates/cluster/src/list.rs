@@ -69,8 +69,8 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
 /// One list, `namespace/name`, or all those of a namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListPattern {
-    pub(crate) namespace: ObjectName,
-    pub(crate) name: Option<ObjectName>,
+    pub namespace: ObjectName,
+    pub name: Option<ObjectName>,
 }
 
 impl FromStr for ListPattern {

@@ -19,7 +19,7 @@ use crate::{
 const WARMING: &str = "startup-taint.cluster-autoscaler.kubernetes.io/nearpull-warming";
 
 /// The action that an error from [`lift`] names.
-pub(crate) const LIFT: &str = "lift the taint";
+pub const LIFT: &str = "lift the taint";
 
 /// A joining node is written to by many, so losing a race or two is normal.
 const TRIES: usize = 5;
@@ -30,7 +30,7 @@ pub struct TaintKey(String);
 
 impl TaintKey {
     /// Whether `taint` is the start-up taint or the agent's own, with any value and effect.
-    pub(crate) fn covers(&self, taint: &Taint) -> bool {
+    pub fn covers(&self, taint: &Taint) -> bool {
         taint.key == self.0 || taint.key == WARMING
     }
 }
@@ -73,12 +73,12 @@ impl Default for Deadlines {
     }
 }
 
-pub(crate) fn is_warming(taint: &Taint) -> bool {
+pub fn is_warming(taint: &Taint) -> bool {
     taint.key == WARMING
 }
 
 /// Lifts the taints that `ours` picks, and says whether there were any.
-pub(crate) async fn lift(
+pub async fn lift(
     cluster: &Cluster,
     node: &str,
     ours: impl Fn(&Taint) -> bool,
@@ -87,7 +87,7 @@ pub(crate) async fn lift(
 }
 
 /// Adds the agent's own taint, and says whether it was absent.
-pub(crate) async fn add_warming(cluster: &Cluster, node: &str) -> Result<bool, Error> {
+pub async fn add_warming(cluster: &Cluster, node: &str) -> Result<bool, Error> {
     edit(cluster, node, "add the taint", |taints| {
         if !taints.iter().any(is_warming) {
             let time_added = Some(Time(Timestamp::now()));

@@ -60,7 +60,7 @@ impl<'a> Prefetcher<'a> {
         self.fetch().store_blobs(blobs.to_vec(), progress).await
     }
 
-    pub async fn open(&self, digest: &Digest) -> Result<BlobAnswer, Error> {
+    async fn open(&self, digest: &Digest) -> Result<BlobAnswer, Error> {
         self.cache.blob(&Query::blob(&self.caller, self.name, digest), &[]).await
     }
 

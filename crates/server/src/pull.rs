@@ -256,7 +256,7 @@ impl Pull<'_> {
             Resource::Blob(digest) if is_get => {
                 let query = Query::blob(caller, name, digest);
 let answer = cache.blob(&query, ranges).await?;
- if is_whole(ranges) { self.state.images.note_blob(&query); }
+ if ranges.is_empty() { self.state.images.note_blob(&query); }
 let is_on = !self.state.bypass.load(Relaxed);
                 let outcome = answer.outcome;
                 entry.note_answer(outcome, answer.size);

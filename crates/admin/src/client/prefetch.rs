@@ -1,18 +1,15 @@
 //! The calls with which the agent prefetches.
 
-use std::{os::fd::OwnedFd, time::Duration};
 
 use http::Method;
 use nearpull_oci::Digest;
 use serde::de::DeserializeOwned;
 
-use super::{Client, DEADLINE, Error, Lines, Warming, decode, encode, within};
+use super::{Client, DEADLINE, Error, Lines, REGISTRY_DEADLINE, Warming, decode, encode, within};
 use crate::{
-    ImageDescription, PrefetchLayersRequest, PrefetchRecord, PrefetchRequest, PrefetchStreamRequest, route,
+    ImageDescription, PrefetchLayersRequest, PrefetchRecord, PrefetchRequest, route,
 };
 
-/// These calls wait for a registry, and behind the runtime's pulls.
-const REGISTRY_DEADLINE: Duration = Duration::from_secs(300);
 
 impl Client {
     pub async fn prefetch_resolve(&self, request: &PrefetchRequest) -> Result<Digest, Error> {
@@ -28,10 +25,6 @@ impl Client {
         Ok(Warming(Lines::new(answer.await?)))
     }
 
-    /// Returns a blocking socket whose next byte is the layer's first.
-    pub async fn prefetch_stream(&self, request: &PrefetchStreamRequest) -> Result<OwnedFd, Error> {
-        within(REGISTRY_DEADLINE, self.open_stream(route::PREFETCH_STREAM, encode(request)?)).await
-    }
 
     pub async fn report_prefetched(&self, record: &PrefetchRecord) -> Result<(), Error> {
         self.put(route::PREFETCHED, record).await

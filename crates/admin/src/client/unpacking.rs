@@ -7,8 +7,8 @@ use http::Method;
 use nearpull_oci::Digest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Client, DEADLINE, Error, Lines, MAX_ANSWER, broken, decode, encode, within};
-use crate::{HeldPull, HoldId, LayerRequest, PullEvent, UnpackReadiness, UnpackRecord, route};
+use super::{Client, DEADLINE, Error, Lines, MAX_ANSWER, REGISTRY_DEADLINE, broken, decode, encode, within};
+use crate::{HeldPull, HoldId, LayerReader, LayerRequest, PullEvent, UnpackReadiness, UnpackRecord, route};
 
 impl Client {
     pub async fn watch_pulls(&self) -> Result<Pulls, Error> {
@@ -25,13 +25,13 @@ impl Client {
     }
 
     /// Returns a blocking socket whose next byte is the layer's first, so that another process can read the layer
-    /// with no copy through this one. The caller sets the deadline.
-    pub async fn open_layer(&self, id: &HoldId, digest: &Digest) -> Result<OwnedFd, Error> {
-        self.open_stream(route::LAYER, encode(&LayerRequest { id: id.clone(), digest: digest.clone() })?)
-            .await
+    /// with no copy through this one.
+    pub async fn open_layer(&self, reader: LayerReader, digest: &Digest) -> Result<OwnedFd, Error> {
+ let request = encode(&LayerRequest { reader, digest: digest.clone() })?;
+ within(REGISTRY_DEADLINE, self.open_stream(route::LAYER, request)).await
     }
 
-    pub(super) async fn open_stream(&self, route: &str, body: Bytes) -> Result<OwnedFd, Error> {
+    async fn open_stream(&self, route: &str, body: Bytes) -> Result<OwnedFd, Error> {
         // With HTTP/1.0 the answer is never chunked, and the daemon takes no further request on the connection.
         let request = format!("POST {route} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len());
         let mut stream = self.connect().await?;

@@ -1,0 +1,208 @@
+//! One pull that the daemon holds: confirm it with containerd, unpack its image, release it, and clean up.
+
+use std::{os::fd::OwnedFd, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use nearpull_admin::{Client, LayerReader, DeclineReason, Declined, FIRST_RENEWAL, FailureKind, HeldPull, UnpackRecord};
+use nearpull_oci::Digest;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, info, warn};
+
+use crate::runtime::LayerSource;
+use super::{
+    client::{self, Containerd},
+    image::Image,
+    lease::{self, Lease, TAKEOVER_GRACE},
+    stats::Stats,
+    unpacker::Unpacker,
+};
+
+const CONFIRMATION_DEADLINE: Duration = FIRST_RENEWAL.saturating_sub(Duration::from_secs(1));
+const RENEW_EVERY: Duration = Duration::from_secs(1);
+/// The lease must outlast the unpacking.
+const LONGEST_HOLD: Duration = lease::LIFETIME.saturating_sub(Duration::from_secs(60 * 60));
+/// How long a lease waits for containerd to take the snapshots over.
+const TAKEOVER: Duration = Duration::from_secs(30);
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+pub struct Pull<'a> {
+    pub unpacker: &'a Unpacker,
+    pub daemon: &'a Client,
+    pub held: HeldPull,
+    /// Cancelled when the agent stops, or has lost the daemon that holds this pull.
+    pub session: CancellationToken,
+}
+
+impl Pull<'_> {
+    pub async fn run(self) {
+        let (start, stats) = (Instant::now(), Stats::default());
+        let late = |_| Err(DeclineReason::Runtime.because("containerd did not confirm the pull in time"));
+        let (containerd, image) =
+            match timeout(CONFIRMATION_DEADLINE, self.confirm()).await.unwrap_or_else(late) {
+                Ok(confirmed) => confirmed,
+                Err(declined) => {
+                    self.release(start, stats, Some(declined)).await;
+                    return;
+                }
+            };
+        let lease = self.unpacker.leases.reserve(&containerd);
+        let declined = tokio::select! {
+            biased;
+            () = self.session.cancelled() => Some(DeclineReason::Agent.because("the agent or the daemon stopped")),
+            declined = self.keep_holding(&containerd, &image) => Some(declined),
+            result = self.unpacker.unpack(&containerd, &lease, &image, None, &self, &stats) => result.err(),
+        };
+        let reason = self.release(start, stats, declined).await;
+        self.clean_up(&containerd, &image, lease, reason).await;
+    }
+
+    /// Any process on the node can make a request on loopback. This one is the kubelet's pull only if containerd
+    /// has stored its manifest and is downloading its config.
+    async fn confirm(&self) -> Result<(Containerd, Image), Declined> {
+        let containerd = self.unpacker.connect().await?;
+        let other_client =
+            || DeclineReason::OtherClient.because("containerd is not pulling it for Kubernetes");
+        containerd.content_labels(&self.held.manifest_digest).await?.ok_or_else(other_client)?;
+        let image = Image::parse(&self.held.manifest, &self.held.config)?;
+        if !containerd.is_downloading_config(&image.config).await? {
+            return Err(other_client());
+        }
+        Ok((containerd, image))
+    }
+
+
+    /// Renews the hold for as long as containerd waits on it, and then says why it has ended.
+    async fn keep_holding(&self, containerd: &Containerd, image: &Image) -> Declined {
+        let renew = async {
+            loop {
+                if let Err(error) = self.daemon.renew_hold(&self.held.id).await {
+                    return self.of_daemon(error, DeclineReason::Agent);
+                }
+                sleep(RENEW_EVERY).await;
+            }
+        };
+        // The daemon is slow to notice a pull that ends between two of its responses.
+        let watch_containerd = async {
+            loop {
+                sleep(RENEW_EVERY).await;
+                match containerd.config_download_age(&image.config).await {
+                    Ok(Some(_)) => {}
+                    Ok(None) => return DeclineReason::Cancelled.because("the pull is no longer waiting"),
+                    Err(error) => return error.into(),
+                }
+            }
+        };
+        tokio::select! {
+            declined = renew => declined,
+            declined = watch_containerd => declined,
+            () = sleep(LONGEST_HOLD) => DeclineReason::Download.because("the image took too long to arrive"),
+        }
+    }
+
+    fn of_daemon(&self, error: nearpull_admin::Error, otherwise: DeclineReason) -> Declined {
+        match &error {
+            nearpull_admin::Error::Failed(failure) if failure.kind == FailureKind::NotFound => {
+                DeclineReason::Cancelled.because(error)
+            }
+            nearpull_admin::Error::Failed(failure) if failure.kind != FailureKind::Invalid => {
+                otherwise.because(error)
+            }
+            // The daemon that holds the pull is out of reach. Hanging up on it is the one way left to release the pull.
+            _ => {
+                self.session.cancel();
+                DeclineReason::Agent.because(error)
+            }
+        }
+    }
+
+    /// Lets the pull go on, and returns why it was declined if it was.
+    async fn release(
+        &self,
+        start: Instant,
+        stats: Stats,
+        mut declined: Option<Declined>,
+    ) -> Option<DeclineReason> {
+        // When the session ends, the daemon releases and records its pulls by itself.
+        if !self.session.is_cancelled()
+            && let Err(error) = self.daemon.release_hold(&self.held.id).await
+        {
+            declined.get_or_insert(self.of_daemon(error, DeclineReason::Agent));
+        }
+        let record = UnpackRecord {
+            image: self.held.name.clone(),
+            manifest: self.held.manifest_digest.clone(),
+            seconds: start.elapsed().as_millis() as f64 / 1000.0,
+            work: stats.work(),
+            declined,
+        };
+        if !self.session.is_cancelled()
+            && let Err(error) = self.daemon.report_unpacked(&record).await
+        {
+            debug!(%error, "cannot report to the daemon");
+        }
+        log(&record);
+        record.declined.map(|declined| declined.reason)
+    }
+
+    /// Deletes the lease once containerd no longer needs it, and with it whatever was staged and not committed.
+    async fn clean_up(
+        &self,
+        containerd: &Containerd,
+        image: &Image,
+        lease: Lease,
+        reason: Option<DeclineReason>,
+    ) {
+        let taken_over = async {
+            let released = Instant::now();
+            while let Ok(false) = has_taken_over(containerd, image, released).await {
+                sleep(LOOK_EVERY).await;
+            }
+        };
+        // The layers of a pull that was given up must not stay within reach of other images.
+        let patience = if reason == Some(DeclineReason::Cancelled) { TAKEOVER_GRACE } else { TAKEOVER };
+        let stopping = async {
+            self.session.cancelled().await;
+            sleep(TAKEOVER_GRACE).await;
+        };
+        tokio::select! {
+            _ = timeout(patience, taken_over) => {}
+            () = stopping => {}
+        }
+        lease.delete().await;
+    }
+}
+
+/// containerd keeps the snapshots itself once the config refers to them, or once it has begun on a layer above them.
+async fn has_taken_over(
+    containerd: &Containerd,
+    image: &Image,
+    released: Instant,
+) -> Result<bool, client::Error> {
+    if containerd.refers_to_snapshots(&image.config).await? {
+        return Ok(true);
+    }
+    // A listed download may be left over from an earlier pull, so it counts only after the grace.
+    let layers = image.layers.iter().map(|layer| &layer.digest);
+    Ok(released.elapsed() >= TAKEOVER_GRACE && containerd.lists_download_of(layers).await?)
+}
+
+fn log(UnpackRecord { image, manifest, seconds, work, declined }: &UnpackRecord) {
+    let (layers, reused_layers, stages) = (work.layers, work.reused_layers, work.stages_text());
+    let Some(Declined { reason, message }) = declined else {
+        let (files, bytes) = (work.files, work.bytes);
+        return info!(%image, %manifest, layers, reused_layers, files, bytes, seconds, stages, "unpacked an image");
+    };
+    let (cause, text) = (message, "left the unpacking to the runtime");
+    match reason {
+        DeclineReason::OtherClient => debug!(%image, %manifest, reason = reason.as_str(), cause, "{text}"),
+        _ => warn!(%image, %manifest, layers, seconds, reason = reason.as_str(), cause, "{text}"),
+    }
+}
+
+impl LayerSource for Pull<'_> {
+    fn open<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, Result<OwnedFd, Declined>> {
+        let stream = self.daemon.open_layer(LayerReader::Hold(self.held.id.clone()), digest);
+        stream.map(|opened| opened.map_err(|error| self.of_daemon(error, DeclineReason::Download))).boxed()
+    }
+}

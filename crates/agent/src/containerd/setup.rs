@@ -1,0 +1,171 @@
+//! Whether this node's containerd is one that nearpull can unpack for.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use nearpull_admin::{DeclineReason, Declined};
+use serde::Deserialize;
+use tonic::Code;
+
+use super::{
+    Settings,
+    client::{Containerd, Error, SNAPSHOTTER},
+};
+
+const TURN_OFF: &str = "turn unpacking off on this node; its pulls work without it";
+
+/// Why no pull can be unpacked at present.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unsupported {
+    pub problem: String,
+    pub fix: String,
+}
+
+pub fn unsupported(problem: impl Display, fix: impl Display) -> Unsupported {
+    Unsupported { problem: problem.to_string(), fix: fix.to_string() }
+}
+
+impl From<Error> for Unsupported {
+    fn from(error: Error) -> Self {
+        if error.is(Code::Unimplemented) {
+            unsupported(format_args!("the runtime is not containerd with CRI turned on ({error})"), TURN_OFF)
+        } else {
+            unsupported(error, "if containerd is running, give its socket as unpack.socket")
+        }
+    }
+}
+
+impl From<Unsupported> for Declined {
+    fn from(unsupported: Unsupported) -> Self {
+        DeclineReason::Runtime.because(unsupported.problem)
+    }
+}
+
+/// What unpacking needs to know of containerd. A restart can change it, so it is read anew for each image.
+pub struct Setup {
+    pub syncs: bool,
+    /// The free space to leave, in bytes.
+    pub min_free: u64,
+    pub disk_size: u64,
+    /// The snapshotter's folder as the node spells it, and where this process finds it.
+    on_node: PathBuf,
+    here: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct CriConfig {
+    containerd: Handlers,
+    #[serde(default)]
+    image_pull_with_sync_fs: bool,
+}
+
+#[derive(Deserialize)]
+struct Handlers {
+    /// Absent from containerd 2.0 on.
+    snapshotter: Option<String>,
+    runtimes: Option<BTreeMap<String, Handler>>,
+}
+
+#[derive(Deserialize)]
+struct Handler {
+    #[serde(default)]
+    snapshotter: String,
+}
+
+impl Setup {
+    pub async fn read(
+        containerd: &Containerd,
+        settings: &UnpackSettings,
+        runtime: &nearpull_node::Settings,
+    ) -> Result<Self, Unsupported> {
+        let (on_node, config, image_dirs, containerd_version) = tokio::try_join!(
+            containerd.snapshot_dir(),
+            containerd.cri_config(),
+            containerd.image_dirs(),
+            containerd.version()
+        )?;
+        let on_node = on_node.ok_or_else(|| unsupported("containerd has no overlayfs snapshotter", TURN_OFF))?;
+        let config: CriConfig = serde_json::from_str(&config).map_err(|error| {
+            unsupported(format_args!("containerd's settings are not understood: {error}"), TURN_OFF)
+        })?;
+        let (settings, runtime) =
+            (settings.clone(), nearpull_node::Settings { containerd_version, ..runtime.clone() });
+        let judge = move || Self::judge(&settings, &runtime, on_node, &config, &image_dirs);
+        tokio::task::spawn_blocking(judge).await.map_err(|error| unsupported(error, "restart the agent"))?
+    }
+
+    fn judge(
+        settings: &UnpackSettings,
+        runtime: &nearpull_node::Settings,
+        on_node: PathBuf,
+        config: &CriConfig,
+        image_dirs: &[PathBuf],
+    ) -> Result<Self, Unsupported> {
+        let files = nearpull_node::unpack_settings(runtime);
+        let in_files = files.iter().flat_map(|files| &files.snapshotters).cloned();
+        // An image with no compressed layers cannot be unpacked a second time for another snapshotter.
+        if let Some(other) =
+            snapshotters(config, image_dirs, &on_node).chain(in_files).find(|it| it != SNAPSHOTTER)
+        {
+            return Err(unsupported(
+                format_args!("containerd also or only uses the snapshotter {other}"),
+                TURN_OFF,
+            ));
+        }
+        if is_in_user_namespace() || fs::metadata(&settings.socket).is_ok_and(|socket| socket.uid() != 0) {
+            return Err(unsupported("containerd or the agent does not run as the node's root", TURN_OFF));
+        }
+        let here = runtime.host_root.join(on_node.strip_prefix("/").unwrap_or(&on_node));
+        let disk = rustix::fs::statvfs(here.join("snapshots")).map_err(|error| {
+            let problem = format!("cannot reach containerd's snapshots at {}: {error}", here.display());
+            unsupported(problem, format_args!("with the chart, set unpack.snapshotDir={}", on_node.display()))
+        })?;
+        let containerd_syncs = match (&config.containerd.snapshotter, files) {
+            (Some(_), _) => config.image_pull_with_sync_fs,
+            (None, Some(files)) => files.syncs,
+            // containerd 2 does not tell, and its files are out of reach. Syncing is the safe choice.
+            (None, None) => true,
+        };
+        let disk_size = disk.f_blocks.saturating_mul(disk.f_frsize);
+        let min_free = settings.min_free.of(disk_size);
+        Ok(Self { syncs: settings.sync.unwrap_or(containerd_syncs), min_free, disk_size, on_node, here })
+    }
+
+    /// Of the snapshots' disk, as the kubelet counts it.
+    pub async fn free_space(&self) -> Option<u64> {
+        let here = self.here.clone();
+        let disk = tokio::task::spawn_blocking(move || rustix::fs::statvfs(here)).await.ok()?.ok()?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// Where this process finds a folder that containerd has named.
+    pub fn locate(&self, folder: &Path) -> Result<PathBuf, Declined> {
+        let outside = |_| {
+            let (folder, root) = (folder.display(), self.on_node.display());
+            DeclineReason::Runtime.because(format_args!("containerd's snapshot {folder} is not in {root}"))
+        };
+        Ok(self.here.join(folder.strip_prefix(&self.on_node).map_err(outside)?))
+    }
+}
+
+/// The snapshotters that containerd says it uses for the kubelet.
+fn snapshotters(config: &CriConfig, image_dirs: &[PathBuf], ours: &Path) -> impl Iterator<Item = String> {
+    let handlers = config.containerd.runtimes.iter().flatten().map(|(_, handler)| &handler.snapshotter);
+    let named = config.containerd.snapshotter.iter().chain(handlers).filter(|name| !name.is_empty()).cloned();
+    let by_folder = image_dirs.iter().filter(move |dir| *dir != ours).map(|dir| {
+        let path = dir.display().to_string();
+        path.rsplit_once("io.containerd.snapshotter.v1.").map_or(&*path, |(_, name)| name).to_owned()
+    });
+    named.chain(by_folder)
+}
+
+fn is_in_user_namespace() -> bool {
+    fs::read_to_string("/proc/self/uid_map")
+        .is_ok_and(|map| map.split_whitespace().ne(["0", "0", "4294967295"]))
+}

@@ -1,0 +1,117 @@
+//! Unpacking an image that the runtime has yet to pull, and keeping its snapshots until it does.
+//!
+//! No image refers to these snapshots, so the kubelet cannot collect them. Their lease is therefore short, and they
+//! get only disk space that is to spare.
+
+use std::time::Duration;
+
+use futures_util::{FutureExt, future::{BoxFuture, OptionFuture}};
+use nearpull_admin::{DeclineReason, Declined, ImageDescription, UnpackWork};
+use nearpull_store::Amount;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout, timeout_at},
+};
+
+use super::{
+    client::Containerd,
+    image::Image,
+    lease::{LIFETIME, Lease},
+    setup::Setup,
+    stats::Stats,
+    unpacker::{Ahead, Unpacker, count_present_layers},
+};
+use crate::{layer_queue::Rank, runtime::{LayerSource, Layers}};
+
+/// A lease lasts this long, and a second more for each [`BYTES_PER_SECOND_OF_LEASE`] that are to be unpacked.
+const SHORTEST_LEASE: Duration = Duration::from_secs(15 * 60);
+const BYTES_PER_SECOND_OF_LEASE: u64 = 10 << 20;
+/// The work ends this long before the lease does.
+const LEASE_MARGIN: Duration = Duration::from_secs(60);
+/// The kubelet looks at the disk every ten seconds.
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// How long an image waits for the self-test of an agent that has just started.
+const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The snapshots of one prefetched image. If it is dropped rather than released, the next sweep deletes its lease.
+pub struct Snapshots<'a> {
+    unpacker: &'a Unpacker,
+    containerd: Containerd,
+    setup: Setup,
+    image: Image,
+    present: usize,
+    /// The free space to leave, in bytes.
+    min_free: u64,
+    lease: Option<Lease>,
+    deadline: Instant,
+    stats: Stats,
+}
+
+impl<'a> Snapshots<'a> {
+    pub async fn inspect(unpacker: &'a Unpacker, image: &ImageDescription, min_free: Amount) -> Result<Self, Declined> {
+        let mut readiness = unpacker.is_ready.subscribe();
+        let tested = timeout(SELF_TEST_TIMEOUT, readiness.wait_for(Option::is_some)).await;
+        if !tested.is_ok_and(|ready| ready.is_ok_and(|ready| *ready == Some(true))) {
+            return Err(DeclineReason::Runtime.because("this node cannot unpack at present"));
+        }
+        let (image, containerd) = (Image::parse(&image.manifest, &image.config)?, unpacker.connect().await?);
+        let setup = unpacker.setup(&containerd).await?;
+        Ok(Snapshots {
+            unpacker,
+            present: count_present_layers(&containerd, &image, 0).await?,
+            min_free: setup.min_free.max(min_free.of(setup.disk_size)),
+            containerd,
+            setup,
+            image,
+            lease: None,
+            deadline: Instant::now(),
+            stats: Stats::default(),
+        })
+    }
+
+    async fn has_room_for(&self, size: u64) -> bool {
+        self.setup.free_space().await.is_some_and(|free| free >= self.min_free.saturating_add(size))
+    }
+}
+
+impl Layers for Snapshots<'_> {
+    fn present(&self) -> usize {
+        self.present
+    }
+
+    fn unpack<'a>(&'a mut self, rank: watch::Receiver<Rank>, source: &'a dyn LayerSource) -> BoxFuture<'a, Result<(), Declined>> {
+async move {
+        let missing = self.image.layers.iter().skip(self.present);
+        let size = missing.fold(0, |sum, layer| layer.size.saturating_add(sum));
+        if !self.has_room_for(size).await {
+            return Err(DeclineReason::Disk.because("the snapshots' disk has less than prefetch.min_free"));
+        }
+        let lifetime = LIFETIME.min(SHORTEST_LEASE + Duration::from_secs(size / BYTES_PER_SECOND_OF_LEASE));
+        self.deadline = Instant::now() + lifetime - LEASE_MARGIN;
+        let lease = self.lease.insert(self.unpacker.leases.reserve_for(&self.containerd, lifetime));
+        let ahead = Some(Ahead { rank, min_free: self.min_free });
+        let unpack = self.unpacker.unpack(&self.containerd, lease, &self.image, ahead, source, &self.stats);
+        let late = |_| Err(DeclineReason::Download.because("the image took too long to arrive"));
+        timeout_at(self.deadline, unpack).await.unwrap_or_else(late)
+}.boxed()
+    }
+
+    fn work(&self) -> UnpackWork {
+        self.stats.work()
+    }
+
+    fn until_unneeded(&self) -> BoxFuture<'_, ()> {
+async move {
+        while Instant::now() < self.deadline
+            && self.has_room_for(0).await
+            && !matches!(self.containerd.refers_to_snapshots(&self.image.config).await, Ok(true))
+        {
+            sleep(LOOK_EVERY).await;
+        }
+}.boxed()
+    }
+
+    fn release(&mut self) -> BoxFuture<'_, ()> {
+        OptionFuture::from(self.lease.take().map(Lease::delete)).map(drop).boxed()
+    }
+}
