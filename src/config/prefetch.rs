@@ -7,7 +7,6 @@ use nearpull_store::Amount;
 
 use super::Table;
 
-
 pub fn read(mut table: Table<'_>) -> Option<PrefetchSettings> {
     let is_enabled = table.get("enabled").unwrap_or(table.is_present());
     let guess_budget = match table.get("guess_budget").unwrap_or(Amount::Bytes(10 << 30)) {
@@ -22,7 +21,8 @@ pub fn read(mut table: Table<'_>) -> Option<PrefetchSettings> {
     let prefetch = PrefetchSettings {
         guess_for: table.get("guess_for").unwrap_or(Duration::from_secs(5 * 60)),
         startup_taints: table.list("startup_taints").unwrap_or_default(),
-        guess_budget, min_free,
+        guess_budget,
+        min_free,
     };
     is_enabled.then_some(prefetch)
 }

@@ -2,9 +2,9 @@
 
 use std::num::NonZeroUsize;
 
+use nearpull_agent::UnpackSettings;
 use nearpull_layer::MAX_THREADS;
 use nearpull_store::Amount;
-use nearpull_agent::UnpackSettings;
 
 use super::Table;
 

@@ -39,8 +39,10 @@ impl Agent {
     }
 
     fn read(&self, pull: &HeldPull, layer: &Blob) -> Result<Vec<u8>, Error> {
-        let stream =
-            self.runtime.block_on(self.admin.open_layer(nearpull_admin::LayerReader::Hold(pull.id.clone()), &layer.digest().parse().unwrap()))?;
+        let stream = self.runtime.block_on(self.admin.open_layer(
+            nearpull_admin::LayerReader::Hold(pull.id.clone()),
+            &layer.digest().parse().unwrap(),
+        ))?;
         let mut bytes = Vec::new();
         File::from(stream).read_to_end(&mut bytes).unwrap();
         Ok(bytes)

@@ -3,9 +3,9 @@
 use std::{fs::File, io::Read, thread};
 
 use nearpull_admin::{
-    Client, Error, Failure, FailureKind, ImageDescription,
+    Client, Error, Failure, FailureKind, ImageDescription, LayerReader,
     PrefetchKind::{self, Bound, Guess},
-    PrefetchLayersRequest, PrefetchRequest, LayerReader, Warmed,
+    PrefetchLayersRequest, PrefetchRequest, Warmed,
 };
 use nearpull_testkit::{Blob, Daemon, Fault, Gate, Image, KIB, MIB, Registry, When, eventually};
 

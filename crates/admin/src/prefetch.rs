@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use nearpull_oci::{Digest, ImageRef};
+use nearpull_oci::ImageRef;
 use serde::{Deserialize, Serialize};
 
 use crate::UnpackWork;
@@ -52,7 +52,6 @@ pub struct PrefetchLayersRequest {
     /// How many of the lowest layers the runtime has already.
     pub skip: usize,
 }
-
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -47,7 +47,6 @@ pub const PREFETCH_DESCRIBE: &str = "/v1/prefetch/describe";
 /// Stores the layers. The node's credentials may open them for a bound pod, but never for a guess.
 pub const PREFETCH_LAYERS: &str = "/v1/prefetch/layers";
 
-
 /// `PUT` [`PrefetchRecord`](crate::PrefetchRecord). Counted in memory, for `status` and the metrics.
 pub const PREFETCHED: &str = "/v1/prefetch/record";
 

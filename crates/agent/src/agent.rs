@@ -11,9 +11,20 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::{
-    arrivals, containerd::Unpacker, executor::Executor, facts::{Facts, SharedFacts}, first_install, heartbeat::Heartbeat,
-    host::{self, HostsFolderReplaced}, node_writer, pins, plan::{self, Plan}, pods::BoundPods, pulls,
-    runtime::{Backend, Runtime}, settings::{OwnNode, Settings}, watches,
+    arrivals,
+    containerd::Unpacker,
+    executor::Executor,
+    facts::{Facts, SharedFacts},
+    first_install,
+    heartbeat::Heartbeat,
+    host::{self, HostsFolderReplaced},
+    node_writer, pins,
+    plan::{self, Plan},
+    pods::BoundPods,
+    pulls,
+    runtime::{Backend, Runtime},
+    settings::{OwnNode, Settings},
+    watches,
 };
 
 /// How long a stopping agent tries to lift its own taint. The guard covers a failure.
@@ -31,7 +42,8 @@ impl Agent {
     pub fn new(settings: Settings) -> Self {
         let (unpack, policy) = (settings.unpack.clone(), &settings.policy);
         let socket = policy.runtime_socket.clone().or(unpack.as_ref().map(|it| it.socket.clone()));
-        let backend = unpack.map(|it| Box::new(Unpacker::new(it, settings.runtime.clone())) as Box<dyn Backend>);
+        let backend =
+            unpack.map(|it| Box::new(Unpacker::new(it, settings.runtime.clone())) as Box<dyn Backend>);
         Self {
             daemon: Client::new(&settings.cache_dir),
             runtime: Runtime { cri: socket.map(cri::Runtime::new), backend },
@@ -46,14 +58,18 @@ impl Agent {
     }
 
     /// Runs until `stop`. With no `node` it only keeps the mirror config in place, and unpacks pulls.
-    pub async fn run(&self, node: Option<OwnNode>, stop: impl Future<Output = ()>) -> Result<(), HostsFolderReplaced> {
+    pub async fn run(
+        &self,
+        node: Option<OwnNode>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), HostsFolderReplaced> {
         let Self { settings, daemon, runtime, facts, .. } = self;
         let stopping = CancellationToken::new();
         let reconcile = async {
             let _stop_the_others = stopping.clone().drop_guard();
             self.reconcile(node.as_ref(), stop).await?;
- self.lift_own_taint(node.as_ref()).await;
- Ok(())
+            self.lift_own_taint(node.as_ref()).await;
+            Ok(())
         };
         let executor = Executor::new(settings, daemon, runtime, facts, self.plan());
         let unpack = runtime.backend.as_ref().map(|it| it.unpack_pulls(daemon.clone(), stopping.clone()));
@@ -61,7 +77,11 @@ impl Agent {
     }
 
     /// The loops that have nothing to clean up.
-    async fn reconcile(&self, node: Option<&OwnNode>, stop: impl Future<Output = ()>) -> Result<(), HostsFolderReplaced> {
+    async fn reconcile(
+        &self,
+        node: Option<&OwnNode>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), HostsFolderReplaced> {
         let Self { settings, daemon, facts, .. } = self;
         let (pods, cri) = (BoundPods::default(), self.runtime.cri.as_ref());
         let heartbeat = Heartbeat::new(settings.heartbeat.clone());
@@ -92,7 +112,9 @@ impl Agent {
     }
 
     async fn lift_own_taint(&self, node: Option<&OwnNode>) {
-        if let Some(node) = node.filter(|_| self.settings.policy.taint_while_warming && self.facts.read().is_active) {
+        if let Some(node) =
+            node.filter(|_| self.settings.policy.taint_while_warming && self.facts.read().is_active)
+        {
             let lift = taint::lift(&node.cluster, &node.name, taint::is_warming);
             if let Ok(Err(error)) = tokio::time::timeout(SHUTDOWN_DEADLINE, lift).await {
                 warn!("{error}");

@@ -44,7 +44,12 @@ impl Backend for Unpacker {
         .boxed()
     }
 
-    fn inspect<'a>(&'a self, image: &'a ImageDescription, min_free: Amount) -> BoxFuture<'a, Result<Box<dyn Layers + 'a>, Declined>> {
-        async move { Ok(Box::new(Snapshots::inspect(self, image, min_free).await?) as Box<dyn Layers>) }.boxed()
+    fn inspect<'a>(
+        &'a self,
+        image: ImageDescription,
+        min_free: Amount,
+    ) -> BoxFuture<'a, Result<Box<dyn Layers + 'a>, Declined>> {
+        async move { Ok(Box::new(Snapshots::inspect(self, &image, min_free).await?) as Box<dyn Layers>) }
+            .boxed()
     }
 }

@@ -17,10 +17,18 @@ use std::{collections::BTreeMap, time::Duration};
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use nearpull_admin::{Client, PrefetchKind};
 use nearpull_oci::ImageRef;
-use tokio::{sync::watch, time::{Instant, sleep_until, timeout}};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
-use self::{context::{Context, Task}, disk_budget::DiskBudget, listed::Listed, permits::Permits};
+use self::{
+    context::{Context, Task},
+    disk_budget::DiskBudget,
+    listed::Listed,
+    permits::Permits,
+};
 use crate::{facts::SharedFacts, layer_queue::Rank, plan::Plan, runtime::Runtime, settings::Settings};
 
 /// A pod that is bound here leaves one watch and enters the other, in either order. A guess outlasts the gap.
@@ -59,7 +67,13 @@ impl Handle {
 pub struct Executor<'a>(Context<'a>);
 
 impl<'a> Executor<'a> {
-    pub fn new(settings: &'a Settings, daemon: &'a Client, runtime: &'a Runtime, facts: &'a SharedFacts, plan: watch::Receiver<Plan>) -> Self {
+    pub fn new(
+        settings: &'a Settings,
+        daemon: &'a Client,
+        runtime: &'a Runtime,
+        facts: &'a SharedFacts,
+        plan: watch::Receiver<Plan>,
+    ) -> Self {
         let disk = DiskBudget::new(settings.prefetch.as_ref().map_or(0, |it| it.guess_budget));
         Self(Context { settings, daemon, runtime, facts, plan, permits: Permits::default(), disk })
     }
@@ -71,9 +85,12 @@ impl<'a> Executor<'a> {
         let mut running = FuturesUnordered::new();
         let (mut order, mut last_begun) = (0, None);
         loop {
-            let (Plan { listed, wanted, daemon, .. }, now) = (plans.borrow_and_update().clone(), Instant::now());
+            let (Plan { listed, wanted, daemon, .. }, now) =
+                (plans.borrow_and_update().clone(), Instant::now());
             keeping.retain(|image, _| listed.contains(image));
-            prefetching.retain(|image, it| it.update(wanted.iter().find(|it| it.image == *image).map(|it| it.kind), now));
+            prefetching.retain(|image, it| {
+                it.update(wanted.iter().find(|it| it.image == *image).map(|it| it.kind), now)
+            });
             for image in listed {
                 keeping.entry(image).or_insert_with_key(|image| {
                     let (stop, keep) = (stopping.child_token(), Listed::new(context, image.clone()).keep());
@@ -86,11 +103,16 @@ impl<'a> Executor<'a> {
                     && let Some(permit) = context.permits.try_prefetch(wanted.kind)
                 {
                     order += 1;
-                    let (rank, stop) = (watch::Sender::new(Rank { kind: wanted.kind, order }), stopping.child_token());
+                    let (rank, stop) =
+                        (watch::Sender::new(Rank { kind: wanted.kind, order }), stopping.child_token());
                     let (ranks, begun) = (rank.subscribe(), CancellationToken::new());
-                    prefetching.insert(wanted.image.clone(), Handle { rank, stop: stop.clone(), stops_at: None });
+                    prefetching
+                        .insert(wanted.image.clone(), Handle { rank, stop: stop.clone(), stops_at: None });
                     let after = last_begun.replace(begun.clone());
-                    running.push(prefetch::run(Task { context, wanted, rank: ranks, after, begun }, permit, stop).boxed());
+                    running.push(
+                        prefetch::run(Task { context, wanted, rank: ranks, after, begun }, permit, stop)
+                            .boxed(),
+                    );
                 }
             }
             let next_stop = prefetching.values().filter_map(|handle| handle.stops_at).min();

@@ -14,9 +14,9 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::{
-    settings::Settings,
     facts::{Facts, Host, SharedFacts},
     heartbeat::Pulse,
+    settings::Settings,
 };
 
 const PERIOD: Duration = Duration::from_secs(2);

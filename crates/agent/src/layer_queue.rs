@@ -1,6 +1,11 @@
 //! The one queue in which layers wait for an extractor. Images take turns, and pulls go before prefetches.
 
-use std::{collections::BTreeMap, future::pending, sync::atomic::{AtomicU64, Ordering::Relaxed}, time::Duration};
+use std::{
+    collections::BTreeMap,
+    future::pending,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use nearpull_admin::{DeclineReason, Declined, PrefetchKind};
 use nearpull_layer::{Extractor, Slot};
@@ -128,12 +133,19 @@ impl ImageQueue<'_> {
         let id = self.queue.next_id.fetch_add(1, Relaxed);
         // One that need not wait for pulls must not stand behind one that does.
         let is_ahead = |it: &Layer| is_behind_pulls || !it.is_behind_pulls || it.stage != Stage::Waiting;
-        self.edit(|layers| layers.insert(layers.partition_point(is_ahead), Layer { id, is_behind_pulls, stage: Stage::Waiting }));
+        self.edit(|layers| {
+            layers.insert(
+                layers.partition_point(is_ahead),
+                Layer { id, is_behind_pulls, stage: Stage::Waiting },
+            )
+        });
         Ticket { image: self, id }
     }
 
     fn edit(&self, edit: impl FnOnce(&mut Vec<Layer>)) {
-        self.queue.images.send_modify(|all| all.get_mut(&self.id).map_or((), |image| edit(&mut image.layers)));
+        self.queue
+            .images
+            .send_modify(|all| all.get_mut(&self.id).map_or((), |image| edit(&mut image.layers)));
     }
 
     async fn until(&self, holds: impl Fn(&Image, &BTreeMap<u64, Image>) -> bool) {
@@ -156,7 +168,9 @@ impl<'a> Ticket<'a> {
     /// Waits until the layer may ask for an extractor. Returns at once if it already may.
     pub async fn admitted(&self) {
         let may_start = self.image.until(|image, all| match image.next().filter(|it| it.id == self.id) {
-            Some(layer) if layer.is_behind_pulls => image.rank().is_none_or(|rank| self.image.queue.may_prefetch(all, rank)),
+            Some(layer) if layer.is_behind_pulls => {
+                image.rank().is_none_or(|rank| self.image.queue.may_prefetch(all, rank))
+            }
             Some(_) => true,
             None => image.layers.iter().any(|it| it.id == self.id && it.stage == Stage::Admitted),
         });
@@ -185,12 +199,15 @@ impl<'a> Ticket<'a> {
 
     /// Waits until the layer is near the front, and permits its stream to be opened unless too many are.
     pub async fn early_stream(&self) -> Option<SemaphorePermit<'a>> {
-        self.image.until(|image, _| image.layers.iter().take(STREAMS_PER_IMAGE).any(|it| it.id == self.id)).await;
+        self.image
+            .until(|image, _| image.layers.iter().take(STREAMS_PER_IMAGE).any(|it| it.id == self.id))
+            .await;
         self.image.queue.early_streams.try_acquire().ok()
     }
 
     fn enter(&self, stage: Stage) {
-        self.image.edit(|layers| layers.iter_mut().filter(|it| it.id == self.id).for_each(|it| it.stage = stage));
+        self.image
+            .edit(|layers| layers.iter_mut().filter(|it| it.id == self.id).for_each(|it| it.stage = stage));
     }
 }
 
@@ -249,10 +266,13 @@ mod tests {
         let first = queue.add_image(rank(Bound, 0));
         let running = start_all(&first);
         let promoted = watch::Sender::new(Rank { kind: Guess, order: 2 });
-        let images = [rank(Guess, 1), rank(Bound, 3), Some(promoted.subscribe())].map(|it| queue.add_image(it));
+        let images =
+            [rank(Guess, 1), rank(Bound, 3), Some(promoted.subscribe())].map(|it| queue.add_image(it));
         let [guess, late, early] = images.each_ref().map(ImageQueue::join_behind_pulls);
-        let (mut guess, mut late, mut early) = (pin!(guess.admitted()), pin!(late.admitted()), pin!(early.admitted()));
-        let mut started = || [guess.as_mut(), late.as_mut(), early.as_mut()].map(|it| it.now_or_never().is_some());
+        let (mut guess, mut late, mut early) =
+            (pin!(guess.admitted()), pin!(late.admitted()), pin!(early.admitted()));
+        let mut started =
+            || [guess.as_mut(), late.as_mut(), early.as_mut()].map(|it| it.now_or_never().is_some());
         assert_eq!(started(), [false; 3]);
         promoted.send_modify(|rank| rank.kind = Bound);
         assert_eq!(started(), [false; 3]);

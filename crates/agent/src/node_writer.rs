@@ -8,14 +8,15 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::{
-    settings::OwnNode, settings::Policy,
     facts::SharedFacts,
     heartbeat::Pulse,
     readiness::{self, Release},
+    settings::OwnNode,
+    settings::Policy,
 };
 use nearpull_cluster::{
-    api::{Error, call},
     api::retry_delays,
+    api::{Error, call},
     condition::Condition,
     node::{NodeEvent, NodeView, age},
     taint,

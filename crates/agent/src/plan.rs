@@ -13,20 +13,18 @@ use nearpull_oci::{ImageRef, Registry};
 use tokio::sync::watch;
 
 use crate::{
-    settings::OwnNode, settings::Settings,
     facts::{Facts, SharedFacts},
     pods::BoundPods,
+    settings::OwnNode,
+    settings::Settings,
     unscheduled::Unscheduled,
 };
-use nearpull_cluster::{
-    pod::{PodView, PullPolicy},
-};
+use nearpull_cluster::pod::{PodView, PullPolicy};
 
 /// The rest enter the plan as these leave it.
 const MOST_BOUND: usize = 256;
 const MOST_GUESSES: usize = 16;
 const PERIOD: Duration = Duration::from_secs(60);
-
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
@@ -59,7 +57,8 @@ pub async fn run(
     let admitted = watch::Sender::default();
     let follow_pods = async {
         let Some(prefetch) = &settings.prefetch else { return std::future::pending().await };
-        let startup_taints = [&prefetch.startup_taints[..], std::slice::from_ref(&settings.policy.taint_key)].concat();
+        let startup_taints =
+            [&prefetch.startup_taints[..], std::slice::from_ref(&settings.policy.taint_key)].concat();
         let unscheduled = Unscheduled { cluster: &node.cluster, shared, startup_taints, pods: &admitted };
         tokio::select! {
             never = pods.follow(node) => never,
@@ -70,7 +69,7 @@ pub async fn run(
         let (mut facts, mut bound, mut admitted) = (shared.changes(), pods.subscribe(), admitted.subscribe());
         loop {
             let listed = shared.read().images.keys().cloned().collect();
- let next = plan_for_pods(
+            let next = plan_for_pods(
                 &shared.read(),
                 &settings.runtime,
                 &bound.borrow_and_update(),
@@ -120,7 +119,7 @@ fn plan_for_pods(
     let in_use = started
         .flat_map(|(it, by_digest)| (!it.is_pending).then_some(&it.image).into_iter().chain([by_digest]));
     Plan {
- listed: BTreeSet::new(),
+        listed: BTreeSet::new(),
         wanted: wanted.map(|it| it.wanted).collect(),
         daemon: facts.host.daemon.clone().filter(|_| facts.host.can_warm()),
         in_runtime: facts

@@ -38,7 +38,11 @@ pub trait Backend: Send + Sync {
     fn has_manifest<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, bool>;
 
     /// Looks at what the runtime has of an image, and changes nothing. Unpacking it will leave `min_free` on the disk.
-    fn inspect<'a>(&'a self, image: &'a ImageDescription, min_free: Amount) -> BoxFuture<'a, Result<Box<dyn Layers + 'a>, Declined>>;
+    fn inspect<'a>(
+        &'a self,
+        image: ImageDescription,
+        min_free: Amount,
+    ) -> BoxFuture<'a, Result<Box<dyn Layers + 'a>, Declined>>;
 }
 
 /// One image's layers in the runtime's store, ahead of its pull.
@@ -47,7 +51,11 @@ pub trait Layers: Send + Sync {
     fn present(&self) -> usize;
 
     /// The caller must be sure that any pod on the node may have them.
-    fn unpack<'a>(&'a mut self, rank: watch::Receiver<Rank>, source: &'a dyn LayerSource) -> BoxFuture<'a, Result<(), Declined>>;
+    fn unpack<'a>(
+        &'a mut self,
+        rank: watch::Receiver<Rank>,
+        source: &'a dyn LayerSource,
+    ) -> BoxFuture<'a, Result<(), Declined>>;
 
     fn work(&self) -> UnpackWork;
 

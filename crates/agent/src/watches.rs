@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, convert::Infallible};
 
 use futures_util::{FutureExt, future::select_all};
 
-use crate::{settings::OwnNode, settings::Policy, facts::SharedFacts, members};
+use crate::{facts::SharedFacts, members, settings::OwnNode, settings::Policy};
 use nearpull_cluster::{
     bypass,
     follow::{Filter, follow},

@@ -108,8 +108,8 @@ impl From<object_store::Error> for Error {
         };
         let message = match status {
             Some(status) => {
-                let status = between(&text, "<Message>", "</Message>").unwrap_or_default();
-                format!("{server} answered {status} {}", remark(&format!("{code}: {status}")))
+                let said = between(&text, "<Message>", "</Message>").unwrap_or_default();
+                format!("{server} answered {status} {}", remark(&format!("{code}: {said}")))
             }
             None => format!("{server}: {}", remark(&causes().last().unwrap_or(&error).to_string())),
         };

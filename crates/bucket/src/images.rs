@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use nearpull_oci::{Digest, ImageRef, Name, Reference};
-use nearpull_policy::{Status, RecordKey};
+use nearpull_policy::{RecordKey, Status};
 
 use crate::{
     Bucket, Error,

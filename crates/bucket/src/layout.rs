@@ -57,7 +57,9 @@ impl Key {
                 ["public"] => RecordKey::Repository,
                 ["manifests", file] => RecordKey::Manifest(digest(file)?),
                 ["blobs", file] => RecordKey::Blob(digest(file)?),
-                ["tags", tag, class] => RecordKey::Tag { tag: tag.parse().ok()?, accept: class.parse().ok()? },
+                ["tags", tag, class] => {
+                    RecordKey::Tag { tag: tag.parse().ok()?, accept: class.parse().ok()? }
+                }
                 _ => return None,
             };
             Some((Name::new(registry(host)?, repository.parse().ok()?), record_key))

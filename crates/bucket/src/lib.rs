@@ -12,8 +12,8 @@ mod error;
 mod images;
 mod layout;
 mod prune;
-mod settings;
 mod records;
+mod settings;
 mod upload;
 
 pub use bucket::{Bucket, Health, Reading};

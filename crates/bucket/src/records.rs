@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::{try_join, try_join_all};
 use nearpull_oci::Name;
-use nearpull_policy::{Status, Visibility, Record, RecordKey};
+use nearpull_policy::{Record, RecordKey, Status, Visibility};
 
 use crate::{Bucket, Error, Problem, layout::Key};
 
@@ -24,9 +24,14 @@ pub(crate) struct Stored {
 
 impl Bucket {
     /// All that is on record about `record_key` and about its repository, within the time that a pull may wait.
-    pub async fn records(self: &Arc<Self>, name: &Name, record_key: &RecordKey) -> Result<Vec<Record>, Error> {
-        let keys = [record_key.clone(), RecordKey::Repository]
-            .map(|record_key| [Key::Confirmed(name.clone(), record_key.clone()), Key::Denied(name.clone(), record_key)]);
+    pub async fn records(
+        self: &Arc<Self>,
+        name: &Name,
+        record_key: &RecordKey,
+    ) -> Result<Vec<Record>, Error> {
+        let keys = [record_key.clone(), RecordKey::Repository].map(|record_key| {
+            [Key::Confirmed(name.clone(), record_key.clone()), Key::Denied(name.clone(), record_key)]
+        });
         let bucket = self.clone();
         let read = async move { try_join_all(keys.iter().flatten().map(|key| bucket.record(key))).await };
         Ok(self.in_time(read).await?.into_iter().flatten().map(|stored| stored.record).collect())
@@ -106,7 +111,8 @@ fn is_news(denial: &Record, confirmation: &Record, earlier: Option<&Record>) -> 
         (before, now) => before != now || earlier.visibility != denial.visibility,
     };
     // What a stranger is told says nothing of private content, and must not replace what a reader was told.
-    let is_relevant = denial.visibility != Visibility::Anyone || confirmation.visibility == Visibility::Anyone;
+    let is_relevant =
+        denial.visibility != Visibility::Anyone || confirmation.visibility == Visibility::Anyone;
     is_relevant
         && denial.at > confirmation.at
         && earlier.filter(|it| it.at > confirmation.at).is_none_or(adds_to)
@@ -125,12 +131,23 @@ mod tests {
     fn status(status: Status, at: u64) -> Record {
         let record_key = RecordKey::Tag { tag: "v1".parse().unwrap(), accept: 15 };
         let name = "registry.example/app".parse().unwrap();
-        Record { name, key: record_key, status, visibility: Visibility::Anyone, at: Some(minute(at)), is_relayed: false }
+        Record {
+            name,
+            key: record_key,
+            status,
+            visibility: Visibility::Anyone,
+            at: Some(minute(at)),
+            is_relayed: false,
+        }
     }
 
     fn means(content: &str, at: u64) -> Record {
         status(
-            Status::ResolvesTo { digest: Digest::sha256(content.as_bytes()), media_type: String::new(), size: 1 },
+            Status::ResolvesTo {
+                digest: Digest::sha256(content.as_bytes()),
+                media_type: String::new(),
+                size: 1,
+            },
             at,
         )
     }

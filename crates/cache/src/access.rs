@@ -98,7 +98,17 @@ impl Access {
     ) -> Self {
         let prober = Arc::new(Prober::new(store.clone(), recorder.clone(), authorities.clone()));
         let (probes, deleted) = (SingleFlight::default(), ExpiringMap::new(REMEMBERED));
-        Self { shares_private_with_peers, store, upstreams, records, recorder, authorities, prober, probes, deleted }
+        Self {
+            shares_private_with_peers,
+            store,
+            upstreams,
+            records,
+            recorder,
+            authorities,
+            prober,
+            probes,
+            deleted,
+        }
     }
 
     /// Decides whether the caller of `query` may read its object under its name.
@@ -108,17 +118,24 @@ impl Access {
             grants.iter().filter(is_here).map(Grant::visibility).max()
         };
         let (vouched, options) = match mode {
-            Mode::Evidence(evidence) if evidence.query() == query => return Ok(Grant::from_evidence(*evidence)),
+            Mode::Evidence(evidence) if evidence.query() == query => {
+                return Ok(Grant::from_evidence(*evidence));
+            }
             Mode::Evidence(_) => return Err(Error::broken("the registry's answer is about another request")),
-            Mode::Probe(options) if query.is_manifest() => return Box::pin(self.ask(query, None, options)).await,
+            Mode::Probe(options) if query.is_manifest() => {
+                return Box::pin(self.ask(query, None, options)).await;
+            }
             Mode::Probe(options) => return self.probe(query, options).await.map(Grant::from_evidence),
             Mode::Offline(earlier) => {
                 let grant = Box::pin(self.without_yes(query, vouched_by(earlier), Health::Down, None)).await;
-                return grant.ok_or_else(|| Error::Forbidden(format!("{} is not known to be public", query.name).into()));
+                return grant.ok_or_else(|| {
+                    Error::Forbidden(format!("{} is not known to be public", query.name).into())
+                });
             }
             Mode::Records(earlier, options) => {
                 let Ttls { public, credential } = self.recorder.ttls();
-                let is_own = |it: &&Grant| it.query() == query && it.is_answered_within(public.min(credential));
+                let is_own =
+                    |it: &&Grant| it.query() == query && it.is_answered_within(public.min(credential));
                 if let Some(own) = earlier.iter().find(is_own) {
                     return Ok(own.clone());
                 }
@@ -145,7 +162,9 @@ impl Access {
             self.recorder.note_evidence(&proof).await;
         } else if grant.is_relayed() {
             let query = grant.query();
-            self.recorder.note_link(Record::vouched(&query.name, query.record_key(), grant.visibility()), size).await;
+            self.recorder
+                .note_link(Record::vouched(&query.name, query.record_key(), grant.visibility()), size)
+                .await;
         }
     }
 
@@ -172,7 +191,8 @@ impl Access {
     pub async fn is_public(&self, name: &Name, manifest: &Digest) -> bool {
         let key = RecordKey::Manifest(manifest.clone());
         let inquiry = self.inquiry(&Caller::anonymous(Origin::Remote), name, key, None);
-        self.was_public(name).await || inquiry.decide(&self.held(&inquiry).await.records, Health::Down) != Decision::Deny
+        self.was_public(name).await
+            || inquiry.decide(&self.held(&inquiry).await.records, Health::Down) != Decision::Deny
     }
 
     /// Races `ask`, a request to the registry, against what `from_records` makes of its silence or its failure.
@@ -196,7 +216,12 @@ impl Access {
         race.run(ask, from_records).await
     }
 
-    async fn ask(&self, query: &Query, vouched: Option<Visibility>, options: SendOptions) -> Result<Grant, Error> {
+    async fn ask(
+        &self,
+        query: &Query,
+        vouched: Option<Visibility>,
+        options: SendOptions,
+    ) -> Result<Grant, Error> {
         let from_records = |health| Box::pin(self.without_yes(query, vouched, health, Some(options)));
         let subject = (&query.caller, &query.name, &query.record_key());
         Ok(match self.race(subject, self.probe(query, options), from_records).await? {
@@ -218,8 +243,10 @@ impl Access {
         inquiry.caller.deleted_for = self.deleted.get(&(name.clone(), digest.clone()));
         // What no client waits for is not worth a round of questions, nor serving stale.
         let is_optional = options.is_some_and(|it| it.attempt == Attempt::Optional);
-        let held = if is_optional { self.held(&inquiry).await } else { self.gathered(&inquiry, health).await };
-        if health == Health::Missing && !is_optional && inquiry.decide(&held.records, health) == Decision::Ask {
+        let held =
+            if is_optional { self.held(&inquiry).await } else { self.gathered(&inquiry, health).await };
+        if health == Health::Missing && !is_optional && inquiry.decide(&held.records, health) == Decision::Ask
+        {
             inquiry.caller.deleted_for = self.prober.reader_of_repository(query, options?).await;
         }
         match inquiry.decide(&held.records, health) {
@@ -237,7 +264,13 @@ impl Access {
         }
     }
 
-    fn inquiry<'a>(&self, caller: &Caller, name: &'a Name, key: RecordKey, vouched: Option<Visibility>) -> Inquiry<'a> {
+    fn inquiry<'a>(
+        &self,
+        caller: &Caller,
+        name: &'a Name,
+        key: RecordKey,
+        vouched: Option<Visibility>,
+    ) -> Inquiry<'a> {
         let login = |holder| self.recorder.login(holder, name, &key);
         let caller = policy::Caller {
             role: match caller.origin {
@@ -278,6 +311,7 @@ impl Access {
 
     async fn probe(&self, query: &Query, options: SendOptions) -> Result<Evidence, Error> {
         let (prober, own) = (self.prober.clone(), query.clone());
-        Box::pin(self.probes.share(query.clone(), move || async move { prober.object(&own, options).await })).await
+        Box::pin(self.probes.share(query.clone(), move || async move { prober.object(&own, options).await }))
+            .await
     }
 }

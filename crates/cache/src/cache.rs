@@ -7,7 +7,9 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderMap;
-use nearpull_oci::{Accept, ByteRange, Digest, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Repositories, Resource};
+use nearpull_oci::{
+    Accept, ByteRange, Digest, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Repositories, Resource,
+};
 use nearpull_peers::Peers;
 use nearpull_store::{Blob, Key, Store};
 use nearpull_upstream::{Error, Request, Upstreams};
@@ -71,7 +73,8 @@ impl Cache {
         peers: Option<Arc<Peers>>,
         bucket: Option<(Arc<SharedBucket>, Arc<dyn RecordSource>)>,
     ) -> Arc<Self> {
-        let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } = settings;
+        let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
+            settings;
         let (store, stats) = (Arc::new(store), Arc::new(Stats::default()));
         let (bucket, bucket_records) = bucket.unzip();
         let peer_records = peers.clone().map(PeerRecords::new);
@@ -82,13 +85,22 @@ impl Cache {
         let recorder = Arc::new(Recorder::new(ttls, store.clone(), records.clone()));
         let authorities = Arc::new(Authorities::new(upstreams.clone(), recorder.clone()));
         let shares_private = peers.as_ref().is_some_and(|peers| peers.shares_private());
-        let access = Access::new(shares_private, store.clone(), upstreams.clone(), records.clone(), recorder, authorities.clone());
+        let access = Access::new(
+            shares_private,
+            store.clone(),
+            upstreams.clone(),
+            records.clone(),
+            recorder,
+            authorities.clone(),
+        );
         let access = Arc::new(access);
 
-        let fetcher = Arc::new(Fetcher::new(access.clone(), authorities.clone(), peers, bucket, stats.clone()));
+        let fetcher =
+            Arc::new(Fetcher::new(access.clone(), authorities.clone(), peers, bucket, stats.clone()));
         let limits = Limits { node: fills, pods: pod_fills };
         let downloads = Arc::new(Downloads::new(limits, store.clone(), access.clone(), fetcher.clone()));
-        let read_ahead = ReadAhead::new(read_ahead, store.clone(), upstreams.clone(), access.clone(), downloads.clone());
+        let read_ahead =
+            ReadAhead::new(read_ahead, store.clone(), upstreams.clone(), access.clone(), downloads.clone());
         let read_ahead = Arc::new(read_ahead);
         let digests = Arc::new(Digests::new(store.clone(), access.clone(), fetcher.clone(), stats.clone()));
         let manifests = Manifests {
@@ -99,12 +111,41 @@ impl Cache {
             tags: Arc::new(Tags::new(upstreams.clone(), access.clone(), fetcher.clone(), digests.clone())),
             digests,
         };
-        let blobs = Blobs::new(store.clone(), upstreams.clone(), access.clone(), authorities.clone(), fetcher.clone(), downloads.clone(), read_ahead.clone());
+        let blobs = Blobs::new(
+            store.clone(),
+            upstreams.clone(),
+            access.clone(),
+            authorities.clone(),
+            fetcher.clone(),
+            downloads.clone(),
+            read_ahead.clone(),
+        );
         let stall_timeout = upstreams.settings().defaults.tuning.stall_timeout;
         let sharing = peer_records.map(|peers| {
-            Sharing::new(peers, store.clone(), access.clone(), records.clone(), downloads.clone(), stall_timeout)
+            Sharing::new(
+                peers,
+                store.clone(),
+                access.clone(),
+                records.clone(),
+                downloads.clone(),
+                stall_timeout,
+            )
         });
-        Arc::new(Self { allowed_registries, store, upstreams, stats, records, authorities, access, fetcher, downloads, read_ahead, manifests, blobs, sharing })
+        Arc::new(Self {
+            allowed_registries,
+            store,
+            upstreams,
+            stats,
+            records,
+            authorities,
+            access,
+            fetcher,
+            downloads,
+            read_ahead,
+            manifests,
+            blobs,
+            sharing,
+        })
     }
 
     pub fn manifest<'a>(
@@ -166,13 +207,20 @@ impl Cache {
 
     /// Forwards a request for a tag list or for referrers. The registry judges each one itself, and since a list may
     /// be open where the images are not, its answer is evidence of nothing. A mirror would list only what it holds.
-    pub fn list<'a>(&'a self, caller: &'a Caller, name: &'a Name, resource: Resource, query: &'a str) -> Answer<'a, (HeaderMap, Bytes)> {
+    pub fn list<'a>(
+        &'a self,
+        caller: &'a Caller,
+        name: &'a Name,
+        resource: Resource,
+        query: &'a str,
+    ) -> Answer<'a, (HeaderMap, Bytes)> {
         async move {
             self.check_allowed(name)?;
             let request = &Request { query: query.into(), ..Request::get(&name.repository, resource) };
             let budget = Budget::for_lookup(&self.upstreams.settings().of(&name.registry).tuning);
             let forward = |options: SendOptions| async move {
-                let (upstream, request) = (self.upstreams.get(&name.registry).await?, options.apply(request.clone()));
+                let (upstream, request) =
+                    (self.upstreams.get(&name.registry).await?, options.apply(request.clone()));
                 let registry = Authority::Registry(&upstream.registry);
                 let mut response = self.authorities.send(registry, caller, name, &request).await?.response;
                 let body = response.bytes(MAX_MANIFEST_SIZE).await?;
@@ -184,7 +232,13 @@ impl Cache {
     }
 
     /// Asks the registry about a tag or a manifest, only to have its answer on record.
-    pub fn check_reference<'a>(&'a self, caller: &'a Caller, name: &'a Name, reference: &'a Reference, accept: Accept) -> Answer<'a, ()> {
+    pub fn check_reference<'a>(
+        &'a self,
+        caller: &'a Caller,
+        name: &'a Name,
+        reference: &'a Reference,
+        accept: Accept,
+    ) -> Answer<'a, ()> {
         self.manifests.check(caller, name, reference, accept).boxed()
     }
 

@@ -108,7 +108,9 @@ async fn tick(dispatch: Weak<Mutex<Dispatch>>) {
 
 impl Fetcher {
     pub fn new(
-access: Arc<Access>, authorities: Arc<Authorities>, peers: Option<Arc<Peers>>,
+        access: Arc<Access>,
+        authorities: Arc<Authorities>,
+        peers: Option<Arc<Peers>>,
         bucket: Option<Arc<SharedBucket>>,
         stats: Arc<Stats>,
     ) -> Self {
@@ -125,8 +127,8 @@ access: Arc<Access>, authorities: Arc<Authorities>, peers: Option<Arc<Peers>>,
             true => Choice::All,
             false => Choice::NoPeers,
         };
-        let list =
-            sources::list(&self.authorities, self.peers.as_ref(), self.bucket.as_ref(), query, choice).await?;
+        let list = sources::list(&self.authorities, self.peers.as_ref(), self.bucket.as_ref(), query, choice)
+            .await?;
         Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.suspects.clone()))
     }
 

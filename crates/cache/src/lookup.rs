@@ -9,9 +9,9 @@ mod pass_through;
 mod read_ahead;
 mod tags;
 
-pub use blobs::{LONGEST_QUEUE, BlobAnswer, BlobContent, Blobs};
+pub use blobs::{BlobAnswer, BlobContent, Blobs, LONGEST_QUEUE};
 pub use body::{BlobBody, Piece};
 pub use digests::{Digests, ManifestAnswer};
 pub use manifests::Manifests;
-pub use tags::Tags;
 pub use read_ahead::ReadAhead;
+pub use tags::Tags;

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use crate::{
     BlobAnswer, ManifestAnswer, Outcome,
-    access::{Access, Mode, Grant, Records},
+    access::{Access, Grant, Mode, Records},
     download::{Downloads, State},
     fetch::{Demand, Priority},
     query::{Caller, Origin, Query},
@@ -48,7 +48,8 @@ pub struct Sharing {
     peers: Arc<Peers>,
     peer_records: Arc<PeerRecords>,
     store: Arc<Store>,
-    access: Arc<Access>, records: Arc<Records>,
+    access: Arc<Access>,
+    records: Arc<Records>,
     downloads: Arc<Downloads>,
     stall_timeout: Duration,
 }
@@ -57,11 +58,20 @@ impl Sharing {
     pub(crate) fn new(
         peer_records: Arc<PeerRecords>,
         store: Arc<Store>,
-        access: Arc<Access>, records: Arc<Records>,
+        access: Arc<Access>,
+        records: Arc<Records>,
         downloads: Arc<Downloads>,
         stall_timeout: Duration,
     ) -> Self {
-        Self { peers: peer_records.peers().clone(), peer_records, store, access, records, downloads, stall_timeout }
+        Self {
+            peers: peer_records.peers().clone(),
+            peer_records,
+            store,
+            access,
+            records,
+            downloads,
+            stall_timeout,
+        }
     }
 
     pub fn peers(&self) -> &Arc<Peers> {
@@ -101,10 +111,7 @@ impl Sharing {
             self.peers.outcome(&query.subject()).await;
         }
         let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
-        Some(Shared::new(
-            ManifestAnswer::of(Outcome::Hit, grant.stored_manifest(&self.store).await?),
-            &grant,
-        ))
+        Some(Shared::new(ManifestAnswer::of(Outcome::Hit, grant.stored_manifest(&self.store).await?), &grant))
     }
 
     pub async fn blob(
@@ -129,9 +136,8 @@ impl Sharing {
         }
         let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
         let blob = grant.stored_blob(&self.store).await?;
- // A damaged file must not spread, so a peer waits until this process has hashed it.
- let is_right = timeout(self.stall_timeout, self.store.verify(&query.key(), &blob)).await.ok()?;
- is_right.then(|| Shared::new(BlobAnswer::stored(blob, ranges), &grant))
+        // A damaged file must not spread, so a peer waits until this process has hashed it.
+        let is_right = timeout(self.stall_timeout, self.store.verify(&query.key(), &blob)).await.ok()?;
+        is_right.then(|| Shared::new(BlobAnswer::stored(blob, ranges), &grant))
     }
-
 }

@@ -3,16 +3,15 @@
 //! A source gets only the identity that is meant for it, and cannot hand out bytes without a [`Grant`]: from the
 //! registry's own answer to the caller, or from [`OpenRequest::authorize`].
 
-mod upload_states;
 mod bucket;
 mod mirror;
 mod opened;
 mod peer;
 mod registry;
+mod upload_states;
 
 use std::sync::Arc;
 
-pub use upload_states::{UploadState, UploadStates};
 use bucket::BucketSource;
 pub use bucket::SharedBucket;
 use futures_util::future::BoxFuture;
@@ -24,10 +23,11 @@ use nearpull_upstream::{Error, Request, Tuning};
 pub use opened::{Extent, Opened};
 use peer::PeerSource;
 use registry::RegistrySource;
+pub use upload_states::{UploadState, UploadStates};
 
 use crate::{
     SourceKind,
-    access::{Access, Authorities, Mode, Grant, SendOptions},
+    access::{Access, Authorities, Grant, Mode, SendOptions},
     query::{Object, Query},
 };
 

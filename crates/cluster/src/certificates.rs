@@ -22,8 +22,8 @@ use rcgen::{
 use tracing::{info, warn};
 
 use crate::{
-    api::{Cluster, Error, call},
     api::retry_delays,
+    api::{Cluster, Error, call},
     node::age,
 };
 

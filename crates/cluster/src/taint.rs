@@ -78,11 +78,7 @@ pub fn is_warming(taint: &Taint) -> bool {
 }
 
 /// Lifts the taints that `ours` picks, and says whether there were any.
-pub async fn lift(
-    cluster: &Cluster,
-    node: &str,
-    ours: impl Fn(&Taint) -> bool,
-) -> Result<bool, Error> {
+pub async fn lift(cluster: &Cluster, node: &str, ours: impl Fn(&Taint) -> bool) -> Result<bool, Error> {
     edit(cluster, node, LIFT, |taints| taints.retain(|taint| !ours(taint))).await
 }
 

@@ -2,7 +2,9 @@ use std::{sync::Arc, time::SystemTime};
 
 use nearpull_cache::Cache;
 
-use crate::{prefetch::PrefetchHistory, pulls::PullHistory, requests::RequestMetrics, unpacking::UnpackHistory};
+use crate::{
+    prefetch::PrefetchHistory, pulls::PullHistory, requests::RequestMetrics, unpacking::UnpackHistory,
+};
 
 pub struct History {
     /// When this process started, in seconds since the Unix epoch.

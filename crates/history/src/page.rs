@@ -7,8 +7,8 @@ mod unpacking;
 use std::sync::atomic::Ordering::Relaxed;
 
 use nearpull_admin::{AgentReport, ImageState, Unpacking};
-use nearpull_images::Images;
 use nearpull_cache::{Counters, Outcome, SourceKind};
+use nearpull_images::Images;
 use nearpull_peers::MemberState;
 use prometheus_client::{
     encoding::prometheus_text,
@@ -16,7 +16,10 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::{history::History, labels::{Labels, labels}};
+use crate::{
+    history::History,
+    labels::{Labels, labels},
+};
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
@@ -82,11 +85,7 @@ fn add_requests(page: &mut Page, process: &Process) {
     process.history.requests.register(&mut page.0);
     page.gauge("connections", "Open client connections", process.connections as u64);
     page.gauge("fills", "Downloads in progress", process.images.cache().downloads().len() as u64);
-    page.gauge(
-        "last_request_timestamp_seconds",
-        "When the runtime last asked, or 0",
-        process.last_request,
-    );
+    page.gauge("last_request_timestamp_seconds", "When the runtime last asked, or 0", process.last_request);
 }
 
 fn add_registries(page: &mut Page, process: &Process) {
@@ -137,11 +136,12 @@ fn add_registries(page: &mut Page, process: &Process) {
         process.images.cache().upstreams().settings().registries.contains_key(registry)
             || all.iter().any(|it| it.0.as_ref() == Some(registry))
     };
-    let used = process.images.cache().upstreams().used().into_iter().filter(|(registry, _)| is_labelled(registry));
-    let used: Vec<_> = used
-        .map(|(registry, upstream)| (labels([("registry", registry.as_str())]), upstream))
-        .collect();
-    let up = used.iter().map(|(labels, it)| (labels.clone(), u64::from(it.registry.health().problem().is_none())));
+    let used =
+        process.images.cache().upstreams().used().into_iter().filter(|(registry, _)| is_labelled(registry));
+    let used: Vec<_> =
+        used.map(|(registry, upstream)| (labels([("registry", registry.as_str())]), upstream)).collect();
+    let up =
+        used.iter().map(|(labels, it)| (labels.clone(), u64::from(it.registry.health().problem().is_none())));
     page.gauges("registry_up", "Whether the registry answered the latest request", up);
     let quotas = || used.iter().filter_map(|(labels, it)| Some((labels.clone(), it.registry.rate_limit()?)));
     page.gauges(
@@ -171,7 +171,11 @@ fn add_disk(page: &mut Page, process: &Process) {
         "Kept images that were served within a day although their registry no longer has them",
         process.images.retention().deleted() as u64,
     );
-    page.counter("damaged_blobs", "Stored blobs found damaged and dropped", process.images.cache().store().damaged());
+    page.counter(
+        "damaged_blobs",
+        "Stored blobs found damaged and dropped",
+        process.images.cache().store().damaged(),
+    );
 }
 
 fn add_node(page: &mut Page, process: &Process) {

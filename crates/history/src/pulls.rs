@@ -8,8 +8,8 @@ mod bypassed;
 mod entry;
 mod files;
 mod metrics;
-mod saved;
 mod open_pull;
+mod saved;
 mod step;
 mod summary;
 mod table;
@@ -22,13 +22,13 @@ use std::{
 
 pub use entry::Entry;
 use metrics::PullMetrics;
-use saved::SavedPulls;
 use nearpull_admin::{
     BySource, Phase, PullNotes, PullQuery, PullRecord, PullResult, PullTimeline, RuntimePull,
 };
 use nearpull_cache::{Cache, Outcome, SourceKind};
 use nearpull_oci::Name;
 use parking_lot::Mutex;
+use saved::SavedPulls;
 pub use step::RequestKind;
 pub use table::Client;
 use table::{Ending, Table};
@@ -152,7 +152,6 @@ impl PullHistory {
         }
     }
 }
-
 
 fn is_worth_a_record(record: &PullRecord) -> bool {
     record.result != PullResult::Checked || record.seconds >= SLOW_CHECK

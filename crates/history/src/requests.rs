@@ -13,7 +13,6 @@ use crate::labels::{Labels, labels};
 
 const ANSWER_BUCKETS: [f64; 12] = [0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0];
 
-
 /// Why nearpull itself turned a client away.
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -49,13 +48,7 @@ impl Default for RequestMetrics {
         for reason in REFUSALS {
             refusals.get_or_create(&labels([("reason", reason)])).inc_by(0);
         }
-        Self {
-            
-            first_byte,
-            answers,
-            errors,
-            refusals,
-        }
+        Self { first_byte, answers, errors, refusals }
     }
 }
 
@@ -73,9 +66,12 @@ impl RequestMetrics {
     }
 
     pub(crate) fn register(&self, page: &mut Registry) {
-        page.register("first_byte_seconds", "Time from a request to the start of its answer", self.first_byte.clone());
+        page.register(
+            "first_byte_seconds",
+            "Time from a request to the start of its answer",
+            self.first_byte.clone(),
+        );
         page.register("errors", "Pull requests answered with an error, by status", self.errors.clone());
         page.register("refusals", "Clients that nearpull itself turned away", self.refusals.clone());
     }
 }
-

@@ -3,7 +3,9 @@
 use std::{collections::BTreeMap, mem::take, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use nearpull_cache::{BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Piece, Query};
+use nearpull_cache::{
+    BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Piece, Query,
+};
 use nearpull_oci::{Accept, Descriptor, Digest, Manifest, Name, Platform, Reference};
 use nearpull_store::PinError;
 use parking_lot::Mutex;
@@ -41,7 +43,8 @@ pub struct Progress(Mutex<BTreeMap<Digest, (u64, u64)>>);
 impl Progress {
     /// The bytes on the node, and the total.
     pub fn read(&self) -> (u64, u64) {
-        let add = |sum: (u64, u64), blob: &(u64, u64)| (sum.0.saturating_add(blob.0), sum.1.saturating_add(blob.1));
+        let add =
+            |sum: (u64, u64), blob: &(u64, u64)| (sum.0.saturating_add(blob.0), sum.1.saturating_add(blob.1));
         self.0.lock().values().fold((0, 0), add)
     }
 
@@ -61,10 +64,15 @@ pub struct Fetch<'a> {
 
 impl Fetch<'_> {
     /// What `reference` resolves to, and the manifests from there to the one for `platform`.
-    pub async fn manifests(self, reference: &Reference, platform: &Platform) -> Result<(ManifestAnswer, Vec<Arc<Manifest>>), FetchError> {
+    pub async fn manifests(
+        self,
+        reference: &Reference,
+        platform: &Platform,
+    ) -> Result<(ManifestAnswer, Vec<Arc<Manifest>>), FetchError> {
         let (mut reference, mut root, mut chain) = (reference.clone(), None, Vec::new());
         while chain.len() <= DEEPEST_INDEX {
-            let answer = self.cache.manifest(self.caller, self.name, &reference, Accept::anything(), true).await?;
+            let answer =
+                self.cache.manifest(self.caller, self.name, &reference, Accept::anything(), true).await?;
             let manifest = answer.manifest.clone().ok_or_else(|| Error::broken("no manifest came"))?;
             let root = root.get_or_insert(answer).clone();
             chain.push(manifest.clone());
@@ -94,7 +102,7 @@ impl Fetch<'_> {
         let query = Query::blob(self.caller, self.name, &blob.digest);
         let no_room = || FetchError::NoRoom(blob.digest.clone());
         let mut may_ask_again = true;
-'ask: loop {
+        'ask: loop {
             let answer = self.cache.blob_in_background(&query, blob.size).await?;
             let BlobContent::Whole(mut body) = answer.content else { return Err(no_room()) };
             loop {
@@ -104,7 +112,9 @@ impl Fetch<'_> {
                     Ok(Some(Piece::Bytes(_))) => return Err(no_room()),
                     Ok(None) => break,
                     // The failure of another caller's download says nothing about this one.
-                    Err(_) if answer.outcome == Outcome::Collapsed && take(&mut may_ask_again) => continue 'ask,
+                    Err(_) if answer.outcome == Outcome::Collapsed && take(&mut may_ask_again) => {
+                        continue 'ask;
+                    }
                     Err(error) => return Err(error.into()),
                 }
             }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_bucket::Bucket;
-use nearpull_cache::{Cache, Caller, Error, ManifestAnswer, Prefetch, Query, RecordSource, Settings, SharedBucket};
+use nearpull_cache::{
+    Cache, Caller, Error, ManifestAnswer, Prefetch, Query, RecordSource, Settings, SharedBucket,
+};
 use nearpull_oci::{Accept, ImageRef, Name, Platform, Reference};
 use nearpull_peers::Peers;
 use nearpull_store::Store;
@@ -34,10 +36,12 @@ impl Images {
         peers: Option<Arc<Peers>>,
         bucket: Option<Arc<Bucket>>,
     ) -> Self {
-        let bucket = bucket.map(|bucket| BucketRecords { shared: SharedBucket::new(bucket), queue: Queue::new() });
+        let bucket =
+            bucket.map(|bucket| BucketRecords { shared: SharedBucket::new(bucket), queue: Queue::new() });
         let sources = bucket.clone().map(|it| (it.shared.clone(), Arc::new(it) as Arc<dyn RecordSource>));
         let cache = Cache::new(settings, store, upstreams, peers, sources);
-        let uploads = bucket.map(|BucketRecords { shared, queue }| Uploads::new(cache.clone(), shared, queue));
+        let uploads =
+            bucket.map(|BucketRecords { shared, queue }| Uploads::new(cache.clone(), shared, queue));
         Self { retention: Retention::new(cache.clone()), uploads, cache }
     }
 
@@ -81,7 +85,12 @@ impl Images {
     }
 
     /// `caller` has been answered about a manifest. What follows from that runs in the background.
-    pub async fn note_manifest(&self, caller: &Caller, asked: (&Name, &Reference, &Accept), answer: &ManifestAnswer) {
+    pub async fn note_manifest(
+        &self,
+        caller: &Caller,
+        asked: (&Name, &Reference, &Accept),
+        answer: &ManifestAnswer,
+    ) {
         self.retention.note_answer(caller, asked, answer).await;
         let (name, reference, accept) = asked;
         if let Some(uploads) = &self.uploads {

@@ -43,7 +43,9 @@ impl<'a> Inventory<'a> {
     pub async fn list(&self) -> io::Result<Vec<StoredImage>> {
         let mut known = self.store.known_names().await?;
         // The last one for a tag wins: the latest of the clients that take the most.
-        known.sort_by_key(|it| (if let RecordKey::Tag { accept, .. } = it.key { accept } else { 0 }, it.confirmed));
+        known.sort_by_key(|it| {
+            (if let RecordKey::Tag { accept, .. } = it.key { accept } else { 0 }, it.confirmed)
+        });
         let mut roots: BTreeMap<ImageRef, (Digest, RecordKey)> = BTreeMap::new();
         for KnownName { name, key, digest, .. } in known {
             let Some(digest) = digest else { continue };
@@ -58,7 +60,8 @@ impl<'a> Inventory<'a> {
         for (ImageRef { name, .. }, (digest, key)) in &roots {
             let manifest = self.store.peek_manifest(&Key::manifest(&name.registry, digest)).await;
             let children = manifest.iter().flat_map(|it| &it.contents().manifests).map(|child| &child.digest);
-            reached.extend(children.chain(key.is_tag().then_some(digest)).map(|it| (name.clone(), it.clone())));
+            reached
+                .extend(children.chain(key.is_tag().then_some(digest)).map(|it| (name.clone(), it.clone())));
         }
         let mut images = Vec::new();
         for (image, (digest, key)) in roots {
@@ -113,18 +116,22 @@ impl<'a> Inventory<'a> {
     pub async fn remove(&self, image: &ImageRef, also: &[Digest]) -> io::Result<Removal> {
         let name = &image.name;
         let is_named = |it: &KnownName| match (&it.key, &image.reference) {
- (RecordKey::Tag { tag, .. }, Reference::Tag(named)) => tag == named && it.digest.is_some(),
- (RecordKey::Tag { .. }, Reference::Digest(named)) => it.digest.as_ref() == Some(named) && self.records.is_kept(name),
- _ => false,
-};
-let mut tags = self.store.known_names().await?;
-tags.retain(|it| it.name == *name && is_named(it));
-let mut roots: BTreeSet<Digest> = tags.iter().filter_map(|it| it.digest.clone()).chain(also.to_vec()).collect();
-if let Reference::Digest(digest) = &image.reference {
+            (RecordKey::Tag { tag, .. }, Reference::Tag(named)) => tag == named && it.digest.is_some(),
+            (RecordKey::Tag { .. }, Reference::Digest(named)) => {
+                it.digest.as_ref() == Some(named) && self.records.is_kept(name)
+            }
+            _ => false,
+        };
+        let mut tags = self.store.known_names().await?;
+        tags.retain(|it| it.name == *name && is_named(it));
+        let mut roots: BTreeSet<Digest> =
+            tags.iter().filter_map(|it| it.digest.clone()).chain(also.to_vec()).collect();
+        if let Reference::Digest(digest) = &image.reference {
             roots.insert(digest.clone());
         }
 
-        let (mut files, mut keys) = (Vec::from_iter(tags.iter().map(|it| Key::confirmation(name, &it.key))), Vec::new());
+        let (mut files, mut keys) =
+            (Vec::from_iter(tags.iter().map(|it| Key::confirmation(name, &it.key))), Vec::new());
         for root in &roots {
             for manifest in self.manifests_under(name, root).await {
                 files.extend(files_of(name, &manifest).map(|(key, _)| key));
@@ -139,15 +146,13 @@ if let Reference::Digest(digest) = &image.reference {
         let needed = self.needed_by_kept(image, &roots).await?;
         files.retain(|key| !needed.contains(key));
         for key in &keys {
-            if !needed.contains(&Key::confirmation(name, key))
-            {
+            if !needed.contains(&Key::confirmation(name, key)) {
                 self.records.forget(name, key).await;
             }
         }
         let freed = self.store.remove(files).await?;
         Ok(Removal { copies, freed, digests: roots.into_iter().collect(), problems: Vec::new() })
     }
-
 
     /// The files of the kept images other than `image`, which means `roots`. They may be the last copies anywhere.
     async fn needed_by_kept(&self, image: &ImageRef, roots: &BTreeSet<Digest>) -> io::Result<HashSet<Key>> {
@@ -182,6 +187,9 @@ pub fn files_of<'a>(name: &'a Name, manifest: &'a Manifest) -> impl Iterator<Ite
     ];
     let blobs = manifest.contents().blobs();
     own.into_iter().chain(blobs.flat_map(|blob| {
-        [(Key::blob(&name.registry, &blob.digest), blob.size), (Key::confirmation(name, &RecordKey::Blob(blob.digest.clone())), 0)]
+        [
+            (Key::blob(&name.registry, &blob.digest), blob.size),
+            (Key::confirmation(name, &RecordKey::Blob(blob.digest.clone())), 0),
+        ]
     }))
 }

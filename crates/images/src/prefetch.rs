@@ -26,15 +26,14 @@ impl<'a> Prefetcher<'a> {
         Fetch { cache: self.cache, caller: &self.caller, name: self.name }
     }
 
-/// What `reference` means now. This is a HEAD, which registries do not count against a quota.
+    /// What `reference` means now. This is a HEAD, which registries do not count against a quota.
     pub async fn resolve(&self, reference: &Reference) -> Result<Digest, Error> {
         Ok(self.cache.manifest(&self.caller, self.name, reference, Accept::anything(), false).await?.digest)
     }
 
     /// The manifest for this node's platform.
     pub async fn manifest(&self, reference: &Reference) -> Result<Arc<Manifest>, FetchError> {
-        let (_, mut chain) =
-            self.fetch().manifests( reference, &Platform::host()).await?;
+        let (_, mut chain) = self.fetch().manifests(reference, &Platform::host()).await?;
         Ok(chain.pop().ok_or_else(|| Error::broken("no manifest came"))?)
     }
 
@@ -74,4 +73,3 @@ impl<'a> Prefetcher<'a> {
         self.cache.may_use_node(&unpacking, self.name) || self.is_public().await
     }
 }
-

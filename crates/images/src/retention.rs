@@ -85,11 +85,11 @@ impl Retention {
         answer: &ManifestAnswer,
     ) {
         let (records, key) = (self.parts.cache.records(), RecordKey::of(reference, accept));
- if answer.outcome != Outcome::Stale && !records.is_kept(name) {
-  return;
- }
- let image = ImageRef { name: name.clone(), reference: reference.clone() };
-if answer.outcome != Outcome::Stale {
+        if answer.outcome != Outcome::Stale && !records.is_kept(name) {
+            return;
+        }
+        let image = ImageRef { name: name.clone(), reference: reference.clone() };
+        if answer.outcome != Outcome::Stale {
             self.deleted.lock().retain(|(known, _)| *known != image);
         } else if records.is_deleted(name, &key).await {
             self.report(&image, answer);
@@ -150,7 +150,7 @@ impl Parts {
             let permit = self.completions.acquire().await;
             let Err(error) = self.store_image(&caller, &name, &reference).await else { return };
             drop(permit);
-            
+
             match pauses.next().filter(|_| error.may_pass()) {
                 Some(pause) => sleep(pause).await,
                 None => break error,
@@ -168,7 +168,12 @@ impl Parts {
     }
 
     /// Stores all of an image that `caller` has pulled, for this node's platform.
-    async fn store_image(&self, caller: &Caller, name: &Name, reference: &Reference) -> Result<(), FetchError> {
+    async fn store_image(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        reference: &Reference,
+    ) -> Result<(), FetchError> {
         // What is public is fetched with no credential, so that the records say that it is.
         let caller = if self.cache.records().was_public(name).await { &OPERATOR } else { caller };
         let fetch = Fetch { cache: &self.cache, caller, name };
@@ -180,7 +185,8 @@ impl Parts {
     async fn check(self: Arc<Self>, caller: Caller, image: ImageRef, accept: Accept, key: RecordKey) {
         for pause in CHECK_PAUSES.build() {
             sleep(pause).await;
-            let checked = self.cache.check_reference(&caller, &image.name, &image.reference, accept.clone()).await;
+            let checked =
+                self.cache.check_reference(&caller, &image.name, &image.reference, accept.clone()).await;
             if !checked.is_err_and(|error| error.is_outage()) {
                 break;
             }

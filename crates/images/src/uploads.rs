@@ -1,8 +1,8 @@
 //! Putting the images that this node pulls into the bucket. A pull only leaves an entry in the queue.
 
+mod bucket_records;
 mod image;
 mod queue;
-mod bucket_records;
 
 use std::{
     sync::{
@@ -12,17 +12,16 @@ use std::{
     time::Duration,
 };
 
+pub use bucket_records::BucketRecords;
 use image::{Failure, Progress, Uploader};
 use nearpull_bucket::Bucket;
-use nearpull_oci::{Accept, Digest, Name, Reference};
 use nearpull_cache::{Cache, Caller, SharedBucket};
+use nearpull_oci::{Accept, Digest, Name, Reference};
 use nearpull_policy::RecordKey;
 pub use queue::Queue;
 use queue::{Job, Next};
-pub use bucket_records::BucketRecords;
 use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{debug, warn};
-
 
 /// An upload lets its pull's downloads end first, for so long at most.
 const LONGEST_PULL: Duration = Duration::from_secs(120);
@@ -30,7 +29,7 @@ const LONGEST_PULL: Duration = Duration::from_secs(120);
 const TIDYING: Duration = Duration::from_millis(2500);
 
 pub struct Uploads {
- cache: Arc<Cache>,
+    cache: Arc<Cache>,
     queue: Arc<Queue>,
     uploader: Uploader,
     images: AtomicU64,
@@ -118,10 +117,10 @@ impl Uploads {
 
     async fn work_on(&self, mut job: Job) {
         tokio::select! {
- _ = timeout(LONGEST_PULL, self.cache.idle(&job.name)) => {}
- () = self.queue.closed() => {}
-}
-let (name, mut next) = (job.name.clone(), Next::Never);
+         _ = timeout(LONGEST_PULL, self.cache.idle(&job.name)) => {}
+         () = self.queue.closed() => {}
+        }
+        let (name, mut next) = (job.name.clone(), Next::Never);
         for used in &mut job.uses {
             let own = match self.uploader.upload(&name, used).await {
                 Ok(Progress::Done { is_new }) => {

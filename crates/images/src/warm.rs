@@ -29,7 +29,8 @@ pub async fn warm(
     let (root, manifests) = fetch.manifests(&image.reference, &platform).await?;
     let mut files: Vec<(Key, u64)> = manifests.iter().flat_map(|manifest| files_of(name, manifest)).collect();
     let tag = Some(RecordKey::of(&image.reference, &Accept::anything())).filter(RecordKey::is_tag);
-    files.extend([RecordKey::Repository].into_iter().chain(tag).map(|key| (Key::confirmation(name, &key), 0)));
+    files
+        .extend([RecordKey::Repository].into_iter().chain(tag).map(|key| (Key::confirmation(name, &key), 0)));
     let (image, digest) = (image.clone(), root.digest.clone());
     let pin = Pin { image, platform, owner: owner.unwrap_or_default().into(), digest, files };
     cache.store().check_pin(pin.clone()).await?;

@@ -11,7 +11,7 @@ use std::{
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::{HeaderMap, HeaderValue, header};
 use nearpull_oci::Name;
-use nearpull_upstream::{Error, ExpiringMap, SingleFlight, PeerFiles, PeerLink, Tuning};
+use nearpull_upstream::{Error, ExpiringMap, PeerFiles, PeerLink, SingleFlight, Tuning};
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{

@@ -72,7 +72,7 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         }
         (Method::PUT, route::ARRIVALS) => {
             let (direct, is_off) = (&state.settings.direct, state.bypass.load(Relaxed));
-state.history.pulls.note_arrivals(read(body).await?, direct, is_off).await;
+            state.history.pulls.note_arrivals(read(body).await?, direct, is_off).await;
             Ok(done())
         }
         (Method::POST, route::WARM) => warm::start(state.clone(), read(body).await?),

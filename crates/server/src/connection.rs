@@ -1,6 +1,11 @@
 //! One client connection, from its first request to its FIN.
 
-use std::{convert::Infallible, net::SocketAddr, sync::{Arc, atomic::Ordering::Relaxed}, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
@@ -16,7 +21,8 @@ use tokio::{
 
 use crate::{
     body::{Response, TEXT, respond, whole},
-    listener::Role, pull,
+    listener::Role,
+    pull,
     socket::{Files, WriteTimeout, ZeroCopy},
     state::State,
 };
@@ -100,7 +106,9 @@ async fn route(
     };
     let origin = match (role, request.uri.path()) {
         (Role::Pods, _) => Origin::Pod,
-        (_, "/healthz") => return verdict(state.heartbeat.is_beating(), "a serving loop has stopped turning\n"),
+        (_, "/healthz") => {
+            return verdict(state.heartbeat.is_beating(), "a serving loop has stopped turning\n");
+        }
         (_, "/readyz") => return verdict(!state.draining.is_cancelled(), "shutting down\n"),
         (_, "/metrics") => return metrics(&state),
         (Role::Node, _) if client.ip().is_loopback() => Origin::Node,

@@ -7,13 +7,7 @@
 
 mod response;
 
-use std::{
-    collections::BTreeMap,
-    convert::Infallible,
-    num::NonZeroUsize,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, convert::Infallible, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use lru::LruCache;
@@ -91,7 +85,6 @@ struct Client {
     last_cut: Instant,
 }
 
-
 impl Table {
     fn watcher(&self) -> Option<&Watcher> {
         self.watcher.as_ref().filter(|watcher| !watcher.gone.is_cancelled())
@@ -105,7 +98,13 @@ impl Table {
 
 impl Holds {
     pub fn new(cache: Arc<Cache>, history: Arc<History>, instance: String) -> Arc<Self> {
-        let table = Table { watcher: None, manifests: LruCache::new(MANIFESTS), last_manifest_request: None, held: BTreeMap::new(), next_number: 0 };
+        let table = Table {
+            watcher: None,
+            manifests: LruCache::new(MANIFESTS),
+            last_manifest_request: None,
+            held: BTreeMap::new(),
+            next_number: 0,
+        };
         Arc::new(Self { table: Mutex::new(table), cache, history, instance })
     }
 
@@ -245,7 +244,11 @@ fn offer(
 /// Counts the time from the agent's first renewal as unpacking, until this is dropped.
 async fn account_for(holds: &Holds, hold: &Hold) -> Infallible {
     let _ = hold.renewed.subscribe().wait_for(Option::is_some).await;
-    let _entry = holds.history.pulls.enter(nearpull_history::Client::RUNTIME, &hold.name, RequestKind::Unpacking(&hold.config_digest));
+    let _entry = holds.history.pulls.enter(
+        nearpull_history::Client::RUNTIME,
+        &hold.name,
+        RequestKind::Unpacking(&hold.config_digest),
+    );
     std::future::pending().await
 }
 

@@ -1,6 +1,9 @@
 //! One listening socket, and whom it is for.
 
-use std::{io, net::{SocketAddr, TcpListener}};
+use std::{
+    io,
+    net::{SocketAddr, TcpListener},
+};
 
 use serde::{Deserialize, Serialize};
 

@@ -10,14 +10,15 @@ use std::{
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use crate::{handover, listener::{Listener, Role}, run_dir};
+use crate::{
+    handover,
+    listener::{Listener, Role},
+    run_dir,
+};
 
 const BACKLOG: i32 = 4096;
 /// A predecessor may be just starting, just leaving, or taking its socket back from a failed successor.
 const WAIT_FOR_PORT: Duration = Duration::from_secs(2);
-
-
-
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {

@@ -1,6 +1,12 @@
 //! The blobs that are being sent to peers.
 
-use std::{collections::HashMap, sync::{Arc, atomic::{AtomicU64, Ordering::Relaxed}}};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use nearpull_oci::Digest;
 use nearpull_peers::FANOUT;

@@ -46,7 +46,7 @@ fn cache_status(outcome: Outcome) -> &'static str {
 }
 
 fn is_whole(ranges: &[ByteRange]) -> bool {
- matches!(ranges, [] | [ByteRange::From(0)])
+    matches!(ranges, [] | [ByteRange::From(0)])
 }
 
 pub async fn handle(state: &Arc<State>, origin: Origin, files: Files, request: &Parts) -> Response {
@@ -101,7 +101,8 @@ impl Pull<'_> {
             return response;
         }
         if let Resource::Blob(digest) = &self.resource
-            && let Some(rest) = hold::resume(&self.state.holds, &self.caller, &self.name, digest, self.request).await
+            && let Some(rest) =
+                hold::resume(&self.state.holds, &self.caller, &self.name, digest, self.request).await
         {
             return rest;
         }
@@ -130,9 +131,7 @@ impl Pull<'_> {
         let is_get = self.request.method == Method::GET;
         let ask = match &self.resource {
             Resource::Manifest(reference) => RequestKind::Manifest { reference, with_body: is_get },
-            Resource::Blob(digest) if is_get => {
-                RequestKind::Blob { digest, is_whole: is_whole(ranges) }
-            }
+            Resource::Blob(digest) if is_get => RequestKind::Blob { digest, is_whole: is_whole(ranges) },
             _ => return Entry::default(),
         };
         let puller = match self.caller.origin {
@@ -172,8 +171,13 @@ impl Pull<'_> {
             (Refusal::Bypass, format!("nearpull is switched off for {registry}; ask the registry"))
         } else {
             let name = self.spelled_registry();
-            let step_aside =
-                self.state.cache.upstreams().step_aside(&name).await.filter(|it| it.covers(&self.resource))?;
+            let step_aside = self
+                .state
+                .cache
+                .upstreams()
+                .step_aside(&name)
+                .await
+                .filter(|it| it.covers(&self.resource))?;
             (Refusal::SteppedAside, step_aside.to_string())
         };
         self.state.history.requests.note_refusal(refusal);
@@ -243,7 +247,7 @@ impl Pull<'_> {
                     headers.get_all(header::ACCEPT).iter().filter_map(|line| line.to_str().ok()),
                 );
                 let answer = cache.manifest(caller, name, reference, accept.clone(), is_get).await?;
- self.state.images.note_manifest(caller, (name, reference, &accept), &answer).await;
+                self.state.images.note_manifest(caller, (name, reference, &accept), &answer).await;
                 cache.stats().of(&name.registry).add_served(
                     answer.outcome,
                     0,
@@ -255,9 +259,11 @@ impl Pull<'_> {
             }
             Resource::Blob(digest) if is_get => {
                 let query = Query::blob(caller, name, digest);
-let answer = cache.blob(&query, ranges).await?;
- if ranges.is_empty() { self.state.images.note_blob(&query); }
-let is_on = !self.state.bypass.load(Relaxed);
+                let answer = cache.blob(&query, ranges).await?;
+                if ranges.is_empty() {
+                    self.state.images.note_blob(&query);
+                }
+                let is_on = !self.state.bypass.load(Relaxed);
                 let outcome = answer.outcome;
                 entry.note_answer(outcome, answer.size);
                 Ok((

@@ -21,7 +21,10 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    accept, admin, handover, hold::Holds, listener::{Listener, Role}, listeners::Listeners,
+    accept, admin, handover,
+    hold::Holds,
+    listener::{Listener, Role},
+    listeners::Listeners,
     probe,
     run_dir::{self, Claim},
     state::{Settings, State},

@@ -79,7 +79,12 @@ pub fn may_be_torn(file: &Metadata) -> bool {
 
 impl Checker {
     pub fn new() -> Self {
-        Self { known: Mutex::new(LruCache::new(REMEMBERED)), queues: Mutex::default(), wake: Condvar::new(), hashed: Notify::new() }
+        Self {
+            known: Mutex::new(LruCache::new(REMEMBERED)),
+            queues: Mutex::default(),
+            wake: Condvar::new(),
+            hashed: Notify::new(),
+        }
     }
 
     pub fn note_committed(&self, key: &Key, file: &Metadata) {

@@ -75,9 +75,13 @@ impl Key {
         let repository = &name.repository;
         match key {
             RecordKey::Repository => Self::hashed(Kind::Public, name, format_args!("{repository}")),
-            RecordKey::Manifest(it) => Self::hashed(Kind::ManifestLink, name, format_args!("{repository}@{it}")),
+            RecordKey::Manifest(it) => {
+                Self::hashed(Kind::ManifestLink, name, format_args!("{repository}@{it}"))
+            }
             RecordKey::Blob(it) => Self::hashed(Kind::BlobLink, name, format_args!("{repository}@{it}")),
-            RecordKey::Tag { tag, accept } => Self::hashed(Kind::Tag, name, format_args!("{repository}:{tag} {accept}")),
+            RecordKey::Tag { tag, accept } => {
+                Self::hashed(Kind::Tag, name, format_args!("{repository}:{tag} {accept}"))
+            }
         }
     }
 

@@ -27,9 +27,9 @@ use crate::{
     folder::Folder,
     janitor::{self, Task, Tasks},
     key::Kind,
- small_files::{self, Entry, Recent},
     pool::DiskPool,
     scan,
+    small_files::{self, Entry, Recent},
     space::Space,
 };
 
@@ -231,9 +231,6 @@ impl Store {
         );
     }
 
-
-
-
     async fn read_small<T: Any + Send + Sync>(
         &self,
         key: &Key,
@@ -245,18 +242,23 @@ impl Store {
         let (shared, key) = (self.0.clone(), key.clone());
         let load = move || {
             let (length, entry): (usize, Entry) = match shared.folder.read(&key, LONGEST_SMALL_FILE) {
- // Every hit looks for lists of denials, and nearly always there is none.
- Err(error) if error.kind() == io::ErrorKind::NotFound && key.kind == Kind::RecordList => (0, None),
- read => {
-  let bytes = read?;
-  (bytes.len(), Some(Arc::new(decode(&key, bytes.into()).ok_or(io::ErrorKind::InvalidData)?)))
- }
-};
+                // Every hit looks for lists of denials, and nearly always there is none.
+                Err(error) if error.kind() == io::ErrorKind::NotFound && key.kind == Kind::RecordList => {
+                    (0, None)
+                }
+                read => {
+                    let bytes = read?;
+                    (
+                        bytes.len(),
+                        Some(Arc::new(decode(&key, bytes.into()).ok_or(io::ErrorKind::InvalidData)?)),
+                    )
+                }
+            };
             let mut small = shared.memory.small.lock();
             // What was put or withdrawn during the read is newer.
             Ok(small.get(&key).unwrap_or_else(|| {
                 small.put(key, entry.clone(), length);
- entry
+                entry
             }))
         };
         self.0.reads.run(load).await.ok()??.downcast().ok()

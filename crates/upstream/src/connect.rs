@@ -27,9 +27,9 @@ use tower_service::Service;
 
 use crate::{
     Backlog, Error, Proxies, Url,
+    address_filter::{self, Denied, Trust},
     backlog::Watched,
     error::with_causes,
-    address_filter::{self, Denied, Trust},
     tls::Material,
 };
 

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use crate::{CredentialSettings, SingleFlight, PasswordFile};
+use crate::{CredentialSettings, PasswordFile, SingleFlight};
 
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// How long a source that failed is left alone, so that it floods neither the node nor the log.

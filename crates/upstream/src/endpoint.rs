@@ -9,11 +9,12 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use nearpull_oci::{Registry, Repository, Resource};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{health::HostHealth,
-    Attempt, BaseUrl, Challenge, Error, ExpiringMap, Identity, SingleFlight, RateLimit, Request, Response,
+use crate::{
+    Attempt, BaseUrl, Challenge, Error, ExpiringMap, Identity, RateLimit, Request, Response, SingleFlight,
     Tuning, Url,
     connect::Connector,
     credentials::Keyring,
+    health::HostHealth,
     lockout::Lockout,
     throttle::Throttle,
     transport::{Exchange, Transport},
@@ -54,7 +55,6 @@ pub struct Endpoint {
     health: Arc<HostHealth>,
 }
 
-
 impl Endpoint {
     pub(crate) fn new(parts: Parts) -> Arc<Self> {
         let Parts { base, ns, tuning, is_last_resort, connector, cert_connector, mut auth_headers, keyring } =
@@ -62,7 +62,9 @@ impl Endpoint {
         // Some front ends filter on this header. It says nothing of who is asking, so every request carries it.
         let user_agent = auth_headers.remove(header::USER_AGENT);
         let health = Arc::<HostHealth>::default();
-let transport = |connector, presents_certificate| Transport::new(connector, presents_certificate, health.clone(), tuning, user_agent.clone());
+        let transport = |connector, presents_certificate| {
+            Transport::new(connector, presents_certificate, health.clone(), tuning, user_agent.clone())
+        };
         Arc::new(Self {
             base,
             ns,

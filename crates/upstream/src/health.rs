@@ -80,9 +80,17 @@ impl HostHealth {
         Err(error.clone())
     }
 
-    pub(crate) fn note_unreachable(self: &Arc<Self>, route: Route, connector: &Arc<Connector>, url: &Url, error: &Error) {
+    pub(crate) fn note_unreachable(
+        self: &Arc<Self>,
+        route: Route,
+        connector: &Arc<Connector>,
+        url: &Url,
+        error: &Error,
+    ) {
         let mut unreachable = self.unreachable.lock();
-        if unreachable.len() < MOST_ORIGINS && unreachable.insert(route.clone(), (error.clone(), Instant::now())).is_none() {
+        if unreachable.len() < MOST_ORIGINS
+            && unreachable.insert(route.clone(), (error.clone(), Instant::now())).is_none()
+        {
             warn!(%error, "refusing misses at once until a connection succeeds");
             tokio::spawn(probe(Arc::downgrade(self), route, connector.clone(), url.clone()));
         }

@@ -10,41 +10,39 @@
 //! HTTP is hyper's own client, not reqwest, which rewrites signed URLs as it parses them and cannot bound a
 //! connection's read buffer.
 
+mod address_filter;
 mod backlog;
-mod upstreams;
 mod challenge;
 mod connect;
 mod credentials;
 mod endpoint;
 mod error;
 mod expiring;
-mod address_filter;
 mod health;
 mod hosts;
 mod identity;
 mod lockout;
-mod single_flight;
 mod peer;
 mod proxy;
 mod request;
 mod response;
 mod settings;
+mod single_flight;
 mod step_aside;
 mod throttle;
 mod tls;
 mod token;
 mod transport;
+mod upstreams;
 mod url;
 
 pub use backlog::Backlog;
-pub use upstreams::{Upstreams, Mirror, Upstream};
 pub use challenge::Challenge;
 pub use endpoint::Endpoint;
-pub use health::HostHealth;
 pub use error::{Error, Refusal, Side};
 pub use expiring::ExpiringMap;
+pub use health::HostHealth;
 pub use identity::{Credential, Identity};
-pub use single_flight::SingleFlight;
 pub use peer::{PeerFiles, PeerLink};
 pub use proxy::Proxies;
 pub use request::{Attempt, Request};
@@ -52,6 +50,8 @@ pub use response::Response;
 pub use settings::{
     CredentialSettings, Host, MirrorSettings, PasswordFile, RegistrySettings, Settings, Tuning,
 };
+pub use single_flight::SingleFlight;
 pub use step_aside::{Scope, StepAside};
 pub use throttle::RateLimit;
+pub use upstreams::{Mirror, Upstream, Upstreams};
 pub use url::{BaseUrl, Url};

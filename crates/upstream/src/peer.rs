@@ -84,7 +84,11 @@ impl PeerLink {
         let leaf = chain.first().and_then(|leaf| x509_parser::parse_x509_certificate(leaf).ok());
         let expires = leaf.and_then(|(_, leaf)| leaf.validity().not_after.timestamp().try_into().ok());
         let expires = expires.map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-        Ok(Self { server: Arc::new(server), expires, transport: Transport::new(connector, true, Arc::default(), tuning, None) })
+        Ok(Self {
+            server: Arc::new(server),
+            expires,
+            transport: Transport::new(connector, true, Arc::default(), tuning, None),
+        })
     }
 
     /// The caller sets the deadline.

@@ -19,10 +19,10 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::{
-    Upstreams, Error, SingleFlight, Mirror, Settings,
-    upstreams::REREAD_AFTER,
+    Error, Mirror, Settings, SingleFlight, Upstreams,
     hosts::{self, DEFAULT_FOLDER},
     tls::Material,
+    upstreams::REREAD_AFTER,
 };
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();

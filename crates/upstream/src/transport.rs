@@ -67,7 +67,13 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(connector: Connector, presents_certificate: bool, health: Arc<HostHealth>, tuning: Tuning, user_agent: Option<HeaderValue>) -> Self {
+    pub fn new(
+        connector: Connector,
+        presents_certificate: bool,
+        health: Arc<HostHealth>,
+        tuning: Tuning,
+        user_agent: Option<HeaderValue>,
+    ) -> Self {
         let connector = Arc::new(connector);
         let client = |read_buffer| {
             Client::builder(TokioExecutor::new())
@@ -81,7 +87,8 @@ impl Transport {
             roomy: client(READ_BUFFER),
             lean: client(LEAN_READ_BUFFER),
             connector,
-            presents_certificate, health,
+            presents_certificate,
+            health,
             tuning,
             user_agent: user_agent.unwrap_or(USER_AGENT),
         }
@@ -167,8 +174,8 @@ impl Transport {
     }
 
     fn route(&self, url: &Url) -> Route {
- (url.to_string(), self.presents_certificate)
- }
+        (url.to_string(), self.presents_certificate)
+    }
 
     fn explain(&self, exchange: &Exchange, error: &hyper_util::client::legacy::Error) -> Error {
         let Some(error) = error.source().and_then(|cause| cause.downcast_ref::<Error>()) else {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use crate::{
-    BaseUrl, Endpoint, Error, Host, SingleFlight, MirrorSettings, Settings, StepAside, Tuning,
+    BaseUrl, Endpoint, Error, Host, MirrorSettings, Settings, SingleFlight, StepAside, Tuning,
     connect::Connector,
     credentials::{Credentials, Keyring},
     endpoint::Parts,

@@ -11,7 +11,7 @@ use std::{
 
 use http::Method;
 use nearpull_oci::{Accept, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Reference, Registry};
-use nearpull_upstream::{Upstreams, Endpoint, Error, Identity, Proxies, Request};
+use nearpull_upstream::{Endpoint, Error, Identity, Proxies, Request, Upstreams};
 
 use super::{Check, Finding, daemon::Daemon, registry::fix_for};
 use crate::config::Config;

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 use futures_util::future::join_all;
 use http::Method;
 use nearpull_oci::{Accept, ImageRef, Name, Naming, Reference, Registry, Tag};
-use nearpull_upstream::{Upstreams, Endpoint, Error, Identity, Request, Upstream};
+use nearpull_upstream::{Endpoint, Error, Identity, Request, Upstream, Upstreams};
 use parking_lot::Mutex;
 use tracing::{Event, Subscriber, field::Field};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};

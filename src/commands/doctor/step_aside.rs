@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nearpull_upstream::{Upstreams, Scope, StepAside};
+use nearpull_upstream::{Scope, StepAside, Upstreams};
 
 use super::{Check, Finding, daemon::Daemon};
 

@@ -18,7 +18,9 @@ fn draw(random: &mut Random, is_registry_well: bool) -> Step {
         0..3 if !is_registry_well => Step::AtRegistry(None),
         0 | 3 => Step::AtRegistry(Some(trouble(random, HAZARDS))),
         4 => Step::AtRegistry(Some(random.pick(&[Trouble::Deleted, Trouble::Down]))),
-        5 | 6 => Step::SetReaders(Repository::First, random.pick(&[None, Some(FIRST_READERS), Some(&["bob"])])),
+        5 | 6 => {
+            Step::SetReaders(Repository::First, random.pick(&[None, Some(FIRST_READERS), Some(&["bob"])]))
+        }
         7 => Step::Restart { node: 0, by_kill: false },
         _ => {
             let (caller, is_pod) = (random.pick(&CALLERS), random.one_in(4));
@@ -34,8 +36,13 @@ fn draw(random: &mut Random, is_registry_well: bool) -> Step {
 fn run(seed: u64) -> usize {
     let mut random = Random::new(seed);
     let ttls = random.pick(&[Ttls::Zero, Ttls::Endless]);
-    let layout =
-        Layout { nodes: 1, mirror: None, bucket: Covers::Nothing, ttls, ..Layout::draw(&mut random, HAZARDS) };
+    let layout = Layout {
+        nodes: 1,
+        mirror: None,
+        bucket: Covers::Nothing,
+        ttls,
+        ..Layout::draw(&mut random, HAZARDS)
+    };
     let mut worlds = [layout, Layout { nodes: 2, ..layout }].map(World::start);
     let (mut rule, mut history, mut served) = (Rule::new(layout), format!("seed {seed}, {layout:?}\n"), 0);
     for _ in 0..STEPS {

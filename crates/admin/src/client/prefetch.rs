@@ -1,15 +1,11 @@
 //! The calls with which the agent prefetches.
 
-
 use http::Method;
 use nearpull_oci::Digest;
 use serde::de::DeserializeOwned;
 
 use super::{Client, DEADLINE, Error, Lines, REGISTRY_DEADLINE, Warming, decode, encode, within};
-use crate::{
-    ImageDescription, PrefetchLayersRequest, PrefetchRecord, PrefetchRequest, route,
-};
-
+use crate::{ImageDescription, PrefetchLayersRequest, PrefetchRecord, PrefetchRequest, route};
 
 impl Client {
     pub async fn prefetch_resolve(&self, request: &PrefetchRequest) -> Result<Digest, Error> {
@@ -24,7 +20,6 @@ impl Client {
         let answer = within(DEADLINE, self.send(Method::POST, route::PREFETCH_LAYERS, encode(request)?));
         Ok(Warming(Lines::new(answer.await?)))
     }
-
 
     pub async fn report_prefetched(&self, record: &PrefetchRecord) -> Result<(), Error> {
         self.put(route::PREFETCHED, record).await

@@ -27,8 +27,8 @@ impl Client {
     /// Returns a blocking socket whose next byte is the layer's first, so that another process can read the layer
     /// with no copy through this one.
     pub async fn open_layer(&self, reader: LayerReader, digest: &Digest) -> Result<OwnedFd, Error> {
- let request = encode(&LayerRequest { reader, digest: digest.clone() })?;
- within(REGISTRY_DEADLINE, self.open_stream(route::LAYER, request)).await
+        let request = encode(&LayerRequest { reader, digest: digest.clone() })?;
+        within(REGISTRY_DEADLINE, self.open_stream(route::LAYER, request)).await
     }
 
     async fn open_stream(&self, route: &str, body: Bytes) -> Result<OwnedFd, Error> {

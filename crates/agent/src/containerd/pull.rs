@@ -3,13 +3,14 @@
 use std::{os::fd::OwnedFd, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use nearpull_admin::{Client, LayerReader, DeclineReason, Declined, FIRST_RENEWAL, FailureKind, HeldPull, UnpackRecord};
+use nearpull_admin::{
+    Client, DeclineReason, Declined, FIRST_RENEWAL, FailureKind, HeldPull, LayerReader, UnpackRecord,
+};
 use nearpull_oci::Digest;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
-use crate::runtime::LayerSource;
 use super::{
     client::{self, Containerd},
     image::Image,
@@ -17,6 +18,7 @@ use super::{
     stats::Stats,
     unpacker::Unpacker,
 };
+use crate::runtime::LayerSource;
 
 const CONFIRMATION_DEADLINE: Duration = FIRST_RENEWAL.saturating_sub(Duration::from_secs(1));
 const RENEW_EVERY: Duration = Duration::from_secs(1);
@@ -70,7 +72,6 @@ impl Pull<'_> {
         }
         Ok((containerd, image))
     }
-
 
     /// Renews the hold for as long as containerd waits on it, and then says why it has ended.
     async fn keep_holding(&self, containerd: &Containerd, image: &Image) -> Declined {

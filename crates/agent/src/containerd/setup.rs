@@ -12,10 +12,8 @@ use nearpull_admin::{DeclineReason, Declined};
 use serde::Deserialize;
 use tonic::Code;
 
-use super::{
-    Settings,
-    client::{Containerd, Error, SNAPSHOTTER},
-};
+use super::client::{Containerd, Error, SNAPSHOTTER};
+use crate::settings::UnpackSettings;
 
 const TURN_OFF: &str = "turn unpacking off on this node; its pulls work without it";
 
@@ -90,7 +88,8 @@ impl Setup {
             containerd.image_dirs(),
             containerd.version()
         )?;
-        let on_node = on_node.ok_or_else(|| unsupported("containerd has no overlayfs snapshotter", TURN_OFF))?;
+        let on_node =
+            on_node.ok_or_else(|| unsupported("containerd has no overlayfs snapshotter", TURN_OFF))?;
         let config: CriConfig = serde_json::from_str(&config).map_err(|error| {
             unsupported(format_args!("containerd's settings are not understood: {error}"), TURN_OFF)
         })?;

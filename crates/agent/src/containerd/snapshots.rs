@@ -5,7 +5,10 @@
 
 use std::time::Duration;
 
-use futures_util::{FutureExt, future::{BoxFuture, OptionFuture}};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use nearpull_admin::{DeclineReason, Declined, ImageDescription, UnpackWork};
 use nearpull_store::Amount;
 use tokio::{
@@ -21,7 +24,10 @@ use super::{
     stats::Stats,
     unpacker::{Ahead, Unpacker, count_present_layers},
 };
-use crate::{layer_queue::Rank, runtime::{LayerSource, Layers}};
+use crate::{
+    layer_queue::Rank,
+    runtime::{LayerSource, Layers},
+};
 
 /// A lease lasts this long, and a second more for each [`BYTES_PER_SECOND_OF_LEASE`] that are to be unpacked.
 const SHORTEST_LEASE: Duration = Duration::from_secs(15 * 60);
@@ -48,7 +54,11 @@ pub struct Snapshots<'a> {
 }
 
 impl<'a> Snapshots<'a> {
-    pub async fn inspect(unpacker: &'a Unpacker, image: &ImageDescription, min_free: Amount) -> Result<Self, Declined> {
+    pub async fn inspect(
+        unpacker: &'a Unpacker,
+        image: &ImageDescription,
+        min_free: Amount,
+    ) -> Result<Self, Declined> {
         let mut readiness = unpacker.is_ready.subscribe();
         let tested = timeout(SELF_TEST_TIMEOUT, readiness.wait_for(Option::is_some)).await;
         if !tested.is_ok_and(|ready| ready.is_ok_and(|ready| *ready == Some(true))) {
@@ -79,21 +89,30 @@ impl Layers for Snapshots<'_> {
         self.present
     }
 
-    fn unpack<'a>(&'a mut self, rank: watch::Receiver<Rank>, source: &'a dyn LayerSource) -> BoxFuture<'a, Result<(), Declined>> {
-async move {
-        let missing = self.image.layers.iter().skip(self.present);
-        let size = missing.fold(0, |sum, layer| layer.size.saturating_add(sum));
-        if !self.has_room_for(size).await {
-            return Err(DeclineReason::Disk.because("the snapshots' disk has less than prefetch.min_free"));
+    fn unpack<'a>(
+        &'a mut self,
+        rank: watch::Receiver<Rank>,
+        source: &'a dyn LayerSource,
+    ) -> BoxFuture<'a, Result<(), Declined>> {
+        async move {
+            let missing = self.image.layers.iter().skip(self.present);
+            let size = missing.fold(0, |sum, layer| layer.size.saturating_add(sum));
+            if !self.has_room_for(size).await {
+                return Err(
+                    DeclineReason::Disk.because("the snapshots' disk has less than prefetch.min_free")
+                );
+            }
+            let lifetime =
+                LIFETIME.min(SHORTEST_LEASE + Duration::from_secs(size / BYTES_PER_SECOND_OF_LEASE));
+            self.deadline = Instant::now() + lifetime - LEASE_MARGIN;
+            let lease = self.lease.insert(self.unpacker.leases.reserve_for(&self.containerd, lifetime));
+            let ahead = Some(Ahead { rank, min_free: self.min_free });
+            let unpack =
+                self.unpacker.unpack(&self.containerd, lease, &self.image, ahead, source, &self.stats);
+            let late = |_| Err(DeclineReason::Download.because("the image took too long to arrive"));
+            timeout_at(self.deadline, unpack).await.unwrap_or_else(late)
         }
-        let lifetime = LIFETIME.min(SHORTEST_LEASE + Duration::from_secs(size / BYTES_PER_SECOND_OF_LEASE));
-        self.deadline = Instant::now() + lifetime - LEASE_MARGIN;
-        let lease = self.lease.insert(self.unpacker.leases.reserve_for(&self.containerd, lifetime));
-        let ahead = Some(Ahead { rank, min_free: self.min_free });
-        let unpack = self.unpacker.unpack(&self.containerd, lease, &self.image, ahead, source, &self.stats);
-        let late = |_| Err(DeclineReason::Download.because("the image took too long to arrive"));
-        timeout_at(self.deadline, unpack).await.unwrap_or_else(late)
-}.boxed()
+        .boxed()
     }
 
     fn work(&self) -> UnpackWork {
@@ -101,14 +120,15 @@ async move {
     }
 
     fn until_unneeded(&self) -> BoxFuture<'_, ()> {
-async move {
-        while Instant::now() < self.deadline
-            && self.has_room_for(0).await
-            && !matches!(self.containerd.refers_to_snapshots(&self.image.config).await, Ok(true))
-        {
-            sleep(LOOK_EVERY).await;
+        async move {
+            while Instant::now() < self.deadline
+                && self.has_room_for(0).await
+                && !matches!(self.containerd.refers_to_snapshots(&self.image.config).await, Ok(true))
+            {
+                sleep(LOOK_EVERY).await;
+            }
         }
-}.boxed()
+        .boxed()
     }
 
     fn release(&mut self) -> BoxFuture<'_, ()> {

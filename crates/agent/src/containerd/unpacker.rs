@@ -20,7 +20,11 @@ use super::{
     setup::{Setup, Unsupported, unsupported},
     stats::Stats,
 };
-use crate::{layer_queue::{LayerQueue, Rank}, runtime::LayerSource, settings::UnpackSettings};
+use crate::{
+    layer_queue::{LayerQueue, Rank},
+    runtime::LayerSource,
+    settings::UnpackSettings,
+};
 
 const REMOVAL_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -112,7 +116,7 @@ impl Unpacker {
         let size = missing.iter().fold(0, |sum, index| image.layers[*index].size.saturating_add(sum));
         stats.add_time("prepare", start.elapsed());
 
-                let unpacking = Unpacking {
+        let unpacking = Unpacking {
             unpacker: self,
             containerd,
             lease,
@@ -120,7 +124,10 @@ impl Unpacker {
             stats,
             setup,
             staging,
-            queue, size, source, committed: watch::Sender::new(present),
+            queue,
+            size,
+            source,
+            committed: watch::Sender::new(present),
             ahead,
         };
         let outcome = unpacking.provide_all(missing).await;

@@ -74,12 +74,12 @@ impl Watcher<'_> {
         let late = |_| Err(unsupported("containerd does not answer", "read containerd's log"));
         let readiness = match timeout(INSPECTION_DEADLINE, self.inspect()).await.unwrap_or_else(late) {
             Ok(syncs) => UnpackReadiness::Ready { syncs },
-            Err(Unsupported { problem, fix }) => UnpackReadiness::Unsupported { problem, fix },
+            Err(Unsupported { problem, fix }) => UnpackReadiness::Unable { problem, fix },
         };
         if self.logged.replace(readiness.clone()).as_ref() != Some(&readiness) {
             match &readiness {
                 UnpackReadiness::Ready { syncs } => info!(syncs, "ready to unpack containerd's pulls"),
-                UnpackReadiness::Unsupported { problem, fix } => warn!("cannot unpack: {problem}: {fix}"),
+                UnpackReadiness::Unable { problem, fix } => warn!("cannot unpack: {problem}: {fix}"),
             }
         }
         let is_ready = matches!(readiness, UnpackReadiness::Ready { .. });

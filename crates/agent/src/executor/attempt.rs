@@ -3,13 +3,21 @@
 use std::{convert::Infallible, future::pending, os::fd::OwnedFd, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use nearpull_admin::{Client, DeclineReason, Declined, Failure, FailureKind, ImageDescription, LayerReader, PrefetchKind, PrefetchLayersRequest, PrefetchOutcome, PrefetchRecord, PrefetchRequest};
+use nearpull_admin::{
+    Client, DeclineReason, Declined, Failure, FailureKind, ImageDescription, LayerReader, PrefetchKind,
+    PrefetchLayersRequest, PrefetchOutcome, PrefetchRecord, PrefetchRequest,
+};
 use nearpull_oci::{Digest, ImageRef, Reference};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
 
-use super::{context::Task, disk_budget::Reservation, download::{Download, YIELD_AFTER}, permits::Permit};
+use super::{
+    context::Task,
+    disk_budget::Reservation,
+    download::{Download, YIELD_AFTER},
+    permits::Permit,
+};
 use crate::runtime::{LayerSource, Layers};
 
 /// Of equally urgent downloads the daemon serves the first. So an image lets the one before it begin, but not for long.
@@ -40,7 +48,7 @@ impl<'a> Attempt<'a> {
     /// Gives the permit up as soon as the download has ended.
     pub async fn run(&mut self, permit: Option<Permit<'_>>) -> Result<PrefetchOutcome, Failure> {
         let (download, is_guess) = (Download::start(), self.kind == PrefetchKind::Guess);
-let ended = CancellationToken::new();
+        let ended = CancellationToken::new();
         let hold_permit = async {
             tokio::select! {
                 () = ended.cancelled() => {}
@@ -55,7 +63,11 @@ let ended = CancellationToken::new();
         }
     }
 
-    async fn prefetch(&mut self, download: &Download, ended: &CancellationToken) -> Result<PrefetchOutcome, Failure> {
+    async fn prefetch(
+        &mut self,
+        download: &Download,
+        ended: &CancellationToken,
+    ) -> Result<PrefetchOutcome, Failure> {
         let (task, context) = (self.task, self.task.context);
         let Some(request) = self.find_missing().await? else { return Ok(PrefetchOutcome::Present) };
         let description = context.daemon.prefetch_describe(&request).await?;
@@ -110,8 +122,10 @@ let ended = CancellationToken::new();
     /// Decides whether to unpack, and returns how many of the lowest layers the pull will not ask for.
     async fn inspect(&mut self, description: &ImageDescription) -> usize {
         let context = self.task.context;
-        let (Some(backend), Some(settings)) = (&context.runtime.backend, &context.settings.prefetch) else { return 0 };
-        match backend.inspect(description, settings.min_free).await {
+        let (Some(backend), Some(settings)) = (&context.runtime.backend, &context.settings.prefetch) else {
+            return 0;
+        };
+        match backend.inspect(description.clone(), settings.min_free).await {
             Ok(layers) if description.anonymous => self.layers.insert(layers).present(),
             Ok(layers) => {
                 self.not_unpacked = Some("it is private, and share_private does not cover it".into());
@@ -185,7 +199,11 @@ let ended = CancellationToken::new();
     }
 }
 
-async fn download_layers(task: &Task<'_>, download: &Download, request: PrefetchLayersRequest) -> Result<(), Failure> {
+async fn download_layers(
+    task: &Task<'_>,
+    download: &Download,
+    request: PrefetchLayersRequest,
+) -> Result<(), Failure> {
     let follow = |kind| {
         let mut request = request.clone();
         request.of.kind = kind;

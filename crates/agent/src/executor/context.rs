@@ -8,7 +8,13 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{disk_budget::DiskBudget, permits::Permits};
-use crate::{facts::SharedFacts, layer_queue::Rank, plan::{Plan, Wanted}, runtime::Runtime, settings::Settings};
+use crate::{
+    facts::SharedFacts,
+    layer_queue::Rank,
+    plan::{Plan, Wanted},
+    runtime::Runtime,
+    settings::Settings,
+};
 
 pub struct Context<'a> {
     pub settings: &'a Settings,

@@ -18,7 +18,11 @@ impl Download {
         Self { moved: Mutex::new(Instant::now()) }
     }
 
-    pub async fn follow(&self, warming: Warming, mut on_progress: impl FnMut(Progress)) -> Result<Warmed, Error> {
+    pub async fn follow(
+        &self,
+        warming: Warming,
+        mut on_progress: impl FnMut(Progress),
+    ) -> Result<Warmed, Error> {
         let mut bytes = 0;
         let note = |progress: Progress| {
             if std::mem::replace(&mut bytes, progress.bytes) < progress.bytes {

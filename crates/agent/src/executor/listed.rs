@@ -9,7 +9,11 @@ use nearpull_oci::{Digest, ImageRef};
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
-use super::{context::Context, download::{Download, YIELD_AFTER}, permits::Permit};
+use super::{
+    context::Context,
+    download::{Download, YIELD_AFTER},
+    permits::Permit,
+};
 
 const TICK: Duration = Duration::from_secs(1);
 /// CRI reports no progress, so a pull into the runtime is taken to be moving, but holds its permit only this long.
@@ -65,8 +69,7 @@ impl<'a> Listed<'a> {
                         let backoff =
                             if failure.kind.is_permanent() { &mut permanent } else { &mut transient };
                         self.fail(failure);
-                        let grace =
-                            memory.outage.map(|since| OUTAGE_GRACE.saturating_sub(since.elapsed()));
+                        let grace = memory.outage.map(|since| OUTAGE_GRACE.saturating_sub(since.elapsed()));
                         self.set_in_outage(grace == Some(Duration::ZERO));
                         // One try falls at the end of that time.
                         let longest = grace.filter(|left| !left.is_zero()).unwrap_or(Duration::MAX);
@@ -75,8 +78,10 @@ impl<'a> Listed<'a> {
                 }
             };
             // A new daemon may have a new cache, or new credentials.
-            let replaced =
-                self.context.facts.until(|facts| facts.host.daemon.is_some() && facts.host.daemon != instance);
+            let replaced = self
+                .context
+                .facts
+                .until(|facts| facts.host.daemon.is_some() && facts.host.daemon != instance);
             tokio::select! {
                 biased;
                 () = rest => {}
@@ -236,15 +241,19 @@ fn unavailable(message: String) -> Failure {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+    use crate::executor::permits::Permits;
 
     #[tokio::test(start_paused = true)]
     async fn a_pull_that_hangs_in_the_runtime_lets_the_next_image_start() {
-        let (slots, started) = (Semaphore::new(1), Instant::now());
-        let hanging = wait_for_runtime(std::future::pending::<Infallible>(), slots.try_acquire().ok(), || {});
+        let (permits, started) = (Permits::default(), Instant::now());
+        let mut taken = Vec::from_iter(std::iter::from_fn(|| permits.for_listed().now_or_never()?));
+        let hanging = wait_for_runtime(std::future::pending::<Infallible>(), taken.pop(), || {});
         tokio::select! {
             never = hanging => match never {},
-            next = timeout(2 * YIELD_PULL_AFTER, slots.acquire()) => assert!(next.is_ok()),
+            next = timeout(2 * YIELD_PULL_AFTER, permits.for_listed()) => assert!(next.is_ok()),
         }
         assert!(started.elapsed() > YIELD_PULL_AFTER);
     }

@@ -94,6 +94,10 @@ impl Daemon {
             route::MEMBERS => state.membership = from_value(body).unwrap(),
             route::BYPASS => state.hello.bypass = from_value::<Bypass>(body).unwrap().on,
             route::AGENT => state.hello.agent = from_value(body).unwrap(),
+            route::PREFETCH_RESOLVE => {
+                return reply(503, &Failure { kind: FailureKind::NotFound, message: "no such tag".into() });
+            }
+            route::PREFETCHED => {}
             other => panic!("the agent has no business with {other}"),
         }
         reply(200, &())

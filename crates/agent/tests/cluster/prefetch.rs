@@ -16,7 +16,12 @@ struct Scene {
 impl Scene {
     async fn new(guess_for: Duration) -> Self {
         let mut world = World::new(&[]).await;
-        world.settings.prefetch = Some(PrefetchSettings { guess_for, startup_taints: Vec::new(), guess_budget: 0, min_free: Amount::Bytes(0) });
+        world.settings.prefetch = Some(PrefetchSettings {
+            guess_for,
+            startup_taints: Vec::new(),
+            guess_budget: 0,
+            min_free: Amount::Bytes(0),
+        });
         Self { world }
     }
 

@@ -3,9 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use nearpull_agent::{OwnNode, Plan, Policy, Settings};
-use nearpull_cluster::{
-    Deadlines,
-};
+use nearpull_cluster::Deadlines;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::sync::oneshot;
@@ -78,14 +76,14 @@ impl World {
     pub fn agent_on(&self, node: Option<OwnNode>) -> Agent {
         let (stop, stopped) = oneshot::channel();
         let agent = nearpull_agent::Agent::new(self.settings.clone());
-*self.plan.lock() = Some(agent.plan());
-let run = async move { agent.run(node, async { drop(stopped.await) }).await.unwrap() };
+        *self.plan.lock() = Some(agent.plan());
+        let run = async move { agent.run(node, async { drop(stopped.await) }).await.unwrap() };
         Agent { stop, task: AbortOnDropHandle::new(tokio::spawn(run)) }
     }
 
     pub fn plan(&self) -> Plan {
- self.plan.lock().as_ref().unwrap().borrow().clone()
-}
+        self.plan.lock().as_ref().unwrap().borrow().clone()
+    }
 
     pub fn hosts_file(&self) -> PathBuf {
         self.dir.path().join("certs.d/_default/hosts.toml")

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use nearpull_oci::{Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Name, Reference, Registry};
-use nearpull_policy::{Status, RecordKey};
+use nearpull_policy::{RecordKey, Status};
 
 use crate::{
     Bucket, Content, Error,
@@ -50,7 +50,9 @@ impl Reach {
     /// A denial goes with its confirmation.
     pub fn has(&self, key: &Key) -> bool {
         match key {
-            Key::Denied(name, record_key) => self.0.contains(&Key::Confirmed(name.clone(), record_key.clone())),
+            Key::Denied(name, record_key) => {
+                self.0.contains(&Key::Confirmed(name.clone(), record_key.clone()))
+            }
             key => self.0.contains(key),
         }
     }
@@ -87,8 +89,11 @@ impl Inventory {
 
         let objects = bucket.list("").await?;
         let keys: HashSet<Key> = objects.iter().map(|object| object.key.clone()).collect();
-        let tags =
-            keys.iter().filter(|key| matches!(key, Key::Confirmed(_, RecordKey::Tag { .. }))).cloned().collect();
+        let tags = keys
+            .iter()
+            .filter(|key| matches!(key, Key::Confirmed(_, RecordKey::Tag { .. })))
+            .cloned()
+            .collect();
         let tags = read_each(tags, |key: Key| async move {
             Ok(match bucket.record(&key).await?.map(|stored| stored.record.status) {
                 Some(Status::ResolvesTo { digest, .. }) => Some((key, digest)),
@@ -110,8 +115,9 @@ impl Inventory {
         chosen: impl Fn(&Root<'_>) -> bool,
     ) -> Result<Reach, Error> {
         // Deleting a tag that an upload is about to move would lose its new meaning.
-        let is_uploading =
-            |root: &Root<'_>| self.uploads.iter().any(|it| (&it.name, &it.record_key) == (root.name, root.record_key));
+        let is_uploading = |root: &Root<'_>| {
+            self.uploads.iter().any(|it| (&it.name, &it.record_key) == (root.name, root.record_key))
+        };
         let (mut reach, mut next) = self.start_at(|root| chosen(root) || is_uploading(root));
         for Notice { name, manifests, blobs, .. } in &self.uploads {
             blobs.iter().for_each(|digest| reach.add_blob(name, digest));
@@ -185,7 +191,8 @@ impl Inventory {
 
     fn root<'a>(&'a self, object: &'a Listed) -> Option<Root<'a>> {
         let Key::Confirmed(name, record_key) = &object.key else { return None };
-        let digest = if let RecordKey::Manifest(digest) = record_key { digest } else { self.tags.get(&object.key)? };
+        let digest =
+            if let RecordKey::Manifest(digest) = record_key { digest } else { self.tags.get(&object.key)? };
         Some(Root { object, name, record_key, digest })
     }
 

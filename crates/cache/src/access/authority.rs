@@ -6,12 +6,15 @@ use http::{Method, StatusCode, header};
 use nearpull_oci::{Accept, Name, Reference, Resource};
 use nearpull_policy::{RecordKey, Status};
 use nearpull_upstream::{
-    Attempt, Upstreams, Credential, Endpoint, Error, ExpiringMap, Identity, SingleFlight, Mirror, Refusal, Request,
-    Response, Upstream,
+    Attempt, Credential, Endpoint, Error, ExpiringMap, Identity, Mirror, Refusal, Request, Response,
+    SingleFlight, Upstream, Upstreams,
 };
 use tokio::time::{Instant, timeout};
 
-use super::{errors::status_of, evidence::Requester, logins::Holder, mirror_backoff::MirrorBackoff, quota, recorder::Recorder};
+use super::{
+    errors::status_of, evidence::Requester, logins::Holder, mirror_backoff::MirrorBackoff, quota,
+    recorder::Recorder,
+};
 use crate::query::{Caller, Origin, Prefetch};
 
 /// How long a credential helper may hold up a public image, and a caller who may have a login of its own.

@@ -11,7 +11,9 @@ pub fn health_after(error: &Error, caller: &Caller) -> Option<Health> {
     match error {
         _ if error.is_outage() => Some(Health::Down),
         _ if status_of(error) == Some(Status::Missing) => Some(Health::Missing),
-        Error::Refused(refusal) if refusal.status == StatusCode::UNAUTHORIZED && caller.credential.is_none() => {
+        Error::Refused(refusal)
+            if refusal.status == StatusCode::UNAUTHORIZED && caller.credential.is_none() =>
+        {
             Some(Health::Unauthorized)
         }
         _ => None,

@@ -24,11 +24,24 @@ pub struct Grant {
 impl Grant {
     pub(super) fn from_evidence(evidence: Evidence) -> Self {
         let (query, visibility) = (evidence.query().clone(), evidence.visibility());
-        Self { query, visibility, evidence: Some(Arc::new(evidence)), size: None, is_relayed: false, is_stale: false }
+        Self {
+            query,
+            visibility,
+            evidence: Some(Arc::new(evidence)),
+            size: None,
+            is_relayed: false,
+            is_stale: false,
+        }
     }
 
-    pub(super) fn from_record(query: &Query, record: Option<&Record>, size: Option<u64>, is_stale: bool) -> Self {
-        let (visibility, is_relayed) = record.map_or((Visibility::Node, false), |it| (it.visibility, it.is_relayed));
+    pub(super) fn from_record(
+        query: &Query,
+        record: Option<&Record>,
+        size: Option<u64>,
+        is_stale: bool,
+    ) -> Self {
+        let (visibility, is_relayed) =
+            record.map_or((Visibility::Node, false), |it| (it.visibility, it.is_relayed));
         Self { query: query.clone(), visibility, evidence: None, size, is_relayed, is_stale }
     }
 

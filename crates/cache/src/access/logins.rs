@@ -46,7 +46,8 @@ impl Logins {
 
     /// How `holder` stands with the repository, or with one `blob` of it.
     pub fn get(&self, holder: Holder, name: &Name, blob: Option<&Digest>) -> Login {
-        let accepted = |blob: Option<&Digest>| self.accepted.get(&(holder.clone(), name.clone(), blob.cloned()));
+        let accepted =
+            |blob: Option<&Digest>| self.accepted.get(&(holder.clone(), name.clone(), blob.cloned()));
         let for_repository = accepted(None);
         Login {
             accepted: for_repository.max(blob.and_then(|blob| accepted(Some(blob)))),
@@ -54,7 +55,14 @@ impl Logins {
         }
     }
 
-    pub fn accept(&self, holder: Holder, name: &Name, blob: Option<&Digest>, at: SystemTime, lifetime: Duration) {
+    pub fn accept(
+        &self,
+        holder: Holder,
+        name: &Name,
+        blob: Option<&Digest>,
+        at: SystemTime,
+        lifetime: Duration,
+    ) {
         self.accepted.insert((holder, name.clone(), blob.cloned()), at, lifetime);
     }
 

@@ -49,7 +49,8 @@ impl Prober {
     pub async fn object(&self, query: &Query, options: SendOptions) -> Result<Evidence, Error> {
         let Query { caller, name, .. } = query;
         let was_public = self.recorder.was_public(name).await;
-        let was_open = was_public || caller.credential.as_ref().is_some_and(|it| self.recorder.is_accepted(it.into(), name));
+        let was_open = was_public
+            || caller.credential.as_ref().is_some_and(|it| self.recorder.is_accepted(it.into(), name));
         // A stranger's 404 says nothing of what others may read.
         let was_readable = was_open && self.store.confirmation(name, &query.record_key()).await.is_some();
         let result = if query.is_manifest() {
@@ -61,9 +62,9 @@ impl Prober {
             self.ask(caller, name, &options.apply(request), Some(query)).await
         };
         if let Some(error) = result.as_ref().err().filter(|_| was_readable) {
- self.recorder.note_failed_check(query, error, was_public && caller.credential.is_none()).await;
-}
-result
+            self.recorder.note_failed_check(query, error, was_public && caller.credential.is_none()).await;
+        }
+        result
     }
 
     /// The kind of identity with which the caller of `query` can read its repository now, if one is needed. The proof
@@ -215,7 +216,8 @@ result
                 .filter(|_| is_enough && is_same)
                 .ok_or_else(|| Error::wrong_content(&response.url));
         }
-        let proven_size = self.store.confirmation(&query.name, &query.record_key()).await.and_then(|link| link.size);
+        let proven_size =
+            self.store.confirmation(&query.name, &query.record_key()).await.and_then(|link| link.size);
         if response.looks_like_page() || proven_size.is_some_and(|proven| size != Some(proven)) {
             return Err(Error::wrong_content(&response.url));
         }

@@ -2,7 +2,7 @@
 
 use http::Method;
 use nearpull_oci::{Name, Resource};
-use nearpull_upstream::{Upstreams, Endpoint, Error, Request};
+use nearpull_upstream::{Endpoint, Error, Request, Upstreams};
 
 use crate::query::{Caller, Origin, Prefetch};
 

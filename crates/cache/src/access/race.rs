@@ -98,13 +98,15 @@ mod tests {
             ..Tuning::default()
         };
         let (repository, caller) = (&"app".parse().unwrap(), &Caller::anonymous(Origin::Node));
-        let race = Race { host, repository, caller, tuning: &tuning, is_tag, memory: Duration::from_secs(10) };
+        let race =
+            Race { host, repository, caller, tuning: &tuning, is_tag, memory: Duration::from_secs(10) };
         let ask = async {
             sleep(Duration::from_millis(latency)).await;
             Ok(())
         };
         let began = Instant::now();
-        let winner = race.run(ask, |health| async move { (health.silence() >= Some(needed)).then_some(()) }).await;
+        let winner =
+            race.run(ask, |health| async move { (health.silence() >= Some(needed)).then_some(()) }).await;
         (winner.unwrap() == Winner::Registry(()), began.elapsed().as_millis())
     }
 

@@ -42,4 +42,3 @@ impl Removal {
         self.digests.dedup();
     }
 }
-

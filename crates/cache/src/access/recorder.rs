@@ -73,7 +73,13 @@ impl Recorder {
                     self.logins.note_reader(holder.clone(), name);
                 }
                 let blob = (!query.is_manifest()).then(|| query.digest());
-                self.logins.accept(holder, name, blob, at, self.ttls.credential.saturating_sub(evidence.age()));
+                self.logins.accept(
+                    holder,
+                    name,
+                    blob,
+                    at,
+                    self.ttls.credential.saturating_sub(evidence.age()),
+                );
             }
             None if self.closed.get(name).is_some_and(|closed| at < closed) => {}
             None => self.note_public(query, at).await,
@@ -113,7 +119,8 @@ impl Recorder {
         if is_stranger && !is_policy_block(error) {
             return;
         }
-        let (visibility, is_final) = (visibility_of(identity), status == Status::Refused || !self.records.is_kept(name));
+        let (visibility, is_final) =
+            (visibility_of(identity), status == Status::Refused || !self.records.is_kept(name));
         self.records.deny(name, key, status, visibility).await;
         if is_final
             && !key.is_tag()

@@ -118,7 +118,10 @@ impl Records {
 
     /// Whether the registry once gave this to an anonymous request, from this node or from another.
     pub(super) async fn was_shown_to_anyone(&self, name: &Name, key: &RecordKey) -> bool {
-        self.on_key(name, key).await.iter().any(|it| it.is_confirmation() && it.visibility == Visibility::Anyone)
+        self.on_key(name, key)
+            .await
+            .iter()
+            .any(|it| it.is_confirmation() && it.visibility == Visibility::Anyone)
     }
 
     /// Asks the peers and the bucket, and stores what they have as relayed.
@@ -174,7 +177,9 @@ impl Records {
 
     async fn load(&self, name: &Name, key: &RecordKey, held: &mut Held) {
         // A source may have been trusted when its records were taken, and have been turned off since.
-        let counts = |it: &Record| !it.is_relayed || self.trusted_with(key).next().is_some() || (!key.is_tag() && self.is_kept(name));
+        let counts = |it: &Record| {
+            !it.is_relayed || self.trusted_with(key).next().is_some() || (!key.is_tag() && self.is_kept(name))
+        };
         held.records.extend(self.store.record_list(name, key).await.into_iter().filter(counts));
         if let Some(Confirmation { mut record, size }) = self.store.confirmation(name, key).await {
             // Dated by a clock that has since been set back, it would outrank every later resolution.

@@ -36,7 +36,8 @@ impl Access {
         let was_open = self.was_public(name).await
             || self.is_open(caller, name).await
             || (is_kept && self.records.was_shown_to_anyone(name, &key).await);
-        let evidence = self.prober.manifest(caller, name, &Reference::Tag(tag.clone()), accept, *by_get, options).await;
+        let evidence =
+            self.prober.manifest(caller, name, &Reference::Tag(tag.clone()), accept, *by_get, options).await;
 
         let has_changed = |known: &Digest| match &evidence {
             Ok(evidence) => evidence.query().digest() != known,
@@ -45,9 +46,13 @@ impl Access {
         if let Some(known) = self.last_resolution(query).await.filter(has_changed) {
             self.store.withdraw_confirmation(name, &key);
             // A policy blocks the image, and not just its tag.
-            if evidence.as_ref().is_err_and(|error| error.status().is_some_and(|it| it != StatusCode::NOT_FOUND)) {
+            if evidence
+                .as_ref()
+                .is_err_and(|error| error.status().is_some_and(|it| it != StatusCode::NOT_FOUND))
+            {
                 let manifest = RecordKey::Manifest(known);
-                let identity = if caller.credential.is_some() { Visibility::Credential } else { Visibility::Anyone };
+                let identity =
+                    if caller.credential.is_some() { Visibility::Credential } else { Visibility::Anyone };
                 self.records.deny(name, &manifest, Status::Refused, identity).await;
                 self.store.withdraw_confirmation(name, &manifest);
             }

@@ -107,8 +107,13 @@ impl Drop for Listing {
 
 impl Downloads {
     pub fn new(limits: Limits, store: Arc<Store>, access: Arc<Access>, fetcher: Arc<Fetcher>) -> Self {
-        let context =
-            Context { store, access, fetcher, buffers: Semaphore::new(BUFFERS), permit_wanted: Notify::new() };
+        let context = Context {
+            store,
+            access,
+            fetcher,
+            buffers: Semaphore::new(BUFFERS),
+            permit_wanted: Notify::new(),
+        };
         let running = Running {
             by_key: Mutex::default(),
             ended: ExpiringMap::new(ENDED_REMEMBERED),
@@ -120,7 +125,7 @@ impl Downloads {
             limits,
             node_permits: Arc::new(Semaphore::new(limits.node)),
             pod_permits: Arc::new(Semaphore::new(limits.pods)),
- permit_returned: Arc::default(),
+            permit_returned: Arc::default(),
         }
     }
 
@@ -162,8 +167,8 @@ impl Downloads {
     /// It does not queue for one, since a client that came later would then wait behind it.
     async fn wait_for_spare_permit(&self, origin: Origin) -> Permit {
         loop {
-let returned = self.permit_returned.notified();
- match self.spare_permit(origin) {
+            let returned = self.permit_returned.notified();
+            match self.spare_permit(origin) {
                 Some(permit) => return permit,
                 None => returned.await,
             }

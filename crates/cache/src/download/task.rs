@@ -270,9 +270,7 @@ impl Task<'_> {
     fn new_budget(&self) -> Budget {
         match self.download.target() {
             Some(_) => Budget::for_resume(&self.tuning),
-            None => {
-                self.context.fetcher.blob_budget(&self.download.query.name, &self.tuning)
-            }
+            None => self.context.fetcher.blob_budget(&self.download.query.name, &self.tuning),
         }
     }
 

@@ -15,7 +15,7 @@ use crate::{
     Counters, SourceKind, Stats,
     access::{Access, Grant, SendOptions},
     query::Query,
-    sources::{Choice, Extent, Host, Miss, Opened, Source, OpenRequest},
+    sources::{Choice, Extent, Host, Miss, OpenRequest, Opened, Source},
     transfers::{Activity, Stage},
 };
 

@@ -4,15 +4,15 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use nearpull_oci::ByteRange;
 use nearpull_store::{Blob, Store};
-use nearpull_upstream::{Upstreams, Error, Refusal, Request, Tuning};
+use nearpull_upstream::{Error, Refusal, Request, Tuning, Upstreams};
 use tokio::time::{Instant, timeout};
 
 use super::{BlobBody, ReadAhead, pass_through::PassThroughs};
 use crate::{
     Outcome,
-    access::{Access, Authorities, Mode, Grant},
+    access::{Access, Authorities, Grant, Mode},
     budget::Budget,
-    download::{Download, Downloads, DownloadHandle, Reader, Permit, Start, State},
+    download::{Download, DownloadHandle, Downloads, Permit, Reader, Start, State},
     fetch::{Demand, Fetcher, Priority},
     query::{Origin, Prefetch, Query},
 };
@@ -118,7 +118,7 @@ impl Blobs {
         store: Arc<Store>,
         upstreams: Arc<Upstreams>,
         access: Arc<Access>,
- authorities: Arc<Authorities>,
+        authorities: Arc<Authorities>,
         fetcher: Arc<Fetcher>,
         downloads: Arc<Downloads>,
         read_ahead: Arc<ReadAhead>,
@@ -135,8 +135,10 @@ impl Blobs {
             _ => (None, None),
         };
         let budget = self.budget(query);
- let mut answer = budget.within(&query.name.registry, self.find(query, ranges, claimed_size, Some(&budget))).await?;
-if let BlobContent::Whole(body) = &mut answer.content {
+        let mut answer = budget
+            .within(&query.name.registry, self.find(query, ranges, claimed_size, Some(&budget)))
+            .await?;
+        if let BlobContent::Whole(body) = &mut answer.content {
             body.attach(client_guard);
         }
         Ok(answer)
@@ -257,7 +259,8 @@ if let BlobContent::Whole(body) = &mut answer.content {
         query: &Query,
         ranges: &[ByteRange],
         handle: DownloadHandle,
-        is_starter: bool, client: Option<&Budget>,
+        is_starter: bool,
+        client: Option<&Budget>,
     ) -> Result<Option<BlobAnswer>, Error> {
         let download = handle.download().clone();
         let mut state = download.opened().await;

@@ -9,7 +9,7 @@ use nearpull_upstream::Error;
 use super::{pass_through::PassThroughs, read_ahead::ClientGuard};
 use crate::{
     access::Grant,
-    download::{Reader, Permit, Step},
+    download::{Permit, Reader, Step},
     fetch::{Part, PassThrough},
 };
 

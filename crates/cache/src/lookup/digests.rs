@@ -53,14 +53,25 @@ pub struct Digests {
 
 impl Digests {
     pub fn new(store: Arc<Store>, access: Arc<Access>, fetcher: Arc<Fetcher>, stats: Arc<Stats>) -> Self {
-        Self { store, access, fetcher, stats, downloads: SingleFlight::default(), locks: ManifestLocks::default() }
+        Self {
+            store,
+            access,
+            fetcher,
+            stats,
+            downloads: SingleFlight::default(),
+            locks: ManifestLocks::default(),
+        }
     }
 
     pub async fn has(&self, query: &Query) -> bool {
         self.store.peek_manifest(&query.key()).await.is_some()
     }
 
-    pub async fn hit(self: &Arc<Self>, query: &Query, request: &ManifestRequest) -> Result<ManifestAnswer, Error> {
+    pub async fn hit(
+        self: &Arc<Self>,
+        query: &Query,
+        request: &ManifestRequest,
+    ) -> Result<ManifestAnswer, Error> {
         let grant = self.authorize(query, request, |options| Mode::Records(&[], options)).await?;
         self.serve(&grant, Outcome::Hit, request).await
     }
@@ -76,7 +87,11 @@ impl Digests {
             .await
     }
 
-    pub async fn miss(self: &Arc<Self>, query: &Query, request: &ManifestRequest) -> Result<ManifestAnswer, Error> {
+    pub async fn miss(
+        self: &Arc<Self>,
+        query: &Query,
+        request: &ManifestRequest,
+    ) -> Result<ManifestAnswer, Error> {
         // A HEAD first also shows whether the repository is public, and so whose quota the GET may use.
         if !request.with_body || !self.access.is_open(&query.caller, &query.name).await {
             match self.authorize(query, request, Mode::Probe).await {

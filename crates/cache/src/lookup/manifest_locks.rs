@@ -45,7 +45,8 @@ impl ManifestLocks {
         }
         let guard = ManifestGuard { locks: self, key, is_prefetch };
         if !is_prefetch {
-            let unprefetched = changes.wait_for(|all| all.get(&guard.key).is_none_or(|it| it.prefetches == 0));
+            let unprefetched =
+                changes.wait_for(|all| all.get(&guard.key).is_none_or(|it| it.prefetches == 0));
             let _ = timeout(PULL_TIMEOUT, unprefetched).await;
         }
         guard

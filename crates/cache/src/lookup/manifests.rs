@@ -38,10 +38,12 @@ impl Manifests {
     ) -> Result<ManifestAnswer, Error> {
         let request = self.request(name, accept, with_body);
         let get = async {
-            let head = || Request::manifest(Method::HEAD, &name.repository, reference.clone(), &request.accept);
+            let head =
+                || Request::manifest(Method::HEAD, &name.repository, reference.clone(), &request.accept);
             self.authorities.challenge_first(caller, name, head).await?;
             // Under load a new pull is better turned away at its manifest, where every client falls back.
-            let check_load = || if self.blob_downloads.is_full(caller.origin) { Err(Error::Busy) } else { Ok(()) };
+            let check_load =
+                || if self.blob_downloads.is_full(caller.origin) { Err(Error::Busy) } else { Ok(()) };
             match reference {
                 Reference::Tag(tag) => {
                     let query = tag_query(caller, name, tag, &request);
@@ -68,12 +70,22 @@ impl Manifests {
     }
 
     /// Asks the registry about a tag or a manifest, only to have its answer on record.
-    pub async fn check(&self, caller: &Caller, name: &Name, reference: &Reference, accept: Accept) -> Result<(), Error> {
+    pub async fn check(
+        &self,
+        caller: &Caller,
+        name: &Name,
+        reference: &Reference,
+        accept: Accept,
+    ) -> Result<(), Error> {
         let request = self.request(name, accept, false);
         match reference {
-            Reference::Tag(tag) => self.tags.check(&tag_query(caller, name, tag, &request), &request).await.map(drop),
+            Reference::Tag(tag) => {
+                self.tags.check(&tag_query(caller, name, tag, &request), &request).await.map(drop)
+            }
             Reference::Digest(digest) => {
-                self.access.check(&Query::manifest(caller, name, digest), request.budget.first_options()).await
+                self.access
+                    .check(&Query::manifest(caller, name, digest), request.budget.first_options())
+                    .await
             }
         }
     }

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use nearpull_oci::{Accept, ByteRange};
 use nearpull_store::Verifier;
-use nearpull_upstream::{Upstreams, Error, Tuning};
+use nearpull_upstream::{Error, Tuning, Upstreams};
 
 use super::{BlobAnswer, BlobBody, BlobContent, blobs::select};
 use crate::{

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use nearpull_oci::{Descriptor, Manifest, Name};
 use nearpull_store::Store;
-use nearpull_upstream::{Upstreams, ExpiringMap};
+use nearpull_upstream::{ExpiringMap, Upstreams};
 use tokio::{
     sync::{Semaphore, watch},
     time::{Instant, timeout},
@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     access::Access,
-    download::{Downloads, DownloadHandle, Start, State},
+    download::{DownloadHandle, Downloads, Start, State},
     fetch::{Demand, Priority},
     query::Query,
 };
@@ -171,8 +171,7 @@ impl ReadAhead {
                 }
                 // Only once the download has ended, since the client's request may not have reached it yet. Held any
                 // longer, it would keep the file open, and evicting that would free nothing.
-                handle
-                    .take_if(|it| !matches!(it.download().state(), State::Opening | State::Running { .. }));
+                handle.take_if(|it| !matches!(it.download().state(), State::Opening | State::Running { .. }));
             }
             for (index, layer) in layers.iter().enumerate().skip_while(|(index, _)| !is_requested[*index]) {
                 let held = || ahead.values().map(|(bytes, _)| *bytes).filter(|bytes| *bytes > 0);

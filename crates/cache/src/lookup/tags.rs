@@ -27,11 +27,20 @@ pub struct Tags {
 }
 
 impl Tags {
-    pub fn new(upstreams: Arc<Upstreams>, access: Arc<Access>, fetcher: Arc<Fetcher>, digests: Arc<Digests>) -> Self {
+    pub fn new(
+        upstreams: Arc<Upstreams>,
+        access: Arc<Access>,
+        fetcher: Arc<Fetcher>,
+        digests: Arc<Digests>,
+    ) -> Self {
         Self { upstreams, access, fetcher, digests, checks: SingleFlight::default() }
     }
 
-    pub async fn get(self: &Arc<Self>, query: &TagQuery, request: &ManifestRequest) -> Result<ManifestAnswer, Error> {
+    pub async fn get(
+        self: &Arc<Self>,
+        query: &TagQuery,
+        request: &ManifestRequest,
+    ) -> Result<ManifestAnswer, Error> {
         let stale = |health| Box::pin(self.stale(query, request, health));
         // If the records win, the check goes on behind them, and the next request has its result.
         let subject = (&query.caller, &query.name, &query.key());
@@ -41,7 +50,9 @@ impl Tags {
         };
         let answer = match self.digests.serve(&grant, Outcome::Revalidated, request).await {
             // Quay knows a manifest that it has converted by its tag only.
-            Err(error) if matches!(error.status(), Some(StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED)) => {
+            Err(error)
+                if matches!(error.status(), Some(StatusCode::NOT_FOUND | StatusCode::UNAUTHORIZED)) =>
+            {
                 let grant = self.check(&TagQuery { by_get: true, ..query.clone() }, request).await?;
                 return self.digests.serve(&grant, Outcome::Revalidated, request).await;
             }
@@ -54,9 +65,14 @@ impl Tags {
     }
 
     /// Resolves a tag and records the result, whether or not a client still waits for it. Equal requests share it.
-    pub async fn check(self: &Arc<Self>, query: &TagQuery, request: &ManifestRequest) -> Result<Grant, Error> {
+    pub async fn check(
+        self: &Arc<Self>,
+        query: &TagQuery,
+        request: &ManifestRequest,
+    ) -> Result<Grant, Error> {
         let (tags, own, request) = (self.clone(), query.clone(), request.clone());
-        let resolve = || async move { request.budget.within(&own.name.registry, tags.resolve(&own, &request)).await };
+        let resolve =
+            || async move { request.budget.within(&own.name.registry, tags.resolve(&own, &request)).await };
         self.checks.share(query.clone(), resolve).await
     }
 
@@ -64,7 +80,9 @@ impl Tags {
         let resolve = |options| self.access.resolve(query, options);
         let grant = self.fetcher.retrying(&query.name, &request.budget, resolve).await?;
         // A caller with a login shows nothing of whether others need one, which an outage would have to know.
-        if query.caller.credential.is_some() && self.upstreams.settings().of(&query.name.registry).challenge_first {
+        if query.caller.credential.is_some()
+            && self.upstreams.settings().of(&query.name.registry).challenge_first
+        {
             let (access, options) = (self.access.clone(), request.budget.first_options());
             let anonymous = Query { caller: Caller::anonymous(Origin::Remote), ..grant.query().clone() };
             tokio::spawn(async move { access.authorize(&anonymous, Mode::Records(&[], options)).await });
@@ -73,7 +91,12 @@ impl Tags {
     }
 
     /// The last known answer, if the caller may have the manifest that it names.
-    async fn stale(&self, query: &TagQuery, request: &ManifestRequest, health: Health) -> Option<ManifestAnswer> {
+    async fn stale(
+        &self,
+        query: &TagQuery,
+        request: &ManifestRequest,
+        health: Health,
+    ) -> Option<ManifestAnswer> {
         let resolutions = self.access.stale_resolutions(query, health).await;
         let is_deleted = health.silence().is_none();
         for (index, resolution) in resolutions.iter().enumerate() {
@@ -100,8 +123,10 @@ impl Tags {
     ) -> Option<ManifestAnswer> {
         let Status::ResolvesTo { digest, media_type, size } = resolution.status.clone() else { return None };
         // A registry that has only lost the tag still decides about the manifest.
-        let mode = if is_deleted { Mode::Records(&[], request.budget.first_options()) } else { Mode::Offline(&[]) };
-        let grant = self.access.authorize(&Query::manifest(caller, &resolution.name, &digest), mode).await.ok()?;
+        let mode =
+            if is_deleted { Mode::Records(&[], request.budget.first_options()) } else { Mode::Offline(&[]) };
+        let grant =
+            self.access.authorize(&Query::manifest(caller, &resolution.name, &digest), mode).await.ok()?;
         let answer = match self.digests.at_hand(&grant, Outcome::Stale).await {
             Some(answer) if answer.manifest.is_some() => answer,
             _ if request.with_body => self.digests.serve(&grant, Outcome::Stale, request).await.ok()?,

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use crate::access::{Removal, RecordSource};
+use crate::access::{RecordSource, Removal};
 
 /// How many nodes a member refers an asker to, and how many the asker follows up.
 const REFERRED: usize = 8;
@@ -106,8 +106,7 @@ impl PeerRecords {
             let (usage, to) = (store.usage(), self.peers.representatives());
             let state = Some((usage.files, usage.stored, to.clone()));
             if !to.is_empty() && (state != last || due <= Instant::now()) {
-                let announcement =
-                    Announcement { from: self.peers.address(), keys: keys_in(store).await };
+                let announcement = Announcement { from: self.peers.address(), keys: keys_in(store).await };
                 let replies = self.peers.ask_each::<()>(to, wire::ANNOUNCE, &announcement, None).await;
                 last = state.filter(|_| replies.iter().all(|(_, reply)| reply.is_ok()));
                 due = Instant::now() + ANNOUNCE_AGAIN;
@@ -179,9 +178,9 @@ impl PeerRecords {
 
 /// The most recently confirmed first.
 async fn keys_in(store: &Store) -> Vec<u64> {
- let names = store.known_names().await.unwrap_or_default();
- let mut keys = Vec::from_iter(names.iter().map(|it| (it.confirmed, fingerprint(&it.name, &it.key))));
-keys.sort_unstable();
+    let names = store.known_names().await.unwrap_or_default();
+    let mut keys = Vec::from_iter(names.iter().map(|it| (it.confirmed, fingerprint(&it.name, &it.key))));
+    keys.sort_unstable();
     keys.into_iter().rev().take(ANNOUNCED_KEYS).map(|(_, key)| key).collect()
 }
 

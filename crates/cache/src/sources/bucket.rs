@@ -13,7 +13,7 @@ use nearpull_bucket::{Bucket, Content, Problem, Reading};
 use nearpull_upstream::{Attempt, Backlog, Error, Upstream};
 use tokio::time::Instant;
 
-use super::{UploadState, UploadStates, Extent, Host, Miss, Opened, Source, OpenRequest};
+use super::{Extent, Host, Miss, OpenRequest, Opened, Source, UploadState, UploadStates};
 use crate::{
     SourceKind,
     access::Mode,

@@ -7,7 +7,7 @@ use nearpull_oci::Name;
 use nearpull_upstream::{Attempt, Error, Identity, Mirror};
 
 use super::{
-    Extent, Host, Miss, Opened, Source, OpenRequest,
+    Extent, Host, Miss, OpenRequest, Opened, Source,
     registry::{LastRedirect, open_at},
 };
 use crate::{
@@ -31,7 +31,15 @@ impl MirrorSource {
         let server = &self.mirror.endpoint;
         // Where it stands in for the registry, its answer saves a request to authorize the caller first.
         if self.mirror.resolves && wanted.grant.is_none() && !server.has_client_auth() {
-            match open_at(&self.authorities, Authority::Mirror(&self.mirror), &self.redirect, self.kind(), wanted).await {
+            match open_at(
+                &self.authorities,
+                Authority::Mirror(&self.mirror),
+                &self.redirect,
+                self.kind(),
+                wanted,
+            )
+            .await
+            {
                 Err(Error::Refused(_)) => {}
                 opened => return opened.map_err(Miss::Unavailable),
             }

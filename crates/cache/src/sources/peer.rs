@@ -11,7 +11,7 @@ use nearpull_policy::Visibility;
 use nearpull_upstream::{Error, Tuning};
 use parking_lot::Mutex;
 
-use super::{Extent, Host, Miss, Opened, Source, OpenRequest};
+use super::{Extent, Host, Miss, OpenRequest, Opened, Source};
 use crate::{SourceKind, access::Mode};
 
 pub struct PeerSource {
@@ -101,7 +101,9 @@ impl Source for PeerSource {
     /// passing on what a registry's gateway had sent it.
     fn note_mismatch(&self, error: &Error, sent_all: bool) {
         self.note_failure(error);
-        if let Some((download, peer)) = self.download().zip(self.used.lock().last().copied()).filter(|_| sent_all) {
+        if let Some((download, peer)) =
+            self.download().zip(self.used.lock().last().copied()).filter(|_| sent_all)
+        {
             download.shun(peer);
         }
     }

@@ -6,14 +6,14 @@ use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_upstream::{Endpoint, Error, Request, Response, Url};
 use parking_lot::Mutex;
 
-use super::{Extent, Host, Miss, Opened, Source, OpenRequest};
+use super::{Extent, Host, Miss, OpenRequest, Opened, Source};
 use crate::{
     SourceKind,
     access::{Answer, Authorities, Authority, Mode},
 };
 
 pub struct RegistrySource {
- authorities: Arc<Authorities>,
+    authorities: Arc<Authorities>,
     server: Arc<Endpoint>,
     redirect: LastRedirect,
 }
@@ -34,7 +34,8 @@ impl LastRedirect {
 }
 
 /// Opens the object at a server whose answer is itself the evidence that the caller may read it.
-pub(super) async fn open_at(authorities: &Authorities,
+pub(super) async fn open_at(
+    authorities: &Authorities,
     authority: Authority<'_>,
     redirect: &LastRedirect,
     kind: SourceKind,
@@ -73,7 +74,13 @@ impl Source for RegistrySource {
     }
 
     fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
-        let opened = open_at(&self.authorities, Authority::Registry(&self.server), &self.redirect, self.kind(), wanted);
+        let opened = open_at(
+            &self.authorities,
+            Authority::Registry(&self.server),
+            &self.redirect,
+            self.kind(),
+            wanted,
+        );
         opened.map(|opened| opened.map_err(Miss::Final)).boxed()
     }
 

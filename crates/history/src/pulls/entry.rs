@@ -7,7 +7,7 @@ use nearpull_oci::Name;
 use tokio::time::Instant;
 
 use super::{
-    step::{RequestKind, Exchange, Failure},
+    step::{Exchange, Failure, RequestKind},
     table::{Client, Place, Table},
 };
 

@@ -11,7 +11,7 @@ use nearpull_cache::Transfers;
 use nearpull_oci::{Descriptor, Digest, Manifest, Name, Reference};
 use tokio::time::Instant;
 
-use super::step::{RequestKind, Exchange, Failure, Object, Step};
+use super::step::{Exchange, Failure, Object, RequestKind, Step};
 
 /// Within this time, a further request continues a pull that seemed to be done.
 const LINGER: Duration = Duration::from_secs(1);
@@ -87,7 +87,12 @@ impl OpenPull {
                 return (!step.is_complete && (!is_whole || step.requests_running == 0)).then_some(Fit::Sure);
             }
             (_, Some(step)) => return (!step.is_complete).then_some(Fit::Sure),
-            (RequestKind::Blob { digest, .. } | RequestKind::LayerToUnpack(digest) | RequestKind::Unpacking(digest), None) => {
+            (
+                RequestKind::Blob { digest, .. }
+                | RequestKind::LayerToUnpack(digest)
+                | RequestKind::Unpacking(digest),
+                None,
+            ) => {
                 let mut listed = self.manifests.iter().flat_map(|it| blobs_of(it)).peekable();
                 return match listed.peek() {
                     Some(_) => listed.any(|blob| blob.digest == *digest).then_some(Fit::Sure),

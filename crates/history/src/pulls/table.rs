@@ -18,7 +18,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     open_pull::{Fit, OpenPull},
     seconds,
-    step::{RequestKind, Exchange},
+    step::{Exchange, RequestKind},
     summary,
 };
 

@@ -32,7 +32,12 @@ impl Scene {
 
     fn ask_for_tag(&self, tag: &str) -> Entry {
         let reference: Reference = tag.parse().unwrap();
-        Entry::new(&self.0, self.1, &name(), RequestKind::Manifest { reference: &reference, with_body: false })
+        Entry::new(
+            &self.0,
+            self.1,
+            &name(),
+            RequestKind::Manifest { reference: &reference, with_body: false },
+        )
     }
 
     fn resolve(&self, tag: &str, blobs: &str) {
@@ -44,8 +49,12 @@ impl Scene {
     }
 
     fn open(&self, blob: u8, is_whole: bool, bytes: u64) -> Entry {
-        let mut entry =
-            Entry::new(&self.0, self.1, &name(), RequestKind::Blob { digest: &Digest::sha256(&[blob]), is_whole });
+        let mut entry = Entry::new(
+            &self.0,
+            self.1,
+            &name(),
+            RequestKind::Blob { digest: &Digest::sha256(&[blob]), is_whole },
+        );
         entry.note_answer(Outcome::Hit, Some(100));
         entry.note_bytes(bytes);
         entry

@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use nearpull_oci::{Digest, ImageRef, Name};
 use nearpull_cache::{RecordSource, Removal, SharedBucket};
+use nearpull_oci::{Digest, ImageRef, Name};
 use nearpull_policy::{Record, RecordKey};
 use tracing::warn;
 

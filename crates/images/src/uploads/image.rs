@@ -3,10 +3,7 @@
 //! Every node that pulls an image runs this. Each uploads the blobs that it fetched for the cluster, and the last to
 //! finish finds the image whole and confirms it.
 
-use std::{
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::try_join_all, stream};
 use nearpull_bucket::{Bucket, Content, Upload};
@@ -30,7 +27,6 @@ const SETTLED_FOR: Duration = Duration::from_secs(300);
 const HEAD_START: Duration = Duration::from_secs(30);
 const SLOW_UPLOAD: u64 = 5 << 20;
 const STRANGER: Caller = Caller::anonymous(Origin::Remote);
-
 
 pub struct Uploader {
     cache: Arc<Cache>,
@@ -94,7 +90,6 @@ impl Uploader {
     pub fn bucket(&self) -> &Arc<Bucket> {
         &self.shared.bucket
     }
-
 
     pub fn stop(&self) {
         self.stop.cancel();
@@ -201,13 +196,15 @@ impl Uploader {
             tokio::try_join!(upload.size_of(&content), self.bucket().confirmation(name, &key))?;
         let size = size.filter(|_| upload_states.get(&content) != Some(UploadState::Damaged));
         if size != Some(blob.size) || link.is_none_or(|link| link.visibility < to) {
-            Fetch { cache: &self.cache, caller: &query.caller, name }.store_blob(blob, &fetch::Progress::default()).await?;
+            Fetch { cache: &self.cache, caller: &query.caller, name }
+                .store_blob(blob, &fetch::Progress::default())
+                .await?;
             if self.left_to_peer(&content, blob.size).is_some() {
                 return Ok(false);
             }
             // A file that has rotted on this disk must not spread. If it has gone, the next try fetches it again.
-let file = self.cache.verified_blob(&query).await.and_then(|file| file.ok_or(Error::Busy));
-let file = file.map_err(FetchError::from)?;
+            let file = self.cache.verified_blob(&query).await.and_then(|file| file.ok_or(Error::Busy));
+            let file = file.map_err(FetchError::from)?;
             self.own(name, &key).await.ok_or_else(|| Failure::Private(blob.digest.clone()))?;
             if size != Some(file.size()) {
                 upload.put_blob(&content, &file).await?;
@@ -222,7 +219,6 @@ let file = file.map_err(FetchError::from)?;
         Ok(true)
     }
 
-
     /// The confirmations that the bucket needs, in the order in which they must be written.
     async fn renewals(&self, name: &Name, used: &Use, pulled: &[Pulled]) -> Result<Vec<Record>, Failure> {
         let root = RecordKey::Manifest(used.digest.clone());
@@ -231,8 +227,7 @@ let file = file.map_err(FetchError::from)?;
             return Ok(Vec::new());
         }
         let mut keys = vec![RecordKey::Repository];
-        keys
-            .extend(pulled.iter().map(|it| it.confirmation.key.clone()).chain([root, used.key.clone()]));
+        keys.extend(pulled.iter().map(|it| it.confirmation.key.clone()).chain([root, used.key.clone()]));
         keys.dedup();
         let renewals = keys.into_iter().map(|key| async move {
             let has_moved =
@@ -262,7 +257,7 @@ let file = file.map_err(FetchError::from)?;
         };
         if records.was_public(name).await {
             let _ = self.cache.check(&query).await;
-}
+        }
         confirmation(false).await
     }
 
@@ -326,8 +321,9 @@ let file = file.map_err(FetchError::from)?;
     /// The same for a whole image. Most nodes of a large cluster have fetched none of it, and so ask the bucket nothing.
     fn left_to_peers(&self, pulled: &[Pulled]) -> Option<Instant> {
         let contents: Vec<_> = pulled.iter().flat_map(Pulled::contents).collect();
-        let is_own =
-            |content| !matches!(self.shared.upload_states.get(content), None | Some(UploadState::FromPeer(_)));
+        let is_own = |content| {
+            !matches!(self.shared.upload_states.get(content), None | Some(UploadState::FromPeer(_)))
+        };
         let has_own = contents.iter().any(|(content, _)| is_own(content));
         contents
             .iter()

@@ -2,8 +2,8 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use nearpull_oci::{Digest, Name};
 use nearpull_cache::Caller;
+use nearpull_oci::{Digest, Name};
 use nearpull_policy::RecordKey;
 use nearpull_upstream::ExpiringMap;
 use parking_lot::Mutex;
@@ -11,7 +11,6 @@ use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},
 };
-
 
 const REPOSITORIES: usize = 512;
 /// A pull makes up to three: its tag, its index and its manifest.
@@ -118,14 +117,11 @@ impl Queue {
             repositories.remove(&oldest.clone());
         }
         let repository = repositories.entry(name.clone()).or_default();
-        let before =
-            repository.uses.iter().position(|it| it.key == key).map(|at| repository.uses.remove(at));
+        let before = repository.uses.iter().position(|it| it.key == key).map(|at| repository.uses.remove(at));
         let before = before.filter(|before| before.digest == *digest);
         let (caller, settled) =
             (Caller { has_fallback: false, ..caller.clone() }, before.as_ref().and_then(|it| it.settled));
-        repository
-            .uses
-            .insert(0, Use { caller, key, digest: digest.clone(), settled, used: Instant::now() });
+        repository.uses.insert(0, Use { caller, key, digest: digest.clone(), settled, used: Instant::now() });
         repository.uses.truncate(USES_EACH);
         if repository.schedule(before.is_none()) {
             self.changed.notify_waiters();

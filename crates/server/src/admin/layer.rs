@@ -7,14 +7,20 @@ use nearpull_history::{Client, Entry, RequestKind};
 use super::{invalid, prefetch, unpacking, warm::failure_of};
 use crate::{body::Response, content::blob_response, state::State};
 
-pub async fn stream(state: &State, LayerRequest { reader, digest }: LayerRequest) -> Result<Response, Failure> {
+pub async fn stream(
+    state: &State,
+    LayerRequest { reader, digest }: LayerRequest,
+) -> Result<Response, Failure> {
     let (query, mut entry) = match reader {
         LayerReader::Hold(id) => {
             let hold = unpacking::find(state, &id)?;
             if !hold.manifest.contents().layers.iter().any(|layer| layer.digest == digest) {
-                return Err(invalid(format_args!("{digest} is not a layer of the image that is being pulled")));
+                return Err(invalid(format_args!(
+                    "{digest} is not a layer of the image that is being pulled"
+                )));
             }
-            let entry = state.history.pulls.enter(Client::RUNTIME, &hold.name, RequestKind::LayerToUnpack(&digest));
+            let entry =
+                state.history.pulls.enter(Client::RUNTIME, &hold.name, RequestKind::LayerToUnpack(&digest));
             (Query::blob(&hold.caller(), &hold.name, &digest), entry)
         }
         LayerReader::Prefetch(request) => {

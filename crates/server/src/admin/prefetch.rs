@@ -3,8 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use nearpull_admin::{
-    Failure, FailureKind, ImageDescription, PrefetchKind, PrefetchLayersRequest, PrefetchRequest,
- Warmed,
+    Failure, FailureKind, ImageDescription, PrefetchKind, PrefetchLayersRequest, PrefetchRequest, Warmed,
 };
 use nearpull_cache::Prefetch;
 use nearpull_images::{Prefetcher, Progress};
@@ -67,7 +66,6 @@ pub fn layers(state: Arc<State>, PrefetchLayersRequest { of, skip }: PrefetchLay
         })
     })
 }
-
 
 fn fetching<'a>(state: &'a State, name: &'a Name, kind: PrefetchKind) -> Result<Prefetcher<'a>, Failure> {
     let prefetch = match kind {

@@ -49,7 +49,6 @@ pub fn release(state: &State, id: &HoldId) -> Result<Response, Failure> {
     Ok(done())
 }
 
-
 pub fn find(state: &State, id: &HoldId) -> Result<Arc<Hold>, Failure> {
     if id.instance != state.instance {
         return Err(invalid("another daemon has taken over"));

@@ -42,7 +42,9 @@ impl Store {
                 };
                 (status, Seen { by: Visibility::Anyone, at: Some(public.checked) }, None)
             }
-            RecordKey::Manifest(_) => (Status::Present, self.read_record::<ManifestLink>(&file).await?.seen?, None),
+            RecordKey::Manifest(_) => {
+                (Status::Present, self.read_record::<ManifestLink>(&file).await?.seen?, None)
+            }
             RecordKey::Blob(_) => {
                 let link = self.read_record::<BlobLink>(&file).await?;
                 (Status::Present, link.seen?, Some(link.size))
@@ -53,12 +55,22 @@ impl Store {
                 // A tag is as private as its manifest.
                 let link = Key::confirmation(name, &RecordKey::Manifest(digest.clone()));
                 let seen = self.read_record::<ManifestLink>(&link).await.and_then(|link| link.seen);
-                let status = Status::ResolvesTo { digest: digest.clone(), media_type: media_type.clone(), size: *size };
+                let status = Status::ResolvesTo {
+                    digest: digest.clone(),
+                    media_type: media_type.clone(),
+                    size: *size,
+                };
                 (status, Seen { by: seen.map_or(Visibility::Node, |it| it.by), at: Some((*checked)?) }, None)
             }
         };
-        let record =
-            Record { name: name.clone(), key: key.clone(), status, visibility: by, at, is_relayed: at.is_none() };
+        let record = Record {
+            name: name.clone(),
+            key: key.clone(),
+            status,
+            visibility: by,
+            at,
+            is_relayed: at.is_none(),
+        };
         Some(Confirmation { record, size })
     }
 
@@ -73,7 +85,9 @@ impl Store {
             (RecordKey::Repository, Status::ServesBlobs, Some(checked), _) => {
                 self.write_record(Public { name, checked, proof: Some(Proof::Blobs) });
             }
-            (RecordKey::Manifest(digest), Status::Present, ..) => self.write_record(ManifestLink { name, digest, seen }),
+            (RecordKey::Manifest(digest), Status::Present, ..) => {
+                self.write_record(ManifestLink { name, digest, seen })
+            }
             (RecordKey::Blob(digest), Status::Present, _, Some(size)) => {
                 self.write_record(BlobLink { name, digest, size, seen });
             }

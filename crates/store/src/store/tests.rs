@@ -83,11 +83,16 @@ async fn a_folder_of_format_1_opens_whole() {
     assert_eq!(store.blob(&key(), Some(SIZE)).await.unwrap().read(0..SIZE).await.unwrap(), CONTENT);
     assert_eq!(store.manifest(&Key::manifest(&name().registry, &digest)).await.unwrap().media_type(), "a/b");
     let names = store.known_names().await.unwrap();
- assert!(names.len() == 2 && names.iter().all(|it| it.digest.as_ref() == Some(&digest)));
- for key in names.into_iter().map(|it| it.key).chain([RecordKey::Repository, RecordKey::Blob(blob.clone())]) {
-  assert!(store.last_use(&Key::confirmation(&name(), &key)).await.is_some(), "{key} is not where it was");
-  assert!(store.confirmation(&name(), &key).await.is_none(), "{key} has no proof");
- }
+    assert!(names.len() == 2 && names.iter().all(|it| it.digest.as_ref() == Some(&digest)));
+    for key in
+        names.into_iter().map(|it| it.key).chain([RecordKey::Repository, RecordKey::Blob(blob.clone())])
+    {
+        assert!(
+            store.last_use(&Key::confirmation(&name(), &key)).await.is_some(),
+            "{key} is not where it was"
+        );
+        assert!(store.confirmation(&name(), &key).await.is_none(), "{key} has no proof");
+    }
     assert_eq!(store.remove(vec![key()]).await.unwrap(), 0);
     store.unpin(store.pins().await.unwrap().remove(0)).await.unwrap();
     assert_eq!(store.remove(vec![key()]).await.unwrap(), 4096);
@@ -128,7 +133,7 @@ async fn a_withdrawn_record_is_gone_at_once_and_for_the_next_process() {
     let dir = TempDir::new().unwrap();
     let (store, key) = (open(dir.path()), RecordKey::Repository);
     let record = Record::own(&name(), key.clone(), Status::Present, Visibility::Anyone, SystemTime::now());
-store.put_confirmation(Confirmation { record, size: None });
+    store.put_confirmation(Confirmation { record, size: None });
     store.flush().await.unwrap();
     assert!(open(dir.path()).confirmation(&name(), &key).await.is_some());
 

@@ -5,14 +5,17 @@ use std::{path::PathBuf, time::Duration};
 use futures_util::{StreamExt, TryFutureExt, future::abortable, stream::FuturesUnordered};
 use nearpull_admin::{DeclineReason, Declined};
 use nearpull_layer::{Extracted, Job};
-use tokio::{
-    sync::watch,
-    time::Instant,
-};
+use tokio::{sync::watch, time::Instant};
 use tonic::Code;
 
 use super::{Ahead, Unpacker, of_layer};
-use crate::{containerd::{chain_locks::ChainGuard, client::Containerd, image::Image, lease::Lease, setup::Setup, stats::Stats}, layer_queue::{ImageQueue, Ticket}, runtime::LayerSource};
+use crate::{
+    containerd::{
+        chain_locks::ChainGuard, client::Containerd, image::Image, lease::Lease, setup::Setup, stats::Stats,
+    },
+    layer_queue::{ImageQueue, Ticket},
+    runtime::LayerSource,
+};
 
 /// The daemon closes a stream that nobody reads, by default after two minutes. An older one than this is opened anew.
 const LONGEST_UNREAD: Duration = Duration::from_secs(10);
@@ -36,10 +39,7 @@ pub struct Unpacking<'a> {
 
 impl Unpacking<'_> {
     /// Starts on the layers in the order given.
-    pub async fn provide_all(
-        &self,
-        missing: Vec<usize>,
-    ) -> Result<(), Declined> {
+    pub async fn provide_all(&self, missing: Vec<usize>) -> Result<(), Declined> {
         let (mut layers, mut handles, mut outcome) = (FuturesUnordered::new(), Vec::new(), Ok(()));
         for index in missing {
             let (layer, handle) = abortable(self.provide(index).map_err(move |cause| (index, cause)));
@@ -58,10 +58,7 @@ impl Unpacking<'_> {
         outcome
     }
 
-    async fn provide(
-        &self,
-        index: usize,
-    ) -> Result<(), Declined> {
+    async fn provide(&self, index: usize) -> Result<(), Declined> {
         let layer = &self.image.layers[index];
         let (guard, ticket) = self.claim(index).await;
         // A prefetch's layer has queued without the lock.
@@ -69,7 +66,8 @@ impl Unpacking<'_> {
             || (self.ahead.is_some() && self.containerd.has_snapshot(&layer.chain_id.to_string()).await?);
         let is_there = may_be_there && self.lease.keep(&layer.chain_id).await?;
         let named = |cause: Declined| cause.reason.because(format_args!("layer {}: {cause}", index + 1));
-        let extracted = if is_there { None } else { Some(self.extract(index, &ticket).await.map_err(named)?) };
+        let extracted =
+            if is_there { None } else { Some(self.extract(index, &ticket).await.map_err(named)?) };
         drop(ticket);
         let _ = self.committed.subscribe().wait_for(|count| *count == index).await;
         match extracted {
@@ -97,12 +95,15 @@ impl Unpacking<'_> {
         (chains.lock(chain_id).await, self.queue.join())
     }
 
-    async fn extract(&self, index: usize, ticket: &Ticket<'_>
-    ) -> Result<Extracted, Declined> {
+    async fn extract(&self, index: usize, ticket: &Ticket<'_>) -> Result<Extracted, Declined> {
         let layer = &self.image.layers[index];
         let open_early = async {
             let Some(permit) = ticket.early_stream().await else { return Ok(None) };
-            Ok(Some((self.stats.timed("first_byte", self.source.open(&layer.digest)).await?, Instant::now(), permit)))
+            Ok(Some((
+                self.stats.timed("first_byte", self.source.open(&layer.digest)).await?,
+                Instant::now(),
+                permit,
+            )))
         };
         let slot = async {
             ticket.admitted().await;

@@ -3,7 +3,7 @@ use std::{collections::VecDeque, path::Path};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use nearpull_oci::Digest;
 use nearpull_store::{Amount, Store};
-use nearpull_upstream::{Upstreams, ExpiringMap};
+use nearpull_upstream::{ExpiringMap, Upstreams};
 use tokio::time::Instant;
 
 use super::*;
@@ -66,7 +66,11 @@ impl Source for Scripted {
     }
 
     fn note_mismatch(&self, _: &Error, sent_all: bool) {
-        self.log.lock().push(format!("{} {}", if sent_all { "convict" } else { "blame" }, self.kind.as_str()));
+        self.log.lock().push(format!(
+            "{} {}",
+            if sent_all { "convict" } else { "blame" },
+            self.kind.as_str()
+        ));
     }
 }
 
@@ -87,12 +91,12 @@ impl Scene {
             kept: Default::default(),
         });
         let (store, upstreams) = (Arc::new(store.unwrap()), Upstreams::new(Default::default()));
- let records = access::Records::new(store.clone(), Default::default(), Vec::new());
- let ttls = access::Ttls { public: SUSPECT_FOR, credential: SUSPECT_FOR };
- let recorder = Arc::new(access::Recorder::new(ttls, store.clone(), records.clone()));
- let authorities = Arc::new(access::Authorities::new(upstreams.clone(), recorder.clone()));
- let access = Arc::new(Access::new(true, store, upstreams, records, recorder, authorities));
-let name = "registry.example/app".parse().unwrap();
+        let records = access::Records::new(store.clone(), Default::default(), Vec::new());
+        let ttls = access::Ttls { public: SUSPECT_FOR, credential: SUSPECT_FOR };
+        let recorder = Arc::new(access::Recorder::new(ttls, store.clone(), records.clone()));
+        let authorities = Arc::new(access::Authorities::new(upstreams.clone(), recorder.clone()));
+        let access = Arc::new(Access::new(true, store, upstreams, records, recorder, authorities));
+        let name = "registry.example/app".parse().unwrap();
         let query = Query::blob(&Caller::anonymous(Origin::Peer), &name, &Digest::sha256(b"layer"));
         let grant = access.authorize(&query, Mode::Offline(&[])).await.unwrap();
 
