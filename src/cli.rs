@@ -2,14 +2,11 @@
 
 mod plugin;
 
-use std::{env, ffi::OsString, path::PathBuf};
+use std::env;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::{
-    commands,
-    config::{Config, Mistakes},
-};
+use crate::commands;
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("NEARPULL_COMMIT"), ")");
 
@@ -147,33 +144,6 @@ fn with_examples(command: clap::Command) -> clap::Command {
     let own = EXAMPLES.iter().filter(|example| example.split(' ').next() == Some(command.get_name()));
     let lines: String = own.map(|example| format!("\n  nearpull {example}")).collect();
     if lines.is_empty() { command } else { command.after_help(format!("Examples:{lines}")) }
-}
-
-/// The flags by which every command finds the configuration and the daemon.
-#[derive(Args)]
-pub struct ConfigArgs {
-    /// Read settings from this TOML file
-    #[arg(long, env = "NEARPULL_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The cache folder [env: NEARPULL_CACHE_DIR]
-    #[arg(long, value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
-}
-
-impl ConfigArgs {
-    /// As they would be written for another command.
-    pub fn flags(&self) -> Vec<OsString> {
-        let given = [("--config", &self.config), ("--cache-dir", &self.cache_dir)].into_iter();
-        given.filter_map(|(flag, path)| Some([flag.into(), path.clone()?.into()])).flatten().collect()
-    }
-
-    pub fn load(&self) -> Result<Config, Mistakes> {
-        let mut config = Config::load(self.config.as_deref())?;
-        if let Some(dir) = &self.cache_dir {
-            config.cache_dir.clone_from(dir);
-        }
-        Ok(config)
-    }
 }
 
 #[cfg(test)]

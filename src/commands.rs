@@ -4,6 +4,7 @@ pub mod bucket;
 pub mod cleanup;
 mod cluster;
 pub mod completions;
+mod config_args;
 pub mod doctor;
 pub mod guard;
 pub mod install;

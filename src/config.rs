@@ -94,6 +94,16 @@ fn listen(top: &mut Table<'_>) -> Vec<SocketAddr> {
     Addresses::flatten(&given.unwrap_or_else(|| vec![Addresses::localhost(PORT)]))
 }
 
+impl Value for logging::Format {
+    fn parse(text: &str) -> Result<Self, String> {
+        match &*text.to_ascii_lowercase() {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err(format!("{text:?} is not a log format: write text or json")),
+        }
+    }
+}
+
 fn log(mut table: Table<'_>) -> logging::Settings {
     logging::Settings {
         level: table.variable("NEARPULL_LOG").or(table.get("level")).unwrap_or(tracing::Level::INFO),

@@ -6,8 +6,6 @@ use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::config::Value;
-
 const QUEUED_LINES: usize = 2048;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,16 +18,6 @@ pub struct Settings {
 pub enum Format {
     Text,
     Json,
-}
-
-impl Value for Format {
-    fn parse(text: &str) -> Result<Self, String> {
-        match &*text.to_ascii_lowercase() {
-            "text" => Ok(Self::Text),
-            "json" => Ok(Self::Json),
-            _ => Err(format!("{text:?} is not a log format: write text or json")),
-        }
-    }
 }
 
 /// Starts logging. Dropping the guard writes out what is queued.

@@ -10,7 +10,7 @@ use super::{
     kubernetes::{ClusterArgs, stop_signal},
     pod,
 };
-use crate::{cli::ConfigArgs, logging};
+use crate::{commands::config_args::ConfigArgs, logging};
 
 /// Look after this node: the runtime's mirror config, unpacking and, in Kubernetes, prefetch, warm lists, the taint and the peers
 #[derive(clap::Args)]

@@ -14,7 +14,7 @@ use super::{
     block_on, print_json,
     table::{Table, count, from_now, size},
 };
-use crate::{cli::ConfigArgs, config::flag};
+use crate::{commands::config_args::ConfigArgs, config::flag};
 
 /// Look after the bucket that outlives the nodes
 #[derive(clap::Subcommand)]

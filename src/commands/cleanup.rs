@@ -4,7 +4,7 @@ use nearpull_cluster::{ObjectName, cleanup};
 use tracing::warn;
 
 use super::{block_on, kubernetes::ClusterArgs};
-use crate::{cli::ConfigArgs, config::flag, logging};
+use crate::{commands::config_args::ConfigArgs, config::flag, logging};
 
 /// Take nearpull's taints and conditions off every node, and wait for the nodes to be cleaned
 #[derive(clap::Args)]

@@ -4,8 +4,6 @@
 //! terminal.
 
 pub mod ls;
-pub mod pulls;
-pub mod status;
 
 use std::{
     collections::BTreeMap,
@@ -67,7 +65,7 @@ fn line(text: String) -> String {
 }
 
 /// Prints the sections that are not empty, with a blank line between them.
-fn print(sections: impl IntoIterator<Item = String>) -> anyhow::Result<()> {
+pub fn print(sections: impl IntoIterator<Item = String>) -> anyhow::Result<()> {
     let sections = Vec::from_iter(sections.into_iter().filter(|section| !section.is_empty()));
     Ok(io::stdout().write_all(sections.join("\n").as_bytes())?)
 }
@@ -82,7 +80,7 @@ pub fn some_names(names: &[impl AsRef<str>]) -> String {
 }
 
 /// Nodes by what is wrong with them. It is empty if there are none.
-fn attention_table<'a>(title: &str, nodes: impl Iterator<Item = (&'a str, &'a Attention)>) -> String {
+pub fn attention_table<'a>(title: &str, nodes: impl Iterator<Item = (&'a str, &'a Attention)>) -> String {
     let mut reasons = BTreeMap::<_, BTreeMap<&str, Vec<&str>>>::new();
     for (name, Attention { reason, detail }) in nodes {
         reasons.entry(*reason).or_default().entry(detail).or_default().push(name);
@@ -102,7 +100,7 @@ fn attention_table<'a>(title: &str, nodes: impl Iterator<Item = (&'a str, &'a At
     if rows.is_empty() { String::new() } else { Table::new([title, "NODES", "WHY"], rows).to_string() }
 }
 
-fn unanswered_table(nodes: &[Unanswered]) -> String {
+pub fn unanswered_table(nodes: &[Unanswered]) -> String {
     attention_table("NOT INCLUDED", nodes.iter().map(|node| (node.name.as_str(), &node.why)))
 }
 

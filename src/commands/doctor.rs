@@ -4,6 +4,7 @@ mod bucket;
 mod cluster;
 mod daemon;
 mod disk;
+mod fix;
 mod prerequisites;
 mod pull;
 mod registry;
@@ -28,7 +29,7 @@ use super::{
     table::{Table, count},
 };
 use crate::{
-    cli::ConfigArgs,
+    commands::config_args::ConfigArgs,
     config::{Config, flag},
 };
 

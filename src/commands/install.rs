@@ -14,7 +14,7 @@ use nearpull_oci::Registry;
 use nearpull_store::TOP_LEVEL_NAMES;
 
 use super::block_on;
-use crate::{cli::ConfigArgs, config::Config};
+use crate::{commands::config_args::ConfigArgs, config::Config};
 
 /// Time for a pod to be stopped and to drain.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);

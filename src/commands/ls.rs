@@ -8,7 +8,7 @@ use super::{
     print_json,
     table::{Table, from_now, size},
 };
-use crate::cli::ConfigArgs;
+use crate::commands::config_args::ConfigArgs;
 
 /// List the images in this node's cache, or in those of the cluster
 ///

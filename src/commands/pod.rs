@@ -14,7 +14,7 @@ use nearpull_node::CacheFolder;
 use nearpull_store::TOP_LEVEL_NAMES;
 
 use super::{block_on, kubernetes::stop_signal};
-use crate::{cli::ConfigArgs, config::Config};
+use crate::{commands::config_args::ConfigArgs, config::Config};
 
 const POLL: Duration = Duration::from_millis(5);
 const PREPARED_WITHIN: Duration = Duration::from_secs(20);

@@ -1,3 +1,5 @@
+mod in_cluster;
+
 pub mod render;
 mod waterfall;
 
@@ -8,12 +10,8 @@ use std::{
 
 use nearpull_admin::{Client, ImageFilter, PodName, PullQuery};
 
-use super::{
-    block_on,
-    cluster::{self, ViewArgs},
-    print_json,
-};
-use crate::cli::ConfigArgs;
+use super::{block_on, cluster::ViewArgs, print_json};
+use crate::commands::config_args::ConfigArgs;
 
 /// List recent image pulls, and show where their time went
 ///
@@ -40,7 +38,7 @@ pub struct Pulls {
 impl Pulls {
     pub fn run(self) -> anyhow::Result<()> {
         if self.view.is_cluster() {
-            return cluster::pulls::run(&self.view, &self.query(), self.json);
+            return in_cluster::run(&self.view, &self.query(), self.json);
         }
         let (daemon, query) = (Client::new(&self.config.load()?.cache_dir), self.query());
         let records = block_on(async { Ok(daemon.history(&query).await?) })?;

@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::pod;
 use crate::{
-    cli::ConfigArgs,
+    commands::config_args::ConfigArgs,
     config::{Addresses, Config, flag},
     logging,
 };

@@ -1,3 +1,5 @@
+mod in_cluster;
+
 mod prefetch;
 pub mod totals;
 mod unpacking;
@@ -13,11 +15,11 @@ use nearpull_admin::{
 
 use super::{
     block_on,
-    cluster::{self, ViewArgs},
+    cluster::ViewArgs,
     print_json,
     table::{Table, count, from_now, percent, size, span},
 };
-use crate::cli::ConfigArgs;
+use crate::commands::config_args::ConfigArgs;
 
 /// Show where the bytes came from, how long pulls took, and what nearpull is doing now
 ///
@@ -36,7 +38,7 @@ pub struct Status {
 impl Status {
     pub fn run(self) -> anyhow::Result<()> {
         if self.view.is_cluster() {
-            return cluster::status::run(&self.view, self.json);
+            return in_cluster::run(&self.view, self.json);
         }
         let daemon = Client::new(&self.config.load()?.cache_dir);
         let status = block_on(async { Ok(daemon.status().await?) })?;

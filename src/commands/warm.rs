@@ -11,7 +11,7 @@ use nearpull_oci::{ImageRef, Platform};
 use serde_json::{Value, json};
 
 use super::block_on;
-use crate::cli::ConfigArgs;
+use crate::commands::config_args::ConfigArgs;
 
 const PARALLEL: usize = 4;
 /// How many places an error names.

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeSet, fmt, fs, ops::Range, path::Path};
 
-use toml_edit::{Document, Key};
+use toml_edit::Document;
 
 /// Everything that is wrong with a configuration, a line each.
 #[derive(Debug, thiserror::Error)]
@@ -55,11 +55,12 @@ pub struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn parse(file: &'a Path, text: &str, variables: Variables<'a>) -> Result<Self, Mistakes> {
-        let text = with_plain_spacing(text);
-        let document = Document::parse(text.clone()).map_err(|error| {
+        let document = Document::parse(text.to_owned()).map_err(|error| {
             // The error's own display quotes the line, which may hold a secret.
-            let (line, cause) = (line_at(&text, error.span()), error.message().replace('\n', "; "));
-            Mistakes(vec![format!("{}:{line}: {cause}", file.display())])
+            let (line, cause) = (line_at(text, error.span()), error.message().replace('\n', "; "));
+            let invisible = text.lines().nth(line - 1).and_then(|line| line.chars().find(is_invisible));
+            let hint = invisible.map(|it| format!("; the line holds an invisible U+{:04X}", u32::from(it)));
+            Mistakes(vec![format!("{}:{line}: {cause}{}", file.display(), hint.unwrap_or_default())])
         })?;
         let (known, strays, mistakes) = Default::default();
         Ok(Self { file, variables, document, known, strays, mistakes })
@@ -89,18 +90,10 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Files that release 0.1.0 loaded must still load, so three things that TOML forbids are let through: a lone
-/// carriage return as a line end; the no-break spaces of text copied from a web page, around a line or its `=`;
-/// and repeated byte-order marks or an undecodable byte at the ends of the file.
-fn with_plain_spacing(text: &str) -> String {
-    let plain = |line: &str| match line.split_once('=') {
-        Some((key, value)) if Key::parse(key.trim()).is_ok() => {
-            format!("{} = {}\n", key.trim(), value.trim())
-        }
-        _ => format!("{}\n", line.trim()),
-    };
-    let text = text.trim_matches(['\u{feff}', char::REPLACEMENT_CHARACTER]);
-    text.lines().flat_map(|line| line.split('\r')).map(plain).collect()
+/// Such as a no-break space that was copied from a web page.
+fn is_invisible(it: &char) -> bool {
+    (it.is_whitespace() && !matches!(it, ' ' | '\t'))
+        || matches!(*it, '\u{feff}' | char::REPLACEMENT_CHARACTER)
 }
 
 fn line_at(text: &str, span: Option<Range<usize>>) -> usize {

@@ -85,6 +85,19 @@ fn a_secret_in_a_broken_line_is_not_repeated() {
 }
 
 #[test]
+fn an_invisible_character_that_toml_forbids_is_named() {
+    for (line, character) in
+        [("\u{a0}a = 1", "00A0"), ("a =\u{a0}1", "00A0"), ("a = 1\rb = 2", "000D"), ("\u{feff}a = 1", "FEFF")]
+    {
+        let found = mistakes(&format!("[cache]\n{line}\n")).join("\n");
+        assert!(
+            found.starts_with("2: ") && found.ends_with(&format!("an invisible U+{character}")),
+            "{found}"
+        );
+    }
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let plain = "# Größe\n[cache]\nmax_size = \"20GiB\"\n[registry.\"docker.io\"]\nstale_after = \"5m\"\n";
     let utf16 =
@@ -92,15 +105,12 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for bytes in [
         format!("\u{feff}{}", plain.replace('\n', "\r\n")).into_bytes(),
-        plain.replace('\n', "\r").into(),
-        plain.replace('\n', " \t# why\n\n\u{a0} ").replace("= ", "=\u{a0}").into(),
+        plain.replace('\n', " \t# why\n\n ").into(),
         plain.replace("20GiB", " 20 Gi ").replace("5m", "5 Min").into(),
         plain.replace("docker.io", "HTTPS://Index.Docker.io/v1/").replace("5m", "5M").into(),
         plain.chars().map(|latin1| latin1 as u8).collect(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
-        [utf16(u16::to_le_bytes), b"\n".to_vec()].concat(),
-        format!("\u{feff}\u{feff}\u{feff}{plain}").into(),
     ] {
         std::fs::write(&file, &bytes).unwrap();
         assert_eq!(meaning(&parse(&source::read_file(file.path()).unwrap())), meaning(&parse(plain)));

@@ -1,11 +1,13 @@
 //! The account of image pulls: one record for each, and totals over time.
 
 mod notes;
+mod pod_name;
 mod query;
 mod record;
 mod totals;
 
 pub use notes::{Arrival, PullNote, PullNotes, RuntimePull};
-pub use query::{ImageFilter, PodName, PullQuery};
+pub use pod_name::PodName;
+pub use query::{ImageFilter, PullQuery};
 pub use record::{BySource, Phase, PullRecord, PullResult, Puller, Span, Step, StepKind};
 pub use totals::{PullPeriods, PullTimeline, PullTimes, PullTotals};

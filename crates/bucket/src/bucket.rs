@@ -25,8 +25,10 @@ use crate::{
     BucketUrl, Content, Error, Problem, Settings,
     connect::{Client, connect},
     layout::{Key, PRUNES, VERSION},
-    upload::PARTS_AT_ONCE,
 };
+
+/// The parts in memory, for all uploads together.
+pub const PARTS_AT_ONCE: usize = 2;
 
 /// The deadline of a request that no pull waits for.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -24,8 +24,6 @@ use crate::{
     upload,
 };
 
-/// Uploads take an older notice for that of a prune that has died.
-pub const NOTICE_LASTS: Duration = Duration::from_secs(600);
 const RENEW_EVERY: Duration = Duration::from_secs(60);
 /// S3 takes so many keys in a request.
 const BATCH: usize = 1000;
@@ -121,7 +119,7 @@ impl Bucket {
             };
             written = tokio::select! {
                 biased;
-                () = sleep_until(written + NOTICE_LASTS / 2) => return Error::slow(NOTICE_LASTS / 2),
+                () = sleep_until(written + upload::PRUNE_NOTICE_LASTS / 2) => return Error::slow(upload::PRUNE_NOTICE_LASTS / 2),
                 renewed = renew => renewed.unwrap_or(written),
             };
         }
@@ -139,7 +137,7 @@ impl Bucket {
                     .await?;
                 let is_doomed = |object: &&Listed| match &object.key {
                     Key::Upload(_) => is_older(object, upload::NOTICE_LASTS),
-                    Key::Prune(_) => is_older(object, NOTICE_LASTS),
+                    Key::Prune(_) => is_older(object, upload::PRUNE_NOTICE_LASTS),
                     // It may be a part of an image whose other parts are yet to come from other nodes.
                     key => !live.has(key) && is_older(object, *unused_for),
                 };

@@ -19,13 +19,13 @@ use tracing::debug;
 
 use crate::{
     Bucket, Content, Error, Problem,
-    bucket::{patiently, unique_id},
+    bucket::{PARTS_AT_ONCE, patiently, unique_id},
     layout::{Key, PRUNES},
-    prune,
 };
 
-/// The parts in memory, for all uploads together.
-pub const PARTS_AT_ONCE: usize = 2;
+/// Uploads take an older notice for that of a prune that has died.
+pub const PRUNE_NOTICE_LASTS: Duration = Duration::from_secs(600);
+
 const PART: u64 = 8 << 20;
 /// S3's limit. Only a blob over 78 GiB needs larger parts to stay within it.
 const MOST_PARTS: u64 = 10_000;
@@ -100,7 +100,7 @@ impl Bucket {
             return Ok(false);
         };
         let now = self.head(own).await?.map(|own| SystemTime::from(own.last_modified));
-        Ok(now.is_none_or(|now| latest + prune::NOTICE_LASTS > now))
+        Ok(now.is_none_or(|now| latest + PRUNE_NOTICE_LASTS > now))
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod incoming;
 mod reader;
+mod start;
 mod table;
 mod task;
 mod writer;
@@ -20,7 +21,8 @@ use nearpull_store::{Blob, Verifier};
 use nearpull_upstream::Error;
 use parking_lot::Mutex;
 pub use reader::{Reader, Step};
-pub use table::{DownloadStatus, Downloads, Limits, Permit, Start};
+pub use start::{Permit, Start};
+pub use table::{DownloadStatus, Downloads, Limits};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{

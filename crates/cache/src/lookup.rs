@@ -5,12 +5,14 @@ mod body;
 mod digests;
 mod manifest_locks;
 mod manifests;
-mod pass_through;
 mod read_ahead;
 mod tags;
 
-pub use blobs::{BlobAnswer, BlobContent, Blobs, LONGEST_QUEUE};
-pub use body::{BlobBody, Piece};
+pub use blobs::{Blobs, LONGEST_QUEUE};
+pub use body::{
+    BlobBody, Piece,
+    answer::{BlobAnswer, BlobContent},
+};
 pub use digests::{Digests, ManifestAnswer};
 pub use manifests::Manifests;
 pub use read_ahead::ReadAhead;

@@ -61,7 +61,9 @@ impl WarmList {
 
 /// The numbered lines that say something.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let lines = text[encoding_rs::Encoding::for_bom(text.as_bytes()).map_or(0, |(_, length)| length)..]
+        .lines()
+        .flat_map(|line| line.split('\r'));
     let bare = lines.map(|line| line.split_once('#').map_or(line, |(line, _)| line).trim());
     (1..).zip(bare).filter(|(_, line)| !line.is_empty())
 }

@@ -15,7 +15,10 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use self::{header::Header, pax::Records};
-use crate::{Declined, KIB, Reason, declined::Result, pipeline::Chunks};
+use crate::{Declined, KIB, Reason, declined::Result};
+
+/// Consecutive parts of the archive, none of them empty. The first error ends it.
+pub type Chunks = Box<dyn Iterator<Item = Result<Bytes>> + Send>;
 
 const BLOCK: usize = 512;
 

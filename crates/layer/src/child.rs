@@ -22,9 +22,9 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::{
     Format, Reason,
+    counters::Counters,
     declined::{Attempt, Result},
-    folder,
-    pipeline::{self, Meter},
+    folder, pipeline,
     protocol::{self, Extract, Message, Request, Task},
 };
 
@@ -86,17 +86,17 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
     schedule_as_batch();
     confine::enter(root.as_fd())?;
 
-    let meter = Arc::new(Meter::default());
+    let counters = Arc::new(Counters::default());
     let work = {
-        let (parent, meter) = (parent.clone(), meter.clone());
+        let (parent, counters) = (parent.clone(), counters.clone());
         move || match task {
             Task::Check => folder::check(root.as_fd()).map(|()| Message::Done),
             Task::Inherit(_) => {
-                folder::inherit(root.as_fd(), &journal, &lower, &meter).map(|()| Message::Done)
+                folder::inherit(root.as_fd(), &journal, &lower, &counters).map(|()| Message::Done)
             }
             Task::Extract(job) => {
                 let reserve = |bytes| parent.reserve(bytes);
-                pipeline::extract(job, Stream, root.as_fd(), &journal, &meter, reserve)
+                pipeline::extract(job, Stream, root.as_fd(), &journal, &counters, reserve)
                     .map(Message::Extracted)
             }
         }
@@ -107,7 +107,7 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
         match outcome.recv_timeout(REPORT_INTERVAL) {
             Ok(outcome) => return outcome,
             Err(RecvTimeoutError::Timeout) => {
-                parent.send(&Message::Progress(meter.progress())).or_cannot("report progress")?;
+                parent.send(&Message::Progress(counters.progress())).or_cannot("report progress")?;
             }
             Err(RecvTimeoutError::Disconnected) => {
                 return Err(Reason::Failed.because("a thread of the extractor died"));
@@ -147,10 +147,10 @@ fn open_folders(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
 pub fn unpack_unconfined(layer: &[u8], root: &Path, lower: &[PathBuf]) -> Result<Digest> {
     let (size, base) = (layer.len() as u64, lower.is_empty());
     let job = Extract { size, format: Format::Detect, base, min_free: 0, threads: 1 };
-    let (root, meter) = (open_folder(root)?, Arc::default());
+    let (root, counters) = (open_folder(root)?, Arc::default());
     let journal = tempfile::tempfile().or_cannot("create the list of folders")?;
     let summary =
-        pipeline::extract(job, Cursor::new(layer.to_vec()), root.as_fd(), &journal, &meter, |_| Ok(()))?;
-    folder::inherit(root.as_fd(), &journal, &open_folders(lower)?, &meter)?;
+        pipeline::extract(job, Cursor::new(layer.to_vec()), root.as_fd(), &journal, &counters, |_| Ok(()))?;
+    folder::inherit(root.as_fd(), &journal, &open_folders(lower)?, &counters)?;
     Ok(summary.diff_id)
 }

@@ -7,12 +7,11 @@ use std::{
 
 use bytesize::ByteSize;
 use flate2::bufread::MultiGzDecoder;
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Declined, KIB, MIB, Reason,
+    Declined, Format, KIB, MIB, Reason,
+    counters::Counters,
     declined::{Attempt, Result},
-    pipeline::Meter,
 };
 
 /// The window of zstd's level 20. Only the two levels above it and `--long` use larger ones.
@@ -25,14 +24,6 @@ const INPUT_BUFFER: usize = 128 * KIB as usize;
 
 /// The length of the longest zstd frame header.
 const HEAD: u64 = 18;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Format {
-    /// A tar archive, whatever its first bytes look like.
-    Tar,
-    /// gzip, zstd or a plain archive. Like containerd, we go by the first bytes and not by the media type.
-    Detect,
-}
 
 impl Format {
     /// `None` for a foreign, encrypted or unknown layer, and for Docker's zstd type, which only some versions
@@ -53,7 +44,7 @@ impl Format {
 struct Input<R> {
     stream: R,
     left: u64,
-    meter: Arc<Meter>,
+    counters: Arc<Counters>,
 }
 
 impl<R: Read> Read for Input<R> {
@@ -66,7 +57,7 @@ impl<R: Read> Read for Input<R> {
             Ok(0) => failed(format!("the layer's stream ended {} bytes early", self.left)),
             Ok(length) => {
                 self.left -= length as u64;
-                self.meter.read.fetch_add(length as u64, Relaxed);
+                self.counters.read.fetch_add(length as u64, Relaxed);
                 Ok(length)
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Err(error),
@@ -80,10 +71,10 @@ pub fn open(
     stream: impl Read + Send + 'static,
     size: u64,
     format: Format,
-    meter: Arc<Meter>,
+    counters: Arc<Counters>,
     reserve: impl FnOnce(u64) -> Result<()>,
 ) -> Result<Box<dyn Read + Send>> {
-    let mut input = Input { stream, left: size, meter };
+    let mut input = Input { stream, left: size, counters };
     let mut head = Vec::new();
     input.by_ref().take(HEAD).read_to_end(&mut head).map_err(read_failure)?;
     let input = BufReader::with_capacity(INPUT_BUFFER, Cursor::new(head.clone()).chain(input));

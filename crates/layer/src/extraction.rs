@@ -151,3 +151,18 @@ impl Finished {
         fs::rename(self.path(), upper).or_cannot(format_args!("move the layer to {}", upper.display()))
     }
 }
+
+impl Extractor {
+    /// Proves that this process has the privileges for any layer, and that the file system of `staging` can hold one.
+    pub async fn check(&self, staging: &Path) -> Result<()> {
+        let staging = Arc::new(Staging::create(staging)?);
+        Process::start(self, &staging, Task::Check, Stdio::null(), Permits::new())?.run().await.map(drop)
+    }
+}
+
+impl Slot {
+    /// Starts the process that extracts `stream`: a pipe, a socket or a file, at the layer's first byte.
+    pub fn start(self, job: Job, stream: impl Into<OwnedFd>) -> Result<Extraction> {
+        Extraction::start(self, job, stream.into())
+    }
+}

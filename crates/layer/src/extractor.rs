@@ -1,21 +1,10 @@
 //! Shares a fixed amount of threads and memory among all the layers that are being extracted.
 
-use std::{
-    num::NonZero,
-    os::fd::OwnedFd,
-    path::{Path, PathBuf},
-    process::Stdio,
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::{num::NonZero, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{
-    Extraction, Job, MIB, Reason, declined::Result, decompress::USUAL_WINDOW, pipeline::STAGES,
-    process::Process, protocol::Task, staging::Staging,
-};
+use crate::{MIB, Reason, declined::Result, decompress::USUAL_WINDOW, pipeline::STAGES};
 
 /// A child takes up to 13 MiB, or 4 MiB if it has one thread, as the sixth always does. With the windows, that
 /// makes 117 MiB.
@@ -85,12 +74,6 @@ impl Extractor {
         }))
     }
 
-    /// Proves that this process has the privileges for any layer, and that the file system of `staging` can hold one.
-    pub async fn check(&self, staging: &Path) -> Result<()> {
-        let staging = Arc::new(Staging::create(staging)?);
-        Process::start(self, &staging, Task::Check, Stdio::null(), Permits::new())?.run().await.map(drop)
-    }
-
     /// Waits for room to extract a layer of `size` compressed bytes. Callers are served in order.
     pub async fn slot(&self, size: u64) -> Slot {
         if size >= SMALL_LAYER {
@@ -132,13 +115,6 @@ pub struct Slot {
     pub(crate) extractor: Extractor,
     pub(crate) threads: usize,
     pub(crate) permits: Permits,
-}
-
-impl Slot {
-    /// Starts the process that extracts `stream`: a pipe, a socket or a file, at the layer's first byte.
-    pub fn start(self, job: Job, stream: impl Into<OwnedFd>) -> Result<Extraction> {
-        Extraction::start(self, job, stream.into())
-    }
 }
 
 #[cfg(test)]

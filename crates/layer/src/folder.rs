@@ -27,9 +27,9 @@ pub use self::{contents::MAX_OPEN_FILES, inherit::inherit};
 use crate::{
     Reason,
     archive::{Archive, Attributes, Entry, Kind},
+    counters::Counters,
     declined::{Attempt, Result},
     limits::Quota,
-    pipeline::Meter,
     protocol::Extract,
 };
 
@@ -49,7 +49,7 @@ pub fn fill(
     archive: &mut Archive,
     job: Extract,
     with_writer_thread: bool,
-    meter: &Meter,
+    counters: &Counters,
 ) -> Result<bool> {
     let mut folder = Folder {
         cursor: Cursor::new(root),
@@ -62,7 +62,7 @@ pub fn fill(
     };
     while let Some(entry) = archive.next_entry()? {
         folder.apply(&entry, archive).map_err(|declined| declined.at(&entry.name))?;
-        meter.entries.fetch_add(1, Relaxed);
+        counters.entries.fetch_add(1, Relaxed);
     }
     folder.contents.settle()?;
     folder.journal.close()?;

@@ -22,6 +22,7 @@ mod protocol;
 // The child's side.
 mod archive;
 mod child;
+mod counters;
 mod decompress;
 mod folder;
 mod limits;
@@ -29,10 +30,9 @@ mod pipeline;
 
 pub use child::{run_child, unpack_unconfined};
 pub use declined::{Declined, Reason};
-pub use decompress::Format;
 pub use extraction::{Extracted, Extraction, Finished, Job, Report};
 pub use extractor::{Extractor, MAX_THREADS, Settings, Slot};
-pub use protocol::{Progress, Stages};
+pub use protocol::{Format, Progress, Stages};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

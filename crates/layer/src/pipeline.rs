@@ -7,11 +7,7 @@ use std::{
     fs::File,
     io::{self, Read},
     os::fd::BorrowedFd,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-        mpsc::sync_channel,
-    },
+    sync::{Arc, atomic::Ordering::Relaxed, mpsc::sync_channel},
     thread,
     time::Duration,
 };
@@ -22,8 +18,9 @@ use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::{
-    MIB, Progress, Reason, Stages,
-    archive::Archive,
+    MIB, Reason, Stages,
+    archive::{Archive, Chunks},
+    counters::Counters,
     declined::{Attempt, Result},
     decompress, folder, limits,
     protocol::{Extract, Summary},
@@ -39,64 +36,45 @@ const CHUNK: usize = MIB as usize;
 const INFLATED_QUEUE: usize = 1;
 const HASHED_QUEUE: usize = 3;
 
-/// Consecutive parts of the archive, none of them empty. The first error ends it.
-pub type Chunks = Box<dyn Iterator<Item = Result<Bytes>> + Send>;
-
-/// What the stages have done so far.
-#[derive(Default)]
-pub struct Meter {
-    pub read: AtomicU64,
-    pub entries: AtomicU64,
-    unpacked: AtomicU64,
-    inflating: Mutex<Duration>,
-    hashing: Mutex<Duration>,
-}
-
-impl Meter {
-    pub fn progress(&self) -> Progress {
-        let [read, unpacked, entries] = [&self.read, &self.unpacked, &self.entries].map(|n| n.load(Relaxed));
-        Progress { read, unpacked, entries }
-    }
-}
-
 /// Extracts `stream` into `root`. After an error, a thread may still be waiting for the stream.
 pub fn extract(
     job: Extract,
     stream: impl Read + Send + 'static,
     root: BorrowedFd<'_>,
     journal: &File,
-    meter: &Arc<Meter>,
+    counters: &Arc<Counters>,
     reserve: impl FnOnce(u64) -> Result<()>,
 ) -> Result<Summary> {
-    let archive = decompress::open(stream, job.size, job.format, meter.clone(), reserve)?;
+    let archive = decompress::open(stream, job.size, job.format, counters.clone(), reserve)?;
     let hash = Arc::new(Mutex::new(Context::new(&SHA256)));
-    let chunks = on_own_thread(job.threads >= 3, INFLATED_QUEUE, inflate(archive, meter.clone()))?;
-    let chunks = on_own_thread(job.threads >= 2, HASHED_QUEUE, hashed(chunks, hash.clone(), meter.clone()))?;
+    let chunks = on_own_thread(job.threads >= 3, INFLATED_QUEUE, inflate(archive, counters.clone()))?;
+    let chunks =
+        on_own_thread(job.threads >= 2, HASHED_QUEUE, hashed(chunks, hash.clone(), counters.clone()))?;
 
     let mut archive = Archive::new(chunks);
-    let has_unlisted_parents = folder::fill(root, journal, &mut archive, job, job.threads >= 4, meter)?;
+    let has_unlisted_parents = folder::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?;
     // The diffID also covers whatever follows the archive's end.
     archive.drain()?;
 
     let diff_id = format!("sha256:{}", hex::encode(hash.lock().clone().finish()));
-    let (inflate, hash) = (*meter.inflating.lock(), *meter.hashing.lock());
+    let (inflate, hash) = (*counters.inflating.lock(), *counters.hashing.lock());
     let create = cpu_time(ClockId::ProcessCPUTime).saturating_sub(inflate + hash);
     Ok(Summary {
         diff_id: diff_id.parse().map_err(|error| Reason::Failed.because(error))?,
-        totals: meter.progress(),
+        totals: counters.progress(),
         cpu: Stages { inflate, hash, create },
         has_unlisted_parents,
     })
 }
 
-fn inflate(mut archive: Box<dyn Read + Send>, meter: Arc<Meter>) -> Chunks {
+fn inflate(mut archive: Box<dyn Read + Send>, counters: Arc<Counters>) -> Chunks {
     let pool = Pool::default();
     let mut next = move || {
         let mut buffer = Buffer::from(&pool);
-        let length = timed(&meter.inflating, || fill(&mut archive, &mut buffer.bytes));
+        let length = timed(&counters.inflating, || fill(&mut archive, &mut buffer.bytes));
         let length = length.map_err(decompress::read_failure)?;
-        let unpacked = meter.unpacked.fetch_add(length as u64, Relaxed) + length as u64;
-        limits::check_growth(meter.read.load(Relaxed), unpacked)?;
+        let unpacked = counters.unpacked.fetch_add(length as u64, Relaxed) + length as u64;
+        limits::check_growth(counters.read.load(Relaxed), unpacked)?;
         Ok((length > 0).then(|| Bytes::from_owner(buffer).slice(..length)))
     };
     Box::new(std::iter::from_fn(move || next().transpose()).fuse())
@@ -116,10 +94,10 @@ fn fill(reader: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
     Ok(length)
 }
 
-fn hashed(chunks: Chunks, hash: Arc<Mutex<Context>>, meter: Arc<Meter>) -> Chunks {
+fn hashed(chunks: Chunks, hash: Arc<Mutex<Context>>, counters: Arc<Counters>) -> Chunks {
     Box::new(chunks.inspect(move |chunk| {
         if let Ok(chunk) = chunk {
-            timed(&meter.hashing, || hash.lock().update(chunk));
+            timed(&counters.hashing, || hash.lock().update(chunk));
         }
     }))
 }

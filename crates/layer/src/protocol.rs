@@ -10,7 +10,15 @@ use std::{
 use nearpull_oci::Digest;
 use serde::{Deserialize, Serialize};
 
-use crate::{Declined, Format};
+use crate::Declined;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    /// A tar archive, whatever its first bytes look like.
+    Tar,
+    /// gzip, zstd or a plain archive. Like containerd, we go by the first bytes and not by the media type.
+    Detect,
+}
 
 /// The parent's first line.
 #[derive(Serialize, Deserialize)]

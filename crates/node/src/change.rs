@@ -7,8 +7,6 @@ use std::{
     time::Duration,
 };
 
-use similar::TextDiff;
-
 use crate::{Error, Host, lock::lock_within};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,10 +48,7 @@ impl Change {
             None => "/dev/null".into(),
         };
         let [before, after] = [&self.before, &self.after].map(|side| side.as_deref().unwrap_or_default());
-        TextDiff::from_lines(before, after)
-            .unified_diff()
-            .header(&name(&self.before), &name(&self.after))
-            .to_string()
+        format!("--- {}\n+++ {}\n{}", name(&self.before), name(&self.after), crate::diff::hunk(before, after))
     }
 
     pub(crate) fn apply(&self, host: &Host) -> Result<(), Error> {

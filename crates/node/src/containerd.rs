@@ -16,15 +16,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::Version;
 use config::Config;
 pub use config::{UnpackSettings, unpack_settings};
 pub(crate) use distribution::is_present;
 pub use export::export;
 use folder::Folder;
 use nearpull_oci::Registry;
-pub use version::Version;
 
-use crate::{Change, Error, Finding, Goal, Host, Report, Settings, platform::Routes};
+use crate::{Change, Error, Finding, Goal, Host, Report, Settings, routes::Routes};
 
 const DEFAULT: &str = "_default";
 

@@ -8,7 +8,9 @@ use std::{
 
 use nearpull_oci::Registry;
 
-use crate::host::NotMounted;
+#[derive(Debug, thiserror::Error)]
+#[error("it is not mounted in nearpull's pod; add its folder to the chart's runtime.readOnlyPaths")]
+pub(crate) struct NotMounted;
 
 /// Something in the runtime's configuration that keeps some or all pulls from nearpull.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

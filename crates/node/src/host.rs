@@ -7,14 +7,9 @@ use std::{
 
 use toml_edit::{Document, DocumentMut};
 
-use crate::{Finding, Settings};
+use crate::{Finding, Settings, finding::NotMounted};
 
 const MAX_LINKS: usize = 40;
-pub(crate) const BOM: char = '\u{feff}';
-
-#[derive(Debug, thiserror::Error)]
-#[error("it is not mounted in nearpull's pod; add its folder to the chart's runtime.readOnlyPaths")]
-pub(crate) struct NotMounted;
 
 /// The node's file system, which a container sees below some folder. Paths are as the node spells them.
 pub(crate) struct Host {
@@ -77,7 +72,7 @@ impl Host {
 
     pub(crate) fn read_toml(&self, path: &Path) -> Result<Option<DocumentMut>, Finding> {
         let text = self.read(path).map_err(|error| Finding::of_io(path, &error))?;
-        let parse = |text: String| parse_toml(text.trim_start_matches(BOM)).map(Document::into_mut);
+        let parse = |text: String| parse_toml(&text).map(Document::into_mut);
         text.map(parse).transpose().map_err(|reason| Finding::unreadable(path, reason))
     }
 

@@ -12,24 +12,28 @@ mod change;
 mod containerd;
 pub mod cri;
 mod crio;
+mod diff;
 mod error;
 mod finding;
 mod host;
 mod lock;
 mod made_folders;
 mod platform;
+mod routes;
 mod settings;
+mod version;
 
 use std::path::PathBuf;
 
 pub use cache_folder::CacheFolder;
 pub use change::Change;
-pub use containerd::{UnpackSettings, Version, export as export_hosts, hosts_dirs, unpack_settings};
+pub use containerd::{UnpackSettings, export as export_hosts, hosts_dirs, unpack_settings};
 pub use error::Error;
 pub use finding::{ConfigPathEdit, Finding};
 use host::Host;
 pub use platform::{Platform, platform_settings};
 pub use settings::{Runtime, Settings};
+pub use version::Version;
 
 /// What an operation changed or would change, and what the operator should know.
 #[derive(Debug, Default)]

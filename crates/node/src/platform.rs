@@ -1,10 +1,14 @@
 //! Mirror settings for platforms that write the runtime's configuration themselves.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::str::FromStr;
 
 use nearpull_oci::Registry;
 
-use crate::{Error, Host, Settings, containerd, host::quoted};
+use crate::{
+    Error, Host, Settings, containerd,
+    host::quoted,
+    routes::{Routes, own_url},
+};
 
 /// GKE's nodes try this before Docker Hub, and a `registryHosts` entry replaces that default.
 const GKE_HUB_MIRROR: &str = "https://mirror.gcr.io";
@@ -31,9 +35,6 @@ impl FromStr for Platform {
         }
     }
 }
-
-/// Mirrors in order, for each registry and under `None` for all others.
-pub(crate) type Routes = BTreeMap<Option<Registry>, Vec<String>>;
 
 /// The text to give the platform. nearpull comes first, then `existing` and the mirrors in the hosts folder.
 pub fn platform_settings(
@@ -63,14 +64,6 @@ pub fn platform_settings(
         }
     }
     Ok(render(platform, &routes))
-}
-
-pub(crate) fn own_url(registry: &Registry) -> String {
-    if registry.is_docker_hub() {
-        "https://registry-1.docker.io".into()
-    } else {
-        format!("https://{registry}")
-    }
 }
 
 fn render(platform: Platform, routes: &Routes) -> String {

@@ -1,3 +1,5 @@
+pub mod platform;
+
 use bytes::Bytes;
 use serde::{Deserialize, de::IgnoredAny};
 

@@ -111,7 +111,7 @@ impl PeerDownload {
     /// For a peer that had a part in bytes with the wrong digest.
     pub fn shun(&self, peer: SocketAddr) {
         warn!(%peer, digest = %self.subject.digest, "shunning a peer that sent wrong bytes");
-        self.peers.roster.send_modify(|roster| roster.shun(peer));
+        self.peers.member_list.send_modify(|member_list| member_list.shun(peer));
     }
 
     pub fn finish(&self) {
@@ -122,7 +122,7 @@ impl PeerDownload {
     async fn source(&self) -> Option<(SocketAddr, Time)> {
         let digest = &self.subject.digest;
         loop {
-            let (coordinator, of_first_release) = {
+            let coordinator = {
                 let progress = self.progress.lock();
                 if let Some(current) = progress.source.zip(progress.ticket) {
                     return Some(current);
@@ -130,26 +130,17 @@ impl PeerDownload {
                     return None;
                 }
                 let members = self.peers.usable().into_iter().map(|(member, _)| member);
-                let members = Vec::from_iter(members.filter(|it| !progress.silent.contains(it)));
-                let of_first_release =
-                    self.peers.first_release_coordinator(digest, &members, &progress.silent);
-                let coordinator = placement::coordinator(digest, members)?;
-                (coordinator, of_first_release.filter(|other| *other != coordinator))
+                let members = members.filter(|it| !progress.silent.contains(it));
+                placement::coordinator(digest, members)?
             };
-            let mut referral = self.ask(coordinator).await;
-            // During an upgrade the object has two trees. The root of this one joins the other, or starts it.
-            if let (Some(Referral { source: None, ticket }), Some(other)) = (referral, of_first_release) {
-                self.standing.send_replace(Some(Standing::Queued(ticket)));
-                referral = self.ask(other).await;
-            }
-            let Some(Referral { source, ticket }) = referral else { continue };
+            let Some(Referral { source, ticket }) = self.ask(coordinator).await else { continue };
 
             let mut progress = self.progress.lock();
             progress.failed = None;
             let source =
                 source.or_else(|| progress.likely.iter().copied().find(|it| !progress.avoid.contains(it)))?;
             self.standing.send_replace(Some(Standing::Queued(ticket)));
-            let state = self.peers.roster.borrow().state(source);
+            let state = self.peers.member_list.borrow().state(source);
             match state {
                 MemberState::Down | MemberState::Shunned => progress.avoid.push(source),
                 MemberState::Up | MemberState::Unprobed => progress.source = Some(source),

@@ -11,18 +11,16 @@
 //! - Reachability is probed in the background. A pull waits only for a peer that answers probes.
 //! - Every doubt ends at the registry.
 
-mod coordinator;
 mod download;
-mod everyone;
+mod member_list;
 mod peers;
 pub mod placement;
-mod roster;
 mod survey;
 mod tree;
 pub mod wire;
 
 pub use download::PeerDownload;
-pub use everyone::{Everyone, Others};
+pub use member_list::{Member, MemberState};
+pub use peers::all_nodes::{AllNodes, NonMembers};
 pub use peers::{Peers, Settings, Status};
-pub use roster::{Member, MemberState};
 pub use tree::{FANOUT, Tree};

@@ -1,5 +1,7 @@
 //! This node among its peers: its certificate, its probes, and its calls.
 
+pub(crate) mod all_nodes;
+pub(crate) mod coordinator;
 use std::{
     collections::{BTreeSet, HashMap},
     net::SocketAddr,
@@ -22,9 +24,9 @@ use tracing::{debug, info, warn};
 
 use crate::{
     Member,
-    coordinator::Coordinator,
-    everyone::{Others, Outsiders},
-    roster::Roster,
+    member_list::MemberList,
+    peers::all_nodes::NonMembers,
+    peers::coordinator::Coordinator,
     wire::{self, Ping, Pong, Standing, Subject, Time},
 };
 
@@ -67,8 +69,9 @@ pub struct Peers {
     started: (Instant, Time),
     zone: Mutex<Option<String>>,
     link: Mutex<Result<Arc<PeerLink>, String>>,
-    pub(crate) roster: watch::Sender<Roster>,
-    pub(crate) outsiders: Outsiders,
+    pub(crate) member_list: watch::Sender<MemberList>,
+    /// It has a receiver for each caller that waits for the whole list.
+    non_members: watch::Sender<NonMembers>,
     probes: SingleFlight<SocketAddr, ()>,
     pub(crate) coordinator: Coordinator,
     pub(crate) likely_holders: ExpiringMap<Name, Vec<SocketAddr>>,
@@ -82,14 +85,14 @@ pub(crate) fn now() -> Time {
 
 impl Peers {
     pub fn new(settings: Settings) -> Arc<Self> {
-        let mut roster = Roster::default();
-        roster.set(settings.members.iter().copied());
+        let mut member_list = MemberList::default();
+        member_list.set(settings.members.iter().copied());
         Arc::new(Self {
             started: (Instant::now(), now()),
             zone: Mutex::new(settings.zone.clone()),
             link: Mutex::new(Err("it has not been read yet".into())),
-            roster: watch::Sender::new(roster),
-            outsiders: Outsiders::default(),
+            member_list: watch::Sender::new(member_list),
+            non_members: watch::Sender::default(),
             probes: SingleFlight::default(),
             coordinator: Coordinator::default(),
             likely_holders: ExpiringMap::new(REPOSITORIES),
@@ -112,38 +115,41 @@ impl Peers {
 
     pub fn status(&self) -> Status {
         let certificate = self.link.lock().clone().map(|link| link.expires);
-        Status { address: self.settings.address, certificate, members: self.roster.borrow().members() }
+        Status { address: self.settings.address, certificate, members: self.member_list.borrow().members() }
     }
 
     /// Replaces all members but those of the configuration, and gives their first probes a moment.
-    pub async fn set_members(&self, zone: Option<String>, members: Vec<SocketAddr>, others: Others) {
+    pub async fn set_members(&self, zone: Option<String>, members: Vec<SocketAddr>, others: NonMembers) {
         *self.zone.lock() = self.settings.zone.clone().or(zone);
-        self.roster.send_modify(|roster| {
-            roster.set(BTreeSet::from_iter(members.into_iter().chain(self.settings.members.clone())));
-            roster.outsiders = others.addresses.len().saturating_add(others.unlisted);
+        self.member_list.send_modify(|member_list| {
+            member_list.set(BTreeSet::from_iter(members.into_iter().chain(self.settings.members.clone())));
+            member_list.non_members = others.addresses.len().saturating_add(others.unlisted);
         });
-        self.outsiders.others.send_replace(others);
+        self.non_members.send_replace(others);
 
         // A new node's taint waits for this, so neither a dead member nor a missing certificate may hold it up.
-        let mut roster = self.roster.subscribe();
-        let _ = timeout(FIRST_PROBES, roster.wait_for(Roster::is_settled)).await;
+        let mut member_list = self.member_list.subscribe();
+        let _ = timeout(FIRST_PROBES, member_list.wait_for(MemberList::is_settled)).await;
         if self.link().is_ok() {
-            let is_known =
-                |roster: &Roster| roster.is_settled() || !roster.usable(self.settings.address).is_empty();
-            let _ = timeout(self.settings.timeout, roster.wait_for(is_known)).await;
+            let is_known = |member_list: &MemberList| {
+                member_list.is_settled() || !member_list.usable(self.settings.address).is_empty()
+            };
+            let _ = timeout(self.settings.timeout, member_list.wait_for(is_known)).await;
         }
     }
 
     /// The members that may coordinate, with when they started.
     pub(crate) fn usable(&self) -> Vec<(SocketAddr, Time)> {
-        self.roster.borrow().usable(self.settings.address)
+        self.member_list.borrow().usable(self.settings.address)
     }
 
     /// Whether any peer can be reached.
     pub async fn any_reachable(&self) -> bool {
-        let _ =
-            timeout_at(self.started.0 + FIRST_PROBES, self.roster.subscribe().wait_for(Roster::is_settled))
-                .await;
+        let _ = timeout_at(
+            self.started.0 + FIRST_PROBES,
+            self.member_list.subscribe().wait_for(MemberList::is_settled),
+        )
+        .await;
         !self.usable().is_empty()
     }
 
@@ -183,16 +189,16 @@ impl Peers {
             }
         }
         drop(link);
-        self.roster.send_modify(|roster| roster.recheck_down(None));
+        self.member_list.send_modify(|member_list| member_list.recheck_down(None));
     }
 
     async fn keep_probing(self: &Arc<Self>) {
-        let (mut probes, mut changes) = (FuturesUnordered::new(), self.roster.subscribe());
+        let (mut probes, mut changes) = (FuturesUnordered::new(), self.member_list.subscribe());
         loop {
             if self.link().is_ok() {
-                self.roster.send_if_modified(|roster| {
+                self.member_list.send_if_modified(|member_list| {
                     probes.extend(
-                        roster
+                        member_list
                             .take_due(PROBES_AT_ONCE - probes.len())
                             .into_iter()
                             .map(|peer| self.probe(peer)),
@@ -217,13 +223,13 @@ impl Peers {
             let ping = Ping { from: peers.settings.address, protocol: wire::PROTOCOL };
             let pong = timeout(limit, peers.post(peer, wire::PING, close, &ping)).await;
             let pong: Result<Pong, Error> = pong.unwrap_or_else(|_| Err(Error::timeout(peer, limit)));
-            pong.iter().for_each(|pong| peers.outsiders.note_protocol(pong.protocol));
-            peers.roster.send_modify(|roster| {
-                if roster.note(peer, pong.clone().map(|pong| pong.started).map_err(|error| error.to_string()))
+            peers.member_list.send_modify(|member_list| {
+                if member_list
+                    .note(peer, pong.clone().map(|pong| pong.started).map_err(|error| error.to_string()))
                 {
                     debug!(%peer, "a peer has stopped answering");
                     // Perhaps it is this node that is cut off.
-                    roster.recheck_some(PROBES_AT_ONCE);
+                    member_list.recheck_some(PROBES_AT_ONCE);
                 }
             });
             pong.map(drop)
@@ -232,8 +238,7 @@ impl Peers {
     }
 
     pub fn answer_ping(&self, ping: &Ping) -> Pong {
-        self.roster.send_modify(|roster| roster.recheck_down(Some(ping.from)));
-        self.outsiders.note_protocol(ping.protocol);
+        self.member_list.send_modify(|member_list| member_list.recheck_down(Some(ping.from)));
         Pong { started: self.started.1, protocol: wire::PROTOCOL }
     }
 

@@ -29,7 +29,7 @@ impl Peers {
     /// Whether this is another node, and not known to be down or to have sent wrong bytes.
     pub fn is_trusted(&self, node: SocketAddr) -> bool {
         node != self.address()
-            && matches!(self.roster.borrow().state(node), MemberState::Up | MemberState::Unprobed)
+            && matches!(self.member_list.borrow().state(node), MemberState::Up | MemberState::Unprobed)
     }
 
     pub fn trusted_members(&self) -> Vec<SocketAddr> {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use nearpull_oci::{Digest, Registry};
 use serde::{Deserialize, Serialize};
 
-/// 0.1.0 sends none, which reads as 0. It chooses coordinators among all nodes, and later versions among the members.
+/// Every probe and its answer carry it.
 pub const PROTOCOL: u32 = 1;
 
 /// [`Ping`] → [`Pong`]
@@ -19,7 +19,7 @@ pub const REPORT: &str = "/peer/v1/report";
 pub const HOLDERS: &str = "/peer/v1/holders";
 /// What a registry has said about a tag or an object. The bodies of this and the next two are the cache's own types.
 pub const RECORDS: &str = "/peer/v1/statements";
-/// A node that is no member tells a member what it has statements on.
+/// A node that is no member tells a member what it has records on.
 pub const ANNOUNCE: &str = "/peer/v1/announce";
 /// Removes an image from the node's cache.
 pub const REMOVE: &str = "/peer/v1/remove";
@@ -45,14 +45,12 @@ pub struct Subject {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Ping {
     pub from: SocketAddr,
-    #[serde(default)]
     pub protocol: u32,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Pong {
     pub started: Time,
-    #[serde(default)]
     pub protocol: u32,
 }
 

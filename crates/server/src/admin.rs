@@ -23,7 +23,7 @@ use nearpull_admin::{
     route,
 };
 use nearpull_oci::ImageRef;
-use nearpull_peers::Others;
+use nearpull_peers::NonMembers;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 use tracing::{info, warn};
@@ -101,7 +101,7 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::PUT, route::MEMBERS) => {
             let Membership { zone, members, others, unlisted } = read(body).await?;
             let peers = state.cache.peers().ok_or_else(|| invalid("this daemon has no [peers] listen"))?;
-            peers.set_members(zone, members, Others { addresses: others, unlisted }).await;
+            peers.set_members(zone, members, NonMembers { addresses: others, unlisted }).await;
             Ok(done())
         }
         (Method::PUT, route::BYPASS) => {

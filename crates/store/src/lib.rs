@@ -9,9 +9,7 @@
 //!   of kept images leave last.
 
 mod blob;
-mod checker;
 mod folder;
-mod janitor;
 mod key;
 mod off_thread;
 mod pins;
@@ -20,7 +18,6 @@ mod record_files;
 mod scan;
 mod small_files;
 mod space;
-mod staging;
 mod store;
 mod verifier;
 
@@ -29,6 +26,6 @@ pub use folder::{FORMAT, TOP_LEVEL_NAMES, prepare_run_dir};
 pub use key::Key;
 pub use pins::{Pin, PinError};
 pub use space::{Amount, Usage};
-pub use staging::Staging;
+pub use store::staging::Staging;
 pub use store::{Confirmation, KnownName, Settings, Store};
 pub use verifier::{Mismatch, Verified, Verifier};

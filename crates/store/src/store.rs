@@ -1,5 +1,8 @@
+pub(crate) mod checker;
 mod inventory;
+pub(crate) mod janitor;
 mod records;
+pub(crate) mod staging;
 
 use std::{
     any::Any,
@@ -23,14 +26,14 @@ pub use records::{Confirmation, KnownName};
 
 use crate::{
     Amount, Blob, Key, Staging, Usage,
-    checker::{self, Checker, Stamp, Verdict},
     folder::Folder,
-    janitor::{self, Task, Tasks},
     key::Kind,
     pool::DiskPool,
     scan,
     small_files::{self, Entry, Recent},
     space::Space,
+    store::checker::{Checker, Stamp, Verdict},
+    store::janitor::{Task, Tasks},
 };
 
 const OPEN_BLOBS: NonZeroUsize = NonZeroUsize::new(256).unwrap();

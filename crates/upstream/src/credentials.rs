@@ -56,12 +56,8 @@ impl fmt::Debug for Login {
 type Found = Result<Option<Login>, String>;
 
 async fn read_text(path: &Path) -> Result<String, String> {
-    let text =
-        timeout(FILE_PATIENCE, tokio::fs::read_to_string(path)).await.unwrap_or_else(|late| Err(late.into()));
-    Ok(text
-        .map_err(|error| format!("{}: {error}", path.display()))?
-        .trim_start_matches('\u{feff}')
-        .to_owned())
+    let bytes = timeout(FILE_PATIENCE, tokio::fs::read(path)).await.unwrap_or_else(|late| Err(late.into()));
+    Ok(encoding_rs::UTF_8.decode(&bytes.map_err(|error| format!("{}: {error}", path.display()))?).0.into())
 }
 
 /// The sources that all registries share.

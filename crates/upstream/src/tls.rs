@@ -46,7 +46,7 @@ fn misconfigured(path: &Path, problem: impl std::fmt::Display) -> Error {
 
 fn read_pem(path: &Path) -> Result<Vec<u8>, Error> {
     let bytes = fs::read(path).map_err(|error| misconfigured(path, error))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.as_bytes().to_vec())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

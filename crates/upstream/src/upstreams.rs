@@ -1,5 +1,7 @@
 //! From a registry's name to the servers that stand for it.
 
+mod decisions;
+
 use std::{sync::Arc, time::Duration};
 
 use lru::LruCache;
@@ -7,13 +9,13 @@ use nearpull_oci::Registry;
 use parking_lot::Mutex;
 use tracing::warn;
 
+use self::decisions::Decisions;
 use crate::{
     BaseUrl, Endpoint, Error, Host, MirrorSettings, Settings, SingleFlight, StepAside, Tuning,
     connect::Connector,
     credentials::{Credentials, Keyring},
     endpoint::Parts,
     hosts,
-    step_aside::Decisions,
     tls::Material,
 };
 
@@ -70,7 +72,7 @@ pub struct Upstreams {
     credentials: Arc<Credentials>,
     built: Mutex<LruCache<Registry, (Plan, Arc<Upstream>)>>,
     recent: SingleFlight<Registry, Arc<Upstream>>,
-    pub(crate) decisions: Decisions,
+    decisions: Decisions,
 }
 
 impl Upstreams {

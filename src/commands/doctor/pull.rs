@@ -13,7 +13,7 @@ use http::Method;
 use nearpull_oci::{Accept, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Reference, Registry};
 use nearpull_upstream::{Endpoint, Error, Identity, Proxies, Request, Upstreams};
 
-use super::{Check, Finding, daemon::Daemon, registry::fix_for};
+use super::{Check, Finding, daemon::Daemon, fix::fix_for};
 use crate::config::Config;
 
 const LOGIN: Check = Check("login");

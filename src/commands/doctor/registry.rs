@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tracing::{Event, Subscriber, field::Field};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};
 
-use super::{Check, Finding, Level, daemon::Daemon, pull, step_aside};
+use super::{Check, Finding, Level, daemon::Daemon, fix::fix_for, pull, step_aside};
 use crate::config::Config;
 
 const REGISTRY: Check = Check("registry");
@@ -141,22 +141,6 @@ fn way_to(upstreams: &Upstreams, server: &Endpoint) -> String {
 
 fn unreachable(check: Check, registry: &Registry, error: &Error) -> Finding {
     check.fail(format_args!("{registry}: {error}"), fix_for(registry, error))
-}
-
-pub fn fix_for(registry: &Registry, error: &Error) -> String {
-    let table = format!("[registry.\"{registry}\"]");
-    match error {
-        Error::Misconfigured(_) => "correct that file or setting".into(),
-        Error::Forbidden(_) => format!("if that address is meant, give it as url under {table}"),
-        Error::Unreachable(_) | Error::Timeout(_) | Error::Broken(_) => format!(
-            "check the name and the firewall, HTTPS_PROXY and NO_PROXY, and url, ca_files and client_cert under {table}"
-        ),
-        _ if error.status() == Some(http::StatusCode::TOO_MANY_REQUESTS) => {
-            "wait for the quota to return, or give the node a login with a larger one".into()
-        }
-        _ if error.is_outage() => "the server is failing; see its status page or its log".into(),
-        _ => "check the image's name and tag".into(),
-    }
 }
 
 /// The `problem` of each log line: the files and helpers that the client passes over so that a pull can go on.

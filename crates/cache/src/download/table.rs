@@ -8,7 +8,7 @@ use std::{
 
 use nearpull_oci::{Digest, Name};
 use nearpull_store::{Key, Store};
-use nearpull_upstream::{Error, ExpiringMap, Tuning};
+use nearpull_upstream::{Error, ExpiringMap};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
@@ -16,17 +16,11 @@ use tokio::{
 };
 
 use super::{
-    Download, DownloadHandle,
+    Download, DownloadHandle, Permit, Start,
     task::{self, Context},
     writer::BUFFERS,
 };
-use crate::{
-    SourceKind,
-    access::Access,
-    budget::Budget,
-    fetch::{Demand, Fetcher},
-    query::{Origin, Query},
-};
+use crate::{SourceKind, access::Access, fetch::Fetcher, query::Origin};
 
 const ENDED_REMEMBERED: usize = 1024;
 /// Longer than anyone takes between looking for a blob and starting its download.
@@ -50,33 +44,6 @@ pub struct Limits {
     pub pods: usize,
 }
 
-/// A place among the downloads and pass-through streams that may run at once.
-pub struct Permit {
-    permit: Option<OwnedSemaphorePermit>,
-    returned: Arc<Notify>,
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        drop(self.permit.take());
-        self.returned.notify_waiters();
-    }
-}
-
-/// What a download starts with.
-pub struct Start {
-    pub query: Query,
-    pub demand: Demand,
-    /// The size that a manifest gives.
-    pub claimed_size: Option<u64>,
-    pub tuning: Tuning,
-    /// The client's. Without one, the budget begins with the first request.
-    pub budget: Option<Budget>,
-    /// When the starter began to look for the blob, in vain.
-    pub looked: Instant,
-    pub permit: Permit,
-}
-
 pub struct Downloads {
     context: Arc<Context>,
     running: Arc<Running>,
@@ -94,7 +61,7 @@ struct Running {
 }
 
 /// A download's entry in the table, which it leaves however its task ends.
-pub(super) struct Listing(Arc<Running>, Key);
+struct Listing(Arc<Running>, Key);
 
 impl Drop for Listing {
     fn drop(&mut self) {

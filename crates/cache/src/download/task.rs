@@ -20,7 +20,6 @@ use tracing::{debug, info, warn};
 use super::{
     Download, Start, State, Target,
     incoming::{self, Incoming},
-    table::Listing,
     writer::Writer,
 };
 use crate::{
@@ -64,7 +63,7 @@ struct Task<'a> {
     budget: Mutex<Option<Budget>>,
 }
 
-pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing: Listing, start: Start) {
+pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing: impl Send, start: Start) {
     let Start { query, claimed_size, tuning, budget, permit, .. } = start;
     let (name, digest) = (&query.name, query.digest());
     let found = context.fetcher.sources(&query, true).await;

@@ -7,7 +7,10 @@ use nearpull_store::{Blob, Store};
 use nearpull_upstream::{Error, Refusal, Request, Tuning, Upstreams};
 use tokio::time::{Instant, timeout};
 
-use super::{BlobBody, ReadAhead, pass_through::PassThroughs};
+use super::{
+    BlobAnswer, BlobBody, BlobContent, ReadAhead,
+    body::{answer::select, pass_through::PassThroughs},
+};
 use crate::{
     Outcome,
     access::{Access, Authorities, Grant, Mode},
@@ -24,31 +27,27 @@ const VERIFIED_FIRST: u64 = 16 << 10;
 /// How long a blob that no client waits for may queue behind pulls.
 pub const LONGEST_QUEUE: Duration = Duration::from_secs(600);
 
-pub struct BlobAnswer {
-    pub outcome: Outcome,
-    /// Absent only where the registry does not tell it.
-    pub size: Option<u64>,
-    pub content: BlobContent,
+/// How much the caller of `query` wants the whole blob.
+fn demand_of(query: &Query) -> Demand {
+    let priority = match query.caller.origin {
+        Origin::Node | Origin::Remote | Origin::Peer => Priority::Runtime,
+        Origin::Pod => Priority::Pod,
+        Origin::Prefetch(Prefetch::Cache | Prefetch::Unpack) => Priority::Prefetch,
+        Origin::Operator => Priority::Warm,
+        Origin::Prefetch(Prefetch::Guess) => Priority::Guess,
+    };
+    Demand { priority, until: u64::MAX }
 }
 
-pub enum BlobContent {
-    Whole(BlobBody),
-    /// Those of the ranges asked for that lie in the blob. With none, the answer is a 416.
-    Ranges(Vec<(Range<u64>, BlobBody)>),
-    /// The source's own answer to several ranges.
-    Multipart {
-        content_type: String,
-        length: Option<u64>,
-        body: BlobBody,
-    },
-}
-
-/// The one place where ranges meet a size, so that the answer is the same cold, mid-download and warm. `None` is the
-/// whole blob, which is also the answer to ranges that overlap to more than that.
-pub(super) fn select(ranges: &[ByteRange], size: u64) -> Option<Vec<Range<u64>>> {
-    let spans: Vec<_> = ranges.iter().filter_map(|range| range.within(size)).collect();
-    let total = spans.iter().fold(0, |total: u64, span| total.saturating_add(span.end - span.start));
-    (!ranges.is_empty() && total <= size).then_some(spans)
+pub struct Blobs {
+    store: Arc<Store>,
+    upstreams: Arc<Upstreams>,
+    access: Arc<Access>,
+    authorities: Arc<Authorities>,
+    fetcher: Arc<Fetcher>,
+    downloads: Arc<Downloads>,
+    read_ahead: Arc<ReadAhead>,
+    streams: PassThroughs,
 }
 
 impl BlobAnswer {
@@ -88,29 +87,6 @@ impl BlobAnswer {
             })
         })
     }
-}
-
-/// How much the caller of `query` wants the whole blob.
-fn demand_of(query: &Query) -> Demand {
-    let priority = match query.caller.origin {
-        Origin::Node | Origin::Remote | Origin::Peer => Priority::Runtime,
-        Origin::Pod => Priority::Pod,
-        Origin::Prefetch(Prefetch::Cache | Prefetch::Unpack) => Priority::Prefetch,
-        Origin::Operator => Priority::Warm,
-        Origin::Prefetch(Prefetch::Guess) => Priority::Guess,
-    };
-    Demand { priority, until: u64::MAX }
-}
-
-pub struct Blobs {
-    store: Arc<Store>,
-    upstreams: Arc<Upstreams>,
-    access: Arc<Access>,
-    authorities: Arc<Authorities>,
-    fetcher: Arc<Fetcher>,
-    downloads: Arc<Downloads>,
-    read_ahead: Arc<ReadAhead>,
-    streams: PassThroughs,
 }
 
 impl Blobs {

@@ -1,12 +1,16 @@
 //! The bytes of a blob response.
 
+pub mod answer;
+pub mod pass_through;
+
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use nearpull_store::Blob;
 use nearpull_upstream::Error;
 
-use super::{pass_through::PassThroughs, read_ahead::ClientGuard};
+use self::pass_through::PassThroughs;
+use super::read_ahead::ClientGuard;
 use crate::{
     access::Grant,
     download::{Permit, Reader, Step},

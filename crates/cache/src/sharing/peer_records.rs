@@ -7,7 +7,7 @@ use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_oci::{Digest, ImageRef, Name};
-use nearpull_peers::{Everyone, Peers, wire};
+use nearpull_peers::{AllNodes, Peers, wire};
 use nearpull_policy::{Record, RecordKey};
 use nearpull_store::Store;
 use parking_lot::Mutex;
@@ -159,7 +159,7 @@ impl PeerRecords {
     }
 
     async fn remove_everywhere(&self, image: &ImageRef, digests: &[Digest]) -> Removal {
-        let Everyone { addresses: mut nodes, is_complete } = self.peers.everyone().await;
+        let AllNodes { addresses: mut nodes, is_complete } = self.peers.all_nodes().await;
         nodes.retain(|node| *node != self.peers.address());
         let order = RemovalOrder { image: image.clone(), digests: digests.to_vec() };
         let mut all = self.remove_on(&nodes, &order).await;

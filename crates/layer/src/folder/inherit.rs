@@ -27,15 +27,15 @@ use super::{
 use crate::{
     Reason,
     archive::Attributes,
+    counters::Counters,
     declined::{Attempt, Result},
-    pipeline::Meter,
 };
 
 /// Linux's limit for the value of an extended attribute, and for the list of their names.
 const MAX_XATTR: usize = 64 << 10;
 
 /// `lower` are the roots of the layers below, the nearest first.
-pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], meter: &Meter) -> Result<()> {
+pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], counters: &Counters) -> Result<()> {
     let mut cursor = Cursor::new(root);
     for record in journal::read(journal)? {
         match record? {
@@ -48,7 +48,7 @@ pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], meter: &
                 complete(&mut cursor, &path, lower).map_err(|declined| declined.at(&path))?;
             }
         }
-        meter.entries.fetch_add(1, Relaxed);
+        counters.entries.fetch_add(1, Relaxed);
     }
     Ok(())
 }

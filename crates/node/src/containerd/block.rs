@@ -2,9 +2,10 @@
 //!
 //! The file is edited as text. A TOML editor would keep its comments, but not its line ends.
 
+use encoding_rs::UTF_8;
 use toml_edit::{Item, Table};
 
-use crate::host::{BOM, parse_toml, quoted};
+use crate::host::{parse_toml, quoted};
 
 const BEGIN: &str = "# BEGIN nearpull";
 const END: &str = "# END nearpull";
@@ -44,19 +45,19 @@ pub(super) fn mark(lines: &str, extent: Extent) -> String {
 
 /// Puts `lines` after the file's top-level keys and before its first table, since hosts are tried in file order.
 pub(super) fn insert(text: &str, lines: &str) -> Result<String, String> {
-    let body = text.trim_start_matches(BOM);
+    let body = UTF_8.decode_with_bom_removal(text.as_bytes()).0;
     let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let lines = lines.replace("\r\n", "\n").replace('\n', newline);
-    let result = match first_table(parse_toml(body)?.as_table()) {
+    let result = match first_table(parse_toml(&body)?.as_table()) {
         Some(header) => {
-            let (before, after) = text.split_at(text.len() - body.len() + start_of_paragraph(body, header));
+            let (before, after) = text.split_at(text.len() - body.len() + start_of_paragraph(&body, header));
             [before, &lines, after].concat()
         }
         None if body.is_empty() || body.ends_with('\n') => [text, &lines].concat(),
         // The file still ends without a line end, which tells `strip` that the one before the block is ours.
         None => [text, newline, lines.trim_end()].concat(),
     };
-    parse_toml(result.trim_start_matches(BOM))?;
+    parse_toml(&result)?;
     Ok(result)
 }
 
@@ -83,7 +84,7 @@ fn start_of_paragraph(text: &str, offset: usize) -> usize {
 
 /// The file without nearpull's block, and the block's extent if it had one. Tables that others put inside stay.
 pub(super) fn strip(text: &str) -> Result<(String, Option<Extent>), String> {
-    let body = text.trim_start_matches(BOM);
+    let body = UTF_8.decode_with_bom_removal(text.as_bytes()).0;
     let mut kept = String::from(&text[..text.len() - body.len()]);
     let (mut open, mut found, mut ours) = (None, None, false);
     for line in body.split_inclusive('\n') {
@@ -138,7 +139,7 @@ mod tests {
             let text = parts.concat();
             let text = if unterminated { text.trim_end() } else { &text };
             let text = if crlf { text.replace('\n', "\r\n") } else { text.into() };
-            if bom { format!("{BOM}{text}") } else { text }
+            if bom { format!("\u{feff}{text}") } else { text }
         })
     }
 
@@ -149,7 +150,7 @@ mod tests {
         fn the_block_comes_first_changes_no_other_setting_and_comes_out_exactly(text in hosts_file()) {
             let installed = insert(&text, &mark(&entry(URL), Extent::Block)).unwrap();
 
-            let after = parse_toml(installed.trim_start_matches(BOM)).unwrap();
+            let after = parse_toml(&installed).unwrap();
             let hosts = after["host"].as_table().unwrap();
             prop_assert_eq!(hosts.iter().next().unwrap().0, URL);
             prop_assert_eq!(hosts[URL].as_table().unwrap().len(), 1);

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Change, Finding, Host, Version,
-    host::{BOM, parse_toml, quoted},
+    host::{parse_toml, quoted},
 };
 
 pub(super) const HOSTS_FILE: &str = "hosts.toml";
@@ -45,8 +45,8 @@ impl Folder {
         let unreadable = |reason| Finding::unreadable(&file, reason);
         let text = current.as_deref().unwrap_or_default();
         let (rest, extent) = block::strip(text).map_err(unreadable)?;
-        let with_line_in_file = |reason| parse_toml(text.trim_start_matches(BOM)).err().unwrap_or(reason);
-        let parsed = parse_toml(rest.trim_start_matches(BOM)).map_err(with_line_in_file);
+        let with_line_in_file = |reason| parse_toml(text).err().unwrap_or(reason);
+        let parsed = parse_toml(&rest).map_err(with_line_in_file);
         let written = parsed.map_err(unreadable)?.into_mut();
 
         let operators_file =
@@ -101,7 +101,7 @@ impl Folder {
 
     /// The mirrors that containerd tries now, in order.
     pub(super) fn current_mirrors(&self) -> Vec<String> {
-        let text = self.current.as_deref().unwrap_or_default().trim_start_matches(BOM);
+        let text = self.current.as_deref().unwrap_or_default();
         parse_toml(text).map(|file| mirrors_in(&file)).unwrap_or_default()
     }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use nearpull_oci::Registry;
 use toml_edit::{Item, Table, TableLike};
 
-use crate::{Host, Version, host::BOM};
+use crate::{Host, Version};
 
 const NO_HOST_TABLE: &str =
     "containerd 1.x ignores a file with no [host] table, and an entry would activate it";
@@ -41,7 +41,7 @@ impl OperatorsFile<'_> {
             "referrers" => version.is_none_or(|version| version >= Version(2, 2)),
             _ => false,
         };
-        if is_2x == Some(true) && self.text.starts_with(BOM) {
+        if is_2x == Some(true) && self.text.starts_with('\u{feff}') {
             Validity::Ignored("containerd 2 ignores a file that starts with a byte order mark")
         } else if !self.capabilities().all(is_known) {
             Validity::Ignored("containerd ignores a file with a capability that it does not know")
@@ -76,7 +76,7 @@ impl OperatorsFile<'_> {
         let address = url.trim_end_matches('/').trim_end_matches("/v2");
         // On loopback containerd's default skips verification and falls back to HTTP.
         let is_own =
-            |registry: Registry| !registry.is_loopback() && address == crate::platform::own_url(&registry);
+            |registry: Registry| !registry.is_loopback() && address == crate::routes::own_url(&registry);
         url.is_empty() || registry.is_some_and(is_own)
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use nearpull_oci::Registry;
 use serde_json::Value;
 
-use crate::{Finding, Host, host::BOM};
+use crate::{Finding, Host};
 
 const FILES: [&str; 2] = ["/etc/containers/policy.json", "/etc/crio/policy.json"];
 const PER_NAMESPACE: &str = "/etc/crio/policies";
@@ -20,7 +20,7 @@ impl Policies {
         let mut policies = Vec::new();
         for path in FILES.into_iter().map(PathBuf::from).chain(per_namespace) {
             if let Some(text) = host.read(&path).map_err(|error| Finding::unreadable(&path, error))? {
-                let policy = serde_json::from_str(text.trim_start_matches(BOM));
+                let policy = serde_json::from_str(&encoding_rs::UTF_8.decode(text.as_bytes()).0);
                 policies.push((path.clone(), policy.map_err(|error| Finding::unreadable(&path, error))?));
             }
         }

@@ -22,8 +22,6 @@ pub struct Scenario {
     pub total: usize,
     /// The others join, and all pull, within this time.
     pub period: Time,
-    /// The share of the nodes that still run 0.1.0, in percent.
-    pub first_release: u64,
 }
 
 pub struct Node {
@@ -31,7 +29,6 @@ pub struct Node {
     pub zone: String,
     pub joins: Time,
     pub pulls: Time,
-    pub is_first_release: bool,
     /// How long after a change to a slice this node hears of it.
     lag: Time,
 }
@@ -43,8 +40,6 @@ pub struct Cluster {
     readings: Vec<Vec<(Time, Coverage)>>,
     /// When a slice changed, and which, in order of time.
     changes: Vec<(Time, usize)>,
-    /// Whether nodes list everyone, as they do while 0.1.0 is among them.
-    is_mixed: bool,
 }
 
 impl Cluster {
@@ -61,7 +56,6 @@ impl Cluster {
                 zone: below(ZONES).to_string(),
                 joins,
                 pulls: joins.max(START) + SECOND / 2 + below(SECOND),
-                is_first_release: below(100) < scenario.first_release,
                 lag: below(3 * SECOND),
             }
         };
@@ -76,7 +70,7 @@ impl Cluster {
             .collect();
         changes.sort_unstable();
 
-        let mut cluster = Self { nodes, readings: Vec::new(), changes, is_mixed: scenario.first_release > 0 };
+        let mut cluster = Self { nodes, readings: Vec::new(), changes };
         cluster.readings = cluster.nodes.iter().map(|node| cluster.readings_of(node)).collect();
         cluster
     }
@@ -102,31 +96,17 @@ impl Cluster {
 
     fn coverage(&self, now: Time) -> Coverage {
         let listed = self.listed(now);
-        let nodes = if self.is_mixed { listed } else { in_oldest_slices(listed) };
+        let nodes = in_oldest_slices(listed);
         let slices_read = nodes.div_ceil(SLICE_CAPACITY);
         Coverage { nodes, slices_read, slices_unread: listed.div_ceil(SLICE_CAPACITY) - slices_read }
     }
 
-    /// The running nodes that `viewer` knows at `now`, with when they started.
-    pub fn everyone(&self, viewer: usize, now: Time) -> Vec<(SocketAddr, Time)> {
-        let Node { is_first_release, lag, joins, .. } = self.nodes[viewer];
-        let known = if is_first_release {
-            let heard = now.saturating_sub(lag).max(joins);
-            self.nodes.partition_point(|node| node.joins == 0 || node.joins + READY_AFTER <= heard)
-        } else {
-            self.readings[viewer].iter().rfind(|(at, _)| *at <= now).map_or(0, |(_, read)| read.nodes)
-        };
+    /// The running members that `viewer` knows at `now`, with when they started.
+    pub fn members(&self, viewer: usize, now: Time) -> Vec<(SocketAddr, Time)> {
+        let known =
+            self.readings[viewer].iter().rfind(|(at, _)| *at <= now).map_or(0, |(_, read)| read.nodes);
         let running = self.nodes[..known].iter().filter(|node| node.joins <= now);
         running.map(|node| (node.address, node.joins)).collect()
-    }
-
-    /// Those of them among which it chooses a coordinator.
-    pub fn members(&self, viewer: usize, now: Time) -> Vec<(SocketAddr, Time)> {
-        let mut members = self.everyone(viewer, now);
-        if !self.nodes[viewer].is_first_release {
-            members.truncate(in_oldest_slices(members.len()));
-        }
-        members
     }
 
     /// The bytes that the API server sends to all nodes, from the first join until they have settled.
@@ -135,7 +115,7 @@ impl Cluster {
         readings.map(|(_, coverage)| coverage.bytes() as u64).sum()
     }
 
-    /// The same if every node listed and watched every slice, as 0.1.0 does.
+    /// The same if every node listed and watched every slice.
     pub fn api_bytes_watching_all(&self) -> u64 {
         let lists = self.nodes.iter().filter(|node| node.joins > 0).map(|node| self.listed(node.joins));
         let events = self.changes.iter().map(|&(at, slice)| {

@@ -5,7 +5,9 @@ use std::{collections::HashMap, io, time::Duration};
 use tokio::sync::oneshot;
 
 use super::{LONGEST_SMALL_FILE, Shared, Store};
-use crate::{Key, Pin, PinError, checker, janitor::Task, key::Kind, record_files::RecordFile, scan};
+use crate::{
+    Key, Pin, PinError, key::Kind, record_files::RecordFile, scan, store::checker, store::janitor::Task,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 

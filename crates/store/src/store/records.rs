@@ -11,8 +11,8 @@ use nearpull_policy::{Record, RecordKey, Status, Visibility};
 use super::Store;
 use crate::{
     Key,
-    janitor::Task,
     record_files::{BlobLink, ManifestLink, Proof, Public, RecordFile, RecordList, Seen, Tagged},
+    store::janitor::Task,
 };
 
 pub struct Confirmation {

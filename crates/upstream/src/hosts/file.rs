@@ -58,7 +58,6 @@ impl Default for Entry {
 
 /// Relative paths are taken from `folder`. An error never quotes the file, which may hold a secret.
 pub fn parse(text: &str, folder: &Path) -> Result<HostsFile, String> {
-    let text = text.trim_start_matches('\u{feff}');
     let document = text.parse::<DocumentMut>().map_err(|error| error.message().to_owned())?;
     if let Some(reason) = document.get(UNREADABLE_KEY).and_then(Item::as_str) {
         return Err(reason.into());

@@ -2,7 +2,7 @@ use anyhow::ensure;
 use nearpull_admin::PullQuery;
 use nearpull_cluster::view::MOST_PULLS;
 
-use super::{ViewArgs, print, unanswered_table};
+use crate::commands::cluster::{ViewArgs, print, unanswered_table};
 use crate::commands::{print_json, pulls::render};
 
 pub fn run(view: &ViewArgs, query: &PullQuery, json: bool) -> anyhow::Result<()> {

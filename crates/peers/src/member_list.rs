@@ -38,15 +38,15 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Roster {
+pub struct MemberList {
     members: BTreeMap<SocketAddr, Entry>,
     /// Apart from the members, since a node can be a source before it is listed.
     shunned: BTreeMap<SocketAddr, Instant>,
     /// About how many nodes are not members. They probe the members too.
-    pub outsiders: usize,
+    pub non_members: usize,
 }
 
-impl Roster {
+impl MemberList {
     pub fn set(&mut self, addresses: impl IntoIterator<Item = SocketAddr>) {
         let mut before = std::mem::take(&mut self.members);
         let new = || Entry { probed: None, failures: 0, due: Some(Instant::now()) };
@@ -70,7 +70,7 @@ impl Roster {
 
     /// Records a probe. Returns whether a member that was up has gone down.
     pub fn note(&mut self, address: SocketAddr, result: Result<Time, String>) -> bool {
-        let nodes = u16::try_from(self.members.len().saturating_add(self.outsiders)).unwrap_or(u16::MAX);
+        let nodes = u16::try_from(self.members.len().saturating_add(self.non_members)).unwrap_or(u16::MAX);
         let round = Duration::from_secs(nodes.into()) / PROBES_A_SECOND;
         let Some(entry) = self.members.get_mut(&address) else { return false };
         let has_fallen = matches!((&entry.probed, &result), (Some(Ok(_)), Err(_)));
@@ -154,23 +154,23 @@ mod tests {
 
     #[tokio::test]
     async fn nobody_is_usable_until_another_node_has_answered() {
-        let mut roster = Roster::default();
-        roster.set((1..=4).map(node));
-        roster.note(node(1), Ok(1));
-        roster.note(node(2), Err("dropped".into()));
-        assert!(roster.usable(node(1)).is_empty());
-        roster.note(node(3), Ok(3));
-        assert_eq!(roster.usable(node(1)), [(node(1), 1), (node(3), 3), (node(4), Time::MAX)]);
+        let mut member_list = MemberList::default();
+        member_list.set((1..=4).map(node));
+        member_list.note(node(1), Ok(1));
+        member_list.note(node(2), Err("dropped".into()));
+        assert!(member_list.usable(node(1)).is_empty());
+        member_list.note(node(3), Ok(3));
+        assert_eq!(member_list.usable(node(1)), [(node(1), 1), (node(3), 3), (node(4), Time::MAX)]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_large_cluster_is_probed_at_a_steady_rate() {
-        let mut roster = Roster::default();
-        roster.set((1..=1000).map(node));
+        let mut member_list = MemberList::default();
+        member_list.set((1..=1000).map(node));
         let mut probes = 0;
         for _ in 0..1000 {
-            for member in roster.take_due(32) {
-                roster.note(member, Ok(0));
+            for member in member_list.take_due(32) {
+                member_list.note(member, Ok(0));
                 probes += 1;
             }
             tokio::time::advance(Duration::from_secs(1)).await;

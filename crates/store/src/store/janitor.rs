@@ -15,10 +15,11 @@ use tokio::sync::oneshot;
 use tracing::debug;
 
 use crate::{
-    Key, checker,
+    Key,
     folder::{PROCESSES, STAGING},
     scan::on_disk,
     store::Shared,
+    store::checker,
 };
 
 const QUEUED_CHORES: usize = 4096;

@@ -48,11 +48,11 @@ impl Peers {
         let coordinator = &self.coordinator;
         let subject = ask.subject.clone();
         let has_source = coordinator.with_tree(&subject, |tree| {
-            let roster = self.roster.borrow();
+            let member_list = self.member_list.borrow();
             ask.avoid.extend(
                 tree.holders()
                     .map(|holder| holder.address)
-                    .filter(|at| roster.state(*at) == MemberState::Down),
+                    .filter(|at| member_list.state(*at) == MemberState::Down),
             );
             tree.has_source_for(&ask)
         });

@@ -6,7 +6,10 @@ use nearpull_oci::{Accept, ByteRange};
 use nearpull_store::Verifier;
 use nearpull_upstream::{Error, Tuning, Upstreams};
 
-use super::{BlobAnswer, BlobBody, BlobContent, blobs::select};
+use super::{
+    BlobBody,
+    answer::{BlobAnswer, BlobContent, select},
+};
 use crate::{
     Outcome,
     access::Grant,

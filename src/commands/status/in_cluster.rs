@@ -1,6 +1,6 @@
 use nearpull_cluster::view::{ClusterStatus, Totals};
 
-use super::{ViewArgs, attention_table, print};
+use crate::commands::cluster::{ViewArgs, attention_table, print};
 use crate::commands::{
     print_json,
     status::totals,
