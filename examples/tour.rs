@@ -14,7 +14,7 @@ use nearpull_testkit::{Auth, Image, MIB, Registry, Setup};
 const LAYERS: [u64; 4] = [160 * MIB, 24 * MIB, 8 * MIB, MIB];
 
 fn main() -> anyhow::Result<ExitCode> {
-    // The tour runs itself again as the daemon, so that it needs no other build.
+    // The tour runs itself again as the proxy, so that it needs no other build.
     if env::args().nth(1).as_deref() == Some("serve") {
         return Ok(nearpull::main());
     }

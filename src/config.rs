@@ -2,9 +2,9 @@
 
 mod agent;
 mod bucket;
-mod daemon;
 mod peers;
 mod prefetch;
+mod proxy;
 mod reader;
 mod runtime;
 mod source;
@@ -18,11 +18,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub use daemon::Daemon;
 use nearpull_oci::Registry;
+pub use proxy::Proxy;
 pub use reader::Table;
 pub use runtime::dialled;
-pub use source::{Mistakes, Variables};
+pub use source::{ConfigErrors, Variables};
 pub use value::{Addresses, Value, flag};
 
 use crate::logging;
@@ -35,7 +35,7 @@ pub struct Config {
     pub default_registry: Registry,
     pub cache_dir: PathBuf,
     pub log: logging::Settings,
-    pub daemon: Daemon,
+    pub proxy: Proxy,
     pub peers: Option<nearpull_peers::Settings>,
     pub bucket: Option<nearpull_bucket::Settings>,
     pub upstream: nearpull_upstream::Settings,
@@ -46,12 +46,12 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn load(file: Option<&Path>) -> Result<Self, Mistakes> {
+    pub fn load(file: Option<&Path>) -> Result<Self, ConfigErrors> {
         let text = file.map(source::read_file).transpose()?.unwrap_or_default();
         Self::parse(file.unwrap_or(Path::new("")), &text, &|name| env::var(name).ok())
     }
 
-    /// Has the daemon read the hosts folders that this node's containerd reads, unless others are configured.
+    /// Has the proxy read the hosts directories that this node's containerd reads, unless others are configured.
     /// Without them it would go to the registry where the runtime goes to a mirror.
     pub fn follow_runtime(mut self) -> Self {
         let may_be_containerd = self.runtime.runtime != nearpull_node::Runtime::Crio;
@@ -61,7 +61,7 @@ impl Config {
         self
     }
 
-    pub fn parse(file: &Path, text: &str, variables: Variables<'_>) -> Result<Self, Mistakes> {
+    pub fn parse(file: &Path, text: &str, variables: Variables<'_>) -> Result<Self, ConfigErrors> {
         reader::read(file, text, variables, |top| {
             let mut cache = top.table("cache");
             let listen = listen(top);
@@ -71,7 +71,7 @@ impl Config {
                 runtime: runtime::read(top.table("runtime"), &listen),
                 unpack: unpack::read(top.table("unpack")),
                 prefetch: prefetch::read(top.table("prefetch")),
-                daemon: daemon::read(top, &mut cache),
+                proxy: proxy::read(top, &mut cache),
                 peers: peers::read(top.table("peers"), upstream.defaults.tuning),
                 bucket: bucket::read(top.table("bucket"), &upstream.defaults),
                 upstream,

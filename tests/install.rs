@@ -12,7 +12,7 @@ use nearpull_testkit::{Finish, Port, Setup};
 const HOSTS: &str = "node/etc/containerd/certs.d/r.example/hosts.toml";
 const ORIGINAL: &str = "server = \"https://r.example\"\n";
 
-/// A node in a folder, whose containerd does not load its hosts folder.
+/// A node in a directory, whose containerd does not load its hosts directory.
 fn node() -> Setup {
     let setup = Setup::new(env!("CARGO_BIN_EXE_nearpull")).set("runtime.host_root", "node");
     setup.write("node/etc/containerd/config.toml", "version = 2\n");

@@ -89,16 +89,16 @@ impl StoredLayer {
 
 /// Where `benches/packages.sh` unpacked a group of packages.
 pub fn packages(group: &str) -> PathBuf {
-    let path = folder("files").join(group);
+    let path = directory("files").join(group);
     assert!(path.exists(), "{} is missing: run benches/packages.sh", path.display());
     path
 }
 
-fn folder(name: &str) -> PathBuf {
+fn directory(name: &str) -> PathBuf {
     Path::new(&std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into())).join("images").join(name)
 }
 
-/// A file, a folder or a symlink.
+/// A file, a directory or a symlink.
 #[derive(Clone)]
 struct File {
     source: PathBuf,
@@ -106,10 +106,10 @@ struct File {
     size: u64,
 }
 
-/// In the order in which image builders write them: by name, each folder before its content.
+/// In the order in which image builders write them: by name, each directory before its content.
 fn files_of(group: &str) -> Vec<File> {
-    fn walk(root: &Path, folder: &Path, files: &mut Vec<File>) {
-        let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    fn walk(root: &Path, directory: &Path, files: &mut Vec<File>) {
+        let mut paths: Vec<_> = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
         paths.sort();
         for source in paths {
             let (metadata, name) = (source.symlink_metadata().unwrap(), source.strip_prefix(root).unwrap());
@@ -124,7 +124,7 @@ fn files_of(group: &str) -> Vec<File> {
     files
 }
 
-/// A layer that starts in the middle of a folder does not list that folder, as some builders' layers do not.
+/// A layer that starts in the middle of a directory does not list that directory, as some builders' layers do not.
 fn cut(files: Vec<File>, count: usize) -> Vec<Vec<File>> {
     let mut left: u64 = files.iter().map(|file| file.size).sum();
     let mut files = files.into_iter();
@@ -142,12 +142,12 @@ fn cut(files: Vec<File>, count: usize) -> Vec<Vec<File>> {
 fn store(files: &[File], with_shell: bool, compression: Compression) -> StoredLayer {
     let listing: String = files.iter().map(|file| format!("{:?} {}\n", file.name, file.size)).collect();
     let recipe = Blob::of(format!("{compression:?} {with_shell}\n{listing}"));
-    let path = folder("layers").join(&recipe.digest()["sha256:".len()..][..16]);
+    let path = directory("layers").join(&recipe.digest()["sha256:".len()..][..16]);
     // It is written last, so it marks a layer that is complete.
     let diff_id = path.with_extension("diff-id");
     if !diff_id.exists() {
         let layer = Layer::new(archive(files, with_shell), compression);
-        fs::create_dir_all(folder("layers")).unwrap();
+        fs::create_dir_all(directory("layers")).unwrap();
         fs::write(&path, layer.blob.bytes()).unwrap();
         fs::write(&diff_id, layer.diff_id).unwrap();
     }
@@ -158,7 +158,7 @@ fn archive(files: &[File], with_shell: bool) -> Vec<u8> {
     let mut entries = Vec::new();
     if with_shell {
         let busybox = fs::read(packages("shell").join("bin/busybox")).unwrap();
-        entries.extend([TarEntry::folder("bin"), TarEntry::file("bin/busybox", busybox).mode(0o755)]);
+        entries.extend([TarEntry::directory("bin"), TarEntry::file("bin/busybox", busybox).mode(0o755)]);
         let programs = ["cat", "find", "ls", "sh", "sleep", "true"];
         entries.extend(programs.map(|program| TarEntry::symlink(format!("bin/{program}"), "busybox")));
     }
@@ -169,7 +169,7 @@ fn archive(files: &[File], with_shell: bool) -> Vec<u8> {
 fn entry(file: &File) -> TarEntry {
     let (metadata, name) = (file.source.symlink_metadata().unwrap(), file.name.as_os_str().as_bytes());
     let entry = match metadata.file_type() {
-        kind if kind.is_dir() => TarEntry::folder(name),
+        kind if kind.is_dir() => TarEntry::directory(name),
         kind if kind.is_symlink() => {
             TarEntry::symlink(name, fs::read_link(&file.source).unwrap().as_os_str().as_bytes())
         }

@@ -140,7 +140,7 @@ fn hit_times(cache: &Cache, blob: &Blob, busy: &AtomicBool) -> Vec<f64> {
     times
 }
 
-/// Drops a folder's files from the page cache, and nothing else of the machine's.
+/// Drops a directory's files from the page cache, and nothing else of the machine's.
 fn forget_pages(dir: &Path) {
     for path in run(&format!("find {} -type f", dir.display())).lines() {
         if let Ok(file) = File::open(path) {

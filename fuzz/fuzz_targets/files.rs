@@ -55,7 +55,7 @@ fn install(runtime: Runtime, file: &str, text: &str) {
     let hosts_dir = file.starts_with("certs.d").then(|| "/certs.d".into());
     let settings =
         nearpull_node::Settings { runtime, hosts_dir, host_root: root.path().into(), ..Default::default() };
-    // This file names folders, so it is only looked at.
+    // This file names directories, so it is only looked at.
     if file.ends_with("config.toml") {
         return drop(nearpull_node::inspect(&settings));
     }

@@ -1,4 +1,4 @@
-//! A layer's stream, extracted for real above a small lower layer. Nothing may change outside its folder.
+//! A layer's stream, extracted for real above a small lower layer. Nothing may change outside its directory.
 //!
 //! This runs without the child's confinement, so that it tests the extractor's own handling of paths. For that
 //! reason it refuses to run as root.
@@ -16,9 +16,9 @@ use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
     let scratch = tempfile::tempdir().unwrap().keep();
     assert_ne!(scratch.metadata().unwrap().uid(), 0, "run this target as an ordinary user");
-    fs::create_dir_all(scratch.join("lower/folder")).unwrap();
+    fs::create_dir_all(scratch.join("lower/directory")).unwrap();
     fs::write(scratch.join("lower/file"), "unchanged").unwrap();
-    symlink("/folder", scratch.join("lower/link")).unwrap();
+    symlink("/directory", scratch.join("lower/link")).unwrap();
     fs::create_dir(scratch.join("staging")).unwrap();
     scratch
 });
@@ -26,7 +26,7 @@ static SCRATCH: LazyLock<PathBuf> = LazyLock::new(|| {
 fuzz_target!(|layer: &[u8]| {
     let (staging, lower) = (SCRATCH.join("staging"), [SCRATCH.join("lower")]);
     let root = staging.join("fs");
-    let outside = || ["", "lower", "lower/folder", "lower/file", "lower/link", "staging"].map(state);
+    let outside = || ["", "lower", "lower/directory", "lower/file", "lower/link", "staging"].map(state);
     let is_base = layer.len() % 2 == 1;
     fs::create_dir(&root).unwrap();
     let before = outside();
@@ -59,21 +59,21 @@ fuzz_mutator!(|data: &mut [u8], size: usize, max_size: usize, seed: u32| {
     size
 });
 
-/// Any change to a file, or to a folder's list of names, moves its `ctime`.
+/// Any change to a file, or to a directory's list of names, moves its `ctime`.
 fn state(name: &str) -> (u64, u64, i64, i64) {
     let stat = SCRATCH.join(name).symlink_metadata().unwrap();
     (stat.ino(), stat.nlink(), stat.ctime(), stat.ctime_nsec())
 }
 
-/// The archive may have made folders that their owner cannot enter.
-fn remove(folder: &Path) {
-    fs::set_permissions(folder, fs::Permissions::from_mode(0o700)).unwrap();
-    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+/// The archive may have made directories that their owner cannot enter.
+fn remove(directory: &Path) {
+    fs::set_permissions(directory, fs::Permissions::from_mode(0o700)).unwrap();
+    for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
         if entry.file_type().unwrap().is_dir() {
             remove(&entry.path())
         } else {
             fs::remove_file(entry.path()).unwrap()
         }
     }
-    fs::remove_dir(folder).unwrap();
+    fs::remove_dir(directory).unwrap();
 }

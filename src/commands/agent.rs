@@ -28,7 +28,7 @@ pub struct Agent {
     /// Only check the heartbeat of a running agent, as a startup or liveness probe
     #[arg(long, requires = "heartbeat")]
     check: bool,
-    /// Delay the first heartbeat until the daemon has its peer certificate, or the guard behind this Service runs
+    /// Delay the first heartbeat until the proxy has its peer certificate, or the guard behind this Service runs
     #[arg(long, value_name = "NAME", requires = "heartbeat")]
     guard_service: Option<ObjectName>,
     /// First give this user and group the cache directory, and a copy of the hosts directory

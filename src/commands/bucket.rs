@@ -1,4 +1,4 @@
-//! `bucket prune`. It talks to the bucket itself, and needs no daemon.
+//! `bucket prune`. It talks to the bucket itself, and needs no proxy.
 
 use std::{
     io::{self, Write},
@@ -54,7 +54,7 @@ impl Prune {
         let settings =
             config.bucket.context("no bucket is configured: pass a --config that sets bucket.url")?;
         let bucket = nearpull_bucket::Bucket::new(settings);
-        let retention = Retention { unused_for: self.unused_for, keep: config.daemon.policy.keep.images };
+        let retention = Retention { unused_for: self.unused_for, keep: config.proxy.policy.keep.images };
         let pruned = block_on(async {
             let pruned = match self.dry_run {
                 true => bucket.plan_prune(&retention).await.map(Some),

@@ -2,15 +2,15 @@ use std::{ffi::OsString, path::PathBuf};
 
 use clap::Args;
 
-use crate::config::{Config, Mistakes};
+use crate::config::{Config, ConfigErrors};
 
-/// The flags by which every command finds the configuration and the daemon.
+/// The flags by which every command finds the configuration and the proxy.
 #[derive(Args)]
 pub struct ConfigArgs {
     /// Read settings from this TOML file
     #[arg(long, env = "NEARPULL_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The cache folder [env: NEARPULL_CACHE_DIR]
+    /// The cache directory [env: NEARPULL_CACHE_DIR]
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
 }
@@ -22,7 +22,7 @@ impl ConfigArgs {
         given.filter_map(|(flag, path)| Some([flag.into(), path.clone()?.into()])).flatten().collect()
     }
 
-    pub fn load(&self) -> Result<Config, Mistakes> {
+    pub fn load(&self) -> Result<Config, ConfigErrors> {
         let mut config = Config::load(self.config.as_deref())?;
         if let Some(dir) = &self.cache_dir {
             config.cache_dir.clone_from(dir);

@@ -1,11 +1,11 @@
-//! `doctor`. It changes nothing, and works without a daemon.
+//! `doctor`. It changes nothing, and works without a proxy.
 
 mod bucket;
 mod cluster;
-mod daemon;
 mod disk;
 mod fix;
 mod prerequisites;
+mod proxy;
 mod pull;
 mod registry;
 mod runtime;
@@ -33,9 +33,9 @@ use crate::{
     config::{Config, flag},
 };
 
-const DISK_PATIENCE: Duration = Duration::from_secs(20);
+const DISK_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Check the daemon, the disk, the runtime's configuration, registries, peers and the bucket, and say how to fix them
+/// Check the proxy, the disk, the runtime's configuration, registries, peers and the bucket, and say how to fix them
 ///
 /// Without an image it contacts only the registries that have a [registry."name"] table, their mirrors and the
 /// bucket. It exits non-zero if a check fails. With --cluster, where nearpull is not installed yet, it checks the
@@ -50,7 +50,7 @@ pub struct Doctor {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-    /// How long to wait for registries, when the daemon runs this command for `doctor --cluster`
+    /// How long to wait for registries, when the proxy runs this command for `doctor --cluster`
     #[arg(long, hide = true, value_parser = flag::<Duration>)]
     registry_timeout: Option<Duration>,
     #[command(flatten)]
@@ -80,9 +80,9 @@ impl Check {
 
     /// Runs `look`, which reads files, on another thread.
     async fn on_disk(self, look: impl FnOnce() -> Vec<Finding> + Send + 'static) -> Vec<Finding> {
-        let findings = tokio::time::timeout(DISK_PATIENCE, tokio::task::spawn_blocking(look)).await;
+        let findings = tokio::time::timeout(DISK_TIMEOUT, tokio::task::spawn_blocking(look)).await;
         findings.ok().and_then(Result::ok).unwrap_or_else(|| {
-            let message = format!("the disk gave no answer within {} s", DISK_PATIENCE.as_secs());
+            let message = format!("the disk gave no answer within {} s", DISK_TIMEOUT.as_secs());
             vec![self.fail(message, "look for I/O errors or a hung mount in the node's kernel log")]
         })
     }
@@ -97,8 +97,8 @@ impl Doctor {
             Ok(config) => {
                 block_on(async { Ok(examine(&config, self.image.as_ref(), self.registry_timeout).await) })?
             }
-            Err(mistakes) => {
-                mistakes.each().map(|mistake| Check("config").fail(mistake, "correct that setting")).collect()
+            Err(errors) => {
+                errors.each().map(|mistake| Check("config").fail(mistake, "correct that setting")).collect()
             }
         };
         let printed = if self.json { print_json(&findings) } else { print(&findings) };
@@ -119,10 +119,10 @@ async fn examine(
     image: Option<&ImageRef>,
     registry_timeout: Option<Duration>,
 ) -> Vec<Finding> {
-    let (mut findings, daemon) = daemon::examine(config).await;
-    let status = daemon.as_ref().map(|daemon| &daemon.status);
+    let (mut findings, proxy) = proxy::examine(config).await;
+    let status = proxy.as_ref().map(|proxy| &proxy.status);
     findings.extend(disk::examine(config, status).await);
-    findings.extend(runtime::examine(config, daemon.as_ref()).await);
+    findings.extend(runtime::examine(config, proxy.as_ref()).await);
     findings.extend(unpack::examine(config, status));
     let in_time = async |check: Check, what: &str, examine: LocalBoxFuture<'_, Vec<Finding>>| {
         tokio::time::timeout(registry_timeout.unwrap_or(Duration::MAX), examine).await.unwrap_or_else(|_| {
@@ -138,12 +138,12 @@ async fn examine(
         in_time(
             Check("registry"),
             "a registry or mirror",
-            Box::pin(registry::examine(config, daemon.as_ref(), image))
+            Box::pin(registry::examine(config, proxy.as_ref(), image))
         ),
         in_time(Check("bucket"), "the bucket", Box::pin(bucket::examine(config, status))),
     );
     findings.extend(registries.into_iter().chain(bucket));
-    findings.extend(status.into_iter().flat_map(daemon::of_cluster));
+    findings.extend(status.into_iter().flat_map(proxy::of_cluster));
     findings
 }
 

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use nearpull_admin::Error;
-use nearpull_node::{CacheFolder, Platform, Report, Runtime, Version};
+use nearpull_node::{CacheDirectory, Platform, Report, Runtime, Version};
 use nearpull_oci::Registry;
 use nearpull_store::TOP_LEVEL_NAMES;
 
@@ -26,7 +26,7 @@ struct Target {
     /// containerd or crio (also for podman) [default: whichever this machine has]
     #[arg(long, value_name = "NAME")]
     runtime: Option<Runtime>,
-    /// containerd's hosts folder [default: its config_path]
+    /// containerd's hosts directory [default: its config_path]
     #[arg(long, value_name = "DIR")]
     hosts_dir: Option<PathBuf>,
     /// Show the changes as a diff, and make none
@@ -84,7 +84,7 @@ impl Install {
                 writeln!(
                     io::stderr(),
                     "warning: nearpull must know of {url} too, or it goes straight to {registry}\n    fix: unless \
-                     it reads the platform's hosts folder, add [[registry.\"{registry}\".mirror]] with url = {url:?} \
+                     it reads the platform's hosts directory, add [[registry.\"{registry}\".mirror]] with url = {url:?} \
                      and resolve = true"
                 )?;
             }
@@ -104,21 +104,21 @@ impl Install {
         };
         report.findings.retain(|finding| !finding.is_fixed_by_install());
         self.target.show(&report)?;
-        self.warn_if_daemon_reads_elsewhere()
+        self.warn_if_proxy_reads_elsewhere()
     }
 
-    /// The daemon knows nothing of `--hosts-dir`, and would miss the mirrors that are listed there.
-    fn warn_if_daemon_reads_elsewhere(&self) -> anyhow::Result<()> {
-        let (daemon, ours) = (self.target.config.load()?.follow_runtime(), self.target.load()?.runtime);
+    /// The proxy knows nothing of `--hosts-dir`, and would miss the mirrors that are listed there.
+    fn warn_if_proxy_reads_elsewhere(&self) -> anyhow::Result<()> {
+        let (proxy, ours) = (self.target.config.load()?.follow_runtime(), self.target.load()?.runtime);
         if let Some(dir) = nearpull_node::hosts_dirs(&ours).first()
             && self.target.hosts_dir.is_some()
             && ours.export_dir.is_none()
-            && !daemon.upstream.hosts_dirs.contains(dir)
+            && !proxy.upstream.hosts_dirs.contains(dir)
         {
             let dir = dir.display();
             writeln!(
                 io::stderr(),
-                "warning: the daemon does not read {dir}\n    fix: add it to upstream.hosts_dirs"
+                "warning: the proxy does not read {dir}\n    fix: add it to upstream.hosts_dirs"
             )?;
         }
         Ok(())
@@ -127,12 +127,12 @@ impl Install {
 
 /// Take nearpull out of the container runtime's configuration
 ///
-/// Needs no daemon. Edits made since the install are kept.
+/// Needs no proxy. Edits made since the install are kept.
 #[derive(clap::Args)]
 pub struct Uninstall {
     #[command(flatten)]
     target: Target,
-    /// Also empty the cache folder, once the daemon has stopped
+    /// Also empty the cache directory, once the proxy has stopped
     #[arg(long, conflicts_with = "dry_run")]
     purge: bool,
 }
@@ -146,7 +146,7 @@ impl Uninstall {
         let mut report = nearpull_node::remove(&config.runtime)?;
         let mut purged = Ok(());
         if self.purge {
-            purged = CacheFolder::new(&config.cache_dir, &TOP_LEVEL_NAMES).purge(EXIT_TIMEOUT);
+            purged = CacheDirectory::new(&config.cache_dir, &TOP_LEVEL_NAMES).purge(EXIT_TIMEOUT);
             // An agent that was still running has put the mirror back.
             report.changes.extend(nearpull_node::remove(&config.runtime)?.changes);
         }

@@ -35,8 +35,8 @@ impl Ls {
         if self.view.is_cluster() {
             return cluster::ls::run(&self.view, self.image, self.json, self.quiet);
         }
-        let daemon = Client::new(&self.config.load()?.cache_dir);
-        let mut images = block_on(async { Ok(daemon.images().await?) })?;
+        let proxy = Client::new(&self.config.load()?.cache_dir);
+        let mut images = block_on(async { Ok(proxy.images().await?) })?;
         images.retain(|cached| {
             self.image.as_ref().is_none_or(|filter| filter.finds(&cached.image, &cached.digest))
         });

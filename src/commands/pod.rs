@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use nearpull_node::CacheFolder;
+use nearpull_node::CacheDirectory;
 use nearpull_store::TOP_LEVEL_NAMES;
 
 use super::{block_on, kubernetes::stop_signal};
@@ -21,11 +21,11 @@ const PREPARED_WITHIN: Duration = Duration::from_secs(20);
 
 #[derive(clap::Subcommand)]
 pub enum Pod {
-    /// Give the daemon's user the cache folder, and a copy of the hosts folder that it can read
+    /// Give the proxy's user the cache directory, and a copy of the hosts directory that it can read
     Prepare {
         #[command(flatten)]
         config: ConfigArgs,
-        /// The daemon's user and group
+        /// The proxy's user and group
         #[arg(long, value_name = "ID")]
         user: u32,
         /// Also copy this file, which only root may read, for that user
@@ -54,9 +54,9 @@ impl Pod {
     }
 }
 
-/// Gives `user` the cache folder, and a copy of the hosts folder that it can read.
+/// Gives `user` the cache directory, and a copy of the hosts directory that it can read.
 pub fn prepare(config: &Config, user: u32) -> anyhow::Result<()> {
-    CacheFolder::new(&config.cache_dir, &TOP_LEVEL_NAMES).hand_over(user)?;
+    CacheDirectory::new(&config.cache_dir, &TOP_LEVEL_NAMES).hand_over(user)?;
     // The agent tries again, and lists nearpull as a mirror only once the copy is made.
     if let Err(error) = nearpull_node::export_hosts(&config.runtime) {
         writeln!(io::stderr(), "warning: {error}")?;

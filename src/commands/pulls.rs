@@ -40,8 +40,8 @@ impl Pulls {
         if self.view.is_cluster() {
             return in_cluster::run(&self.view, &self.query(), self.json);
         }
-        let (daemon, query) = (Client::new(&self.config.load()?.cache_dir), self.query());
-        let records = block_on(async { Ok(daemon.history(&query).await?) })?;
+        let (proxy, query) = (Client::new(&self.config.load()?.cache_dir), self.query());
+        let records = block_on(async { Ok(proxy.history(&query).await?) })?;
         if self.json {
             return print_json(&records);
         }

@@ -40,7 +40,7 @@ impl Serve {
         let for_runtime =
             if self.listen.is_empty() { &config.listen } else { &Addresses::flatten(&self.listen) };
         let wanted =
-            for_runtime.iter().map(|address| (Role::Node, *address)).chain(config.daemon.listeners.clone());
+            for_runtime.iter().map(|address| (Role::Node, *address)).chain(config.proxy.listeners.clone());
         let wanted = wanted.chain(config.peers.as_ref().map(|peers| (Role::Peers, peers.address)));
         let listeners = Listeners::bind(&wanted.collect::<Vec<_>>(), &config.cache_dir)?;
 
@@ -70,35 +70,35 @@ fn use_one_heap() {
 }
 
 async fn serve(listeners: Listeners, config: Config, config_flags: Vec<OsString>) -> anyhow::Result<()> {
-    let Config { cache_dir, default_registry, daemon, mut upstream, peers, bucket, runtime, .. } = config;
+    let Config { cache_dir, default_registry, proxy, mut upstream, peers, bucket, runtime, .. } = config;
     upstream.own = listeners.addresses().into_iter().map(|(_, address)| address).collect();
     let store = Store::open(nearpull_store::Settings {
         dir: cache_dir.clone(),
-        max_size: daemon.max_size,
-        min_free: daemon.min_free,
-        kept: daemon.policy.keep.images.clone(),
+        max_size: proxy.max_size,
+        min_free: proxy.min_free,
+        kept: proxy.policy.keep.images.clone(),
     })?;
     let bound = listeners.addresses().into_iter().find(|(role, _)| *role == Role::Peers);
     let peers = peers
         .zip(bound)
         .map(|(peers, (_, address))| Peers::new(nearpull_peers::Settings { address, ..peers }));
-    let images = Images::new(daemon.policy, store, Upstreams::new(upstream), peers, bucket.map(Bucket::new));
+    let images = Images::new(proxy.policy, store, Upstreams::new(upstream), peers, bucket.map(Bucket::new));
     let settings = nearpull_server::Settings {
         commit: env!("NEARPULL_COMMIT"),
         cache_dir,
         config_flags,
         default_registry,
         direct: runtime.direct,
-        connections: daemon.connections,
-        idle_timeout: daemon.idle_timeout,
-        shutdown_grace: daemon.shutdown_grace,
-        watchdog: daemon.watchdog,
-        pods: daemon.pods,
+        connections: proxy.connections,
+        idle_timeout: proxy.idle_timeout,
+        shutdown_grace: proxy.shutdown_grace,
+        watchdog: proxy.watchdog,
+        pods: proxy.pods,
     };
     Ok(nearpull_server::serve(listeners, settings, images).await?)
 }
 
-/// Succeed if this container's daemon is serving, for a liveness probe
+/// Succeed if this container's proxy is serving, for a liveness probe
 #[derive(clap::Args)]
 pub struct Probe {
     #[command(flatten)]
@@ -108,6 +108,6 @@ pub struct Probe {
 impl Probe {
     pub fn run(self) -> anyhow::Result<()> {
         nearpull_server::probe(&self.config.load()?.cache_dir)
-            .context("no daemon in this container is serving")
+            .context("no proxy in this container is serving")
     }
 }

@@ -23,7 +23,7 @@ use crate::commands::config_args::ConfigArgs;
 
 /// Show where the bytes came from, how long pulls took, and what nearpull is doing now
 ///
-/// The first table is kept across restarts and upgrades. The other counts are since the daemon started.
+/// The first table is kept across restarts and upgrades. The other counts are since the proxy started.
 #[derive(clap::Args)]
 pub struct Status {
     #[command(flatten)]
@@ -40,8 +40,8 @@ impl Status {
         if self.view.is_cluster() {
             return in_cluster::run(&self.view, self.json);
         }
-        let daemon = Client::new(&self.config.load()?.cache_dir);
-        let status = block_on(async { Ok(daemon.status().await?) })?;
+        let proxy = Client::new(&self.config.load()?.cache_dir);
+        let status = block_on(async { Ok(proxy.status().await?) })?;
         if self.json {
             return print_json(&status);
         }
@@ -94,7 +94,7 @@ fn summary(status: &nearpull_admin::Status) -> Table<2> {
         .map_or("has not asked since the start".into(), |time| format!("last asked {}", from_now(time)));
     let sources = [traffic.from_registry, traffic.from_mirrors, traffic.from_peers].map(size);
     let lines = [
-        ("Daemon", Some(format!("{version} ({commit}), started {}, on {listen}", from_now(status.started)))),
+        ("Proxy", Some(format!("{version} ({commit}), started {}, on {listen}", from_now(status.started)))),
         ("Off switch", status.bypass.then(|| "ON: pulls go to their registries".into())),
         ("Runtime", Some(asked)),
         ("Served", Some(format!("{} in {}", size(traffic.served), count(traffic.requests, "request")))),

@@ -66,14 +66,14 @@ impl Warm {
     fn fetch(self, pin: Option<Owner>, state: &str) -> anyhow::Result<()> {
         // The bars draw on standard error, and only if that is a terminal.
         let (bars, style) = (MultiProgress::new(), ProgressStyle::with_template(BAR)?);
-        self.images.each(async |daemon, image| {
+        self.images.each(async |proxy, image| {
             let bar = bars.add(ProgressBar::new(0).with_style(style.clone()).with_message(image.to_string()));
             let show = |Progress { bytes, total }| {
                 bar.set_length(total);
                 bar.set_position(bytes);
             };
             let request = WarmRequest { image: image.clone(), platform: self.platform.clone(), pin };
-            let warmed = daemon.warm(&request).await?.finish(show).await?;
+            let warmed = proxy.warm(&request).await?.finish(show).await?;
             Ok(Done {
                 words: format!("{state}, {}, {}", ByteSize(warmed.size), warmed.digest),
                 fields: json!({"digest": warmed.digest, "size": warmed.size, "public": warmed.public}),
@@ -84,10 +84,10 @@ impl Warm {
 
 impl Remove {
     pub fn run(self) -> anyhow::Result<()> {
-        self.images.each(async |daemon, image| {
-            let listed = is_listed(daemon, image).await?;
+        self.images.each(async |proxy, image| {
+            let listed = is_listed(proxy, image).await?;
             let (found, freed) = if self.everywhere {
-                let RemovedEverywhere { found, freed, problems } = daemon.remove_everywhere(image).await?;
+                let RemovedEverywhere { found, freed, problems } = proxy.remove_everywhere(image).await?;
                 if !problems.is_empty() {
                     return Err(Failure {
                         kind: FailureKind::Unavailable,
@@ -96,7 +96,7 @@ impl Remove {
                 }
                 (found, freed)
             } else {
-                daemon.remove(image).await.map(|removed| (removed.found, removed.freed))?
+                proxy.remove(image).await.map(|removed| (removed.found, removed.freed))?
             };
             if !found {
                 return Err(not_found(if self.everywhere {
@@ -124,9 +124,9 @@ fn describe_leftovers(problems: &[String]) -> String {
 
 impl Images {
     pub fn unpin(self) -> anyhow::Result<()> {
-        self.each(async |daemon, image| {
-            let found = daemon.unpin(image, Owner::Cli).await?.found;
-            let listed = is_listed(daemon, image).await?;
+        self.each(async |proxy, image| {
+            let found = proxy.unpin(image, Owner::Cli).await?.found;
+            let listed = is_listed(proxy, image).await?;
             let words = match (found, listed) {
                 (true, false) => "unpinned",
                 (true, true) => "unpinned, but a warm list still pins it",
@@ -138,14 +138,10 @@ impl Images {
     }
 
     fn each(&self, work: impl AsyncFn(&Client, &ImageRef) -> Result<Done, Failure>) -> anyhow::Result<()> {
-        let daemon = Client::new(&self.config.load()?.cache_dir);
+        let proxy = Client::new(&self.config.load()?.cache_dir);
         let outcomes: Vec<_> = block_on(async {
-            daemon.hello().await?;
-            Ok(stream::iter(&self.images)
-                .map(|image| work(&daemon, image))
-                .buffered(PARALLEL)
-                .collect()
-                .await)
+            proxy.hello().await?;
+            Ok(stream::iter(&self.images).map(|image| work(&proxy, image)).buffered(PARALLEL).collect().await)
         })?;
         let printed = self.print(&outcomes);
         let outcomes = self.images.iter().zip(&outcomes);
@@ -176,8 +172,8 @@ impl Images {
     }
 }
 
-async fn is_listed(daemon: &Client, image: &ImageRef) -> Result<bool, Failure> {
-    Ok(daemon.pins().await?.iter().any(|pin| pin.owner == Owner::Agent && pin.image == *image))
+async fn is_listed(proxy: &Client, image: &ImageRef) -> Result<bool, Failure> {
+    Ok(proxy.pins().await?.iter().any(|pin| pin.owner == Owner::Agent && pin.image == *image))
 }
 
 fn not_found(message: &str) -> Failure {

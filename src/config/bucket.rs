@@ -8,12 +8,12 @@ use nearpull_upstream::RegistrySettings;
 use super::{Table, Value};
 
 /// As for a mirror.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn read(mut table: Table<'_>, upstream: &RegistrySettings) -> Option<Settings> {
     let (url, endpoint, private) = (table.get("url"), table.get("endpoint"), table.get("private"));
     // Enough of the answer timeout must be left for the registry.
-    let timeout = table.timeout("timeout", PATIENCE.min(upstream.tuning.answer_timeout / 4));
+    let timeout = table.timeout("timeout", TIMEOUT.min(upstream.tuning.answer_timeout / 4));
     if table.has("endpoint") && !table.has("url") {
         table.reject("url", "name the bucket at that endpoint, such as s3://images");
     }

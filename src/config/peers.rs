@@ -5,7 +5,7 @@ use std::time::Duration;
 use nearpull_peers::Settings;
 use nearpull_upstream::Tuning;
 
-use super::{Table, daemon::listen};
+use super::{Table, proxy::listen};
 
 const PORT: u16 = 7440;
 
@@ -18,7 +18,7 @@ pub fn read(mut table: Table<'_>, tuning: Tuning) -> Option<Settings> {
     if address.is_some_and(|address| address.ip().is_unspecified()) {
         table.reject("listen", "this must be the address at which other nodes reach this one");
     } else if address.is_some() && !table.has("tls_dir") {
-        table.reject("tls_dir", "peers need a folder with ca.crt, tls.crt and tls.key");
+        table.reject("tls_dir", "peers need a directory with ca.crt, tls.crt and tls.key");
     } else if !table.has("listen") && address.is_none() && !members.is_empty() {
         table.reject("listen", "peers need an address to listen on");
     }

@@ -10,8 +10,8 @@ use std::{
 use toml_edit::{Item, TableLike};
 
 use super::{
-    Mistakes, Value, Variables,
-    source::{Source, Stray},
+    ConfigErrors, Value, Variables,
+    source::{Source, UnknownKey},
     value::{Limit, Timeout},
 };
 
@@ -21,11 +21,11 @@ pub fn read<T>(
     text: &str,
     variables: Variables<'_>,
     read: impl FnOnce(&mut Table<'_>) -> T,
-) -> Result<T, Mistakes> {
+) -> Result<T, ConfigErrors> {
     let source = Source::parse(file, text, variables)?;
     let value = read(&mut Table::new(&source, String::new(), Some(source.document.as_item())));
-    let mistakes = source.finish();
-    if mistakes.each().next().is_none() { Ok(value) } else { Err(mistakes) }
+    let errors = source.finish();
+    if errors.each().next().is_none() { Ok(value) } else { Err(errors) }
 }
 
 /// One table, which may be absent. A getter gives `None` for a key that is absent or wrong. When the table is
@@ -91,7 +91,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    /// A path, which starts at the file's folder if it is relative, and at the user's home after `~/`.
+    /// A path, which starts at the file's directory if it is relative, and at the user's home after `~/`.
     pub fn path(&mut self, key: &'a str) -> Option<PathBuf> {
         self.get(key).map(|path| self.beside_file(path))
     }
@@ -187,15 +187,15 @@ impl<'a> Table<'a> {
 
 impl Drop for Table<'_> {
     fn drop(&mut self) {
-        let stray = |key: &str| Stray {
+        let unknown = |key: &str| UnknownKey {
             line: self.line(key),
             name: self.name(key),
             table: self.prefix.clone(),
             key: key.into(),
             is_table: self.entries.and_then(|entries| entries.get(key)).is_some_and(Item::is_table_like),
         };
-        let strays = self.keys().into_iter().filter(|key| !self.asked.contains(key)).map(stray);
-        self.source.strays.borrow_mut().extend(strays);
+        let unknown_keys = self.keys().into_iter().filter(|key| !self.asked.contains(key)).map(unknown);
+        self.source.unknown_keys.borrow_mut().extend(unknown_keys);
         self.source
             .known
             .borrow_mut()

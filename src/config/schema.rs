@@ -20,7 +20,7 @@ const CHOSEN_KEY: &str = "example";
 /// What the reader says about `key = 1` in the table that the lines of `headers` open.
 fn complaints(headers: &str, key: &str) -> String {
     let parsed = Config::parse(Path::new(""), &format!("{headers}{key} = 1"), &|_| None);
-    parsed.err().map(|mistakes| mistakes.to_string()).unwrap_or_default()
+    parsed.err().map(|errors| errors.to_string()).unwrap_or_default()
 }
 
 fn of_table(headers: &str, prefix: &str) -> Value {

@@ -7,18 +7,18 @@ use super::*;
 const ANNOTATED: &str = include_str!("../../config/nearpull.toml");
 const MANUAL: &str = include_str!("../../docs/configuration.md");
 
-fn parse_with(text: &str, variables: &[(&str, &str)]) -> Result<Config, Mistakes> {
+fn parse_with(text: &str, variables: &[(&str, &str)]) -> Result<Config, ConfigErrors> {
     let variable = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
     Config::parse(Path::new("/etc/n.toml"), text, &variable)
 }
 
 #[track_caller]
 fn parse(text: &str) -> Config {
-    parse_with(text, &[]).unwrap_or_else(|mistakes| panic!("{mistakes}"))
+    parse_with(text, &[]).unwrap_or_else(|errors| panic!("{errors}"))
 }
 
 #[track_caller]
-fn mistakes(text: &str) -> Vec<String> {
+fn errors(text: &str) -> Vec<String> {
     parse_with(text, &[]).unwrap_err().each().map(|line| line.replace("/etc/n.toml:", "")).collect()
 }
 
@@ -33,7 +33,7 @@ fn every_mistake_is_reported_at_once_with_file_line_and_key() {
                 allowed_sources = [\n'10.0.0.0/8',\n'ten']\n[log]\nlevel = 'info'";
     let all = parse_with(text, &[("NEARPULL_LOG_FORMAT", "xml")]).unwrap_err().to_string();
     let expected = [
-        "the configuration has 6 mistakes:",
+        "the configuration has 6 errors:",
         "  /etc/n.toml:1: watchdog: \"10\" is not a duration",
         "  /etc/n.toml:3: cache.max_size: \"lots\" is not a size",
         "  /etc/n.toml:4: cache.min_fre: unknown key; did you mean min_free?",
@@ -51,7 +51,7 @@ fn a_file_that_is_not_toml_gets_its_first_syntax_error() {
         ("[cache]\r\nmax_size = 20GiB\r\nmin_free = 1GiB", "2: string values must be quoted"),
         ("[log]\rlevel = 'info'\rlevel = 'warn'", "3: duplicate key"),
     ] {
-        let found = mistakes(text);
+        let found = errors(text);
         assert!(matches!(&found[..], [only] if only.starts_with(start)), "{found:?}");
     }
 }
@@ -71,7 +71,7 @@ fn a_wrong_key_is_shown_the_way() {
             "1: registry.quay.io: unknown table; a name with dots needs quotes, as in [registry.\"docker.io\"]",
         ),
     ] {
-        assert_eq!(mistakes(text), [mistake]);
+        assert_eq!(errors(text), [mistake]);
     }
 }
 
@@ -79,7 +79,7 @@ fn a_wrong_key_is_shown_the_way() {
 fn a_secret_in_a_broken_line_is_not_repeated() {
     for line in ["headers = { a = hunter2 }", "headers.a = \"hunter2", "url = 'https://me:hunter2@a.example'"]
     {
-        let found = mistakes(&format!("[registry.'a.example']\n{line}\n")).join("\n");
+        let found = errors(&format!("[registry.'a.example']\n{line}\n")).join("\n");
         assert!(found.starts_with("2: ") && !found.contains("hunter2"), "{found}");
     }
 }
@@ -89,7 +89,7 @@ fn an_invisible_character_that_toml_forbids_is_named() {
     for (line, character) in
         [("\u{a0}a = 1", "00A0"), ("a =\u{a0}1", "00A0"), ("a = 1\rb = 2", "000D"), ("\u{feff}a = 1", "FEFF")]
     {
-        let found = mistakes(&format!("[cache]\n{line}\n")).join("\n");
+        let found = errors(&format!("[cache]\n{line}\n")).join("\n");
         assert!(
             found.starts_with("2: ") && found.ends_with(&format!("an invisible U+{character}")),
             "{found}"
@@ -118,7 +118,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let config = parse(plain);
     assert_eq!(config.upstream.of(&Registry::docker_hub()).tuning.stale_after, Duration::from_secs(300));
     assert_eq!(
-        mistakes("cache.dir = '/gr\u{fffd}\u{fffd}e'"),
+        errors("cache.dir = '/gr\u{fffd}\u{fffd}e'"),
         ["1: cache.dir: this is not UTF-8; save the file as that"]
     );
 }
@@ -126,11 +126,11 @@ fn a_file_reads_the_same_however_it_was_saved() {
 #[test]
 fn a_size_with_its_unit_forgotten_is_not_taken_for_bytes() {
     for size in ["20", "0.2", "'500'"] {
-        assert!(mistakes(&format!("cache.max_size = {size}"))[0].contains("needs a unit"), "{size}");
+        assert!(errors(&format!("cache.max_size = {size}"))[0].contains("needs a unit"), "{size}");
     }
-    let daemon = parse("cache = { max_size = 21474836480, min_free = 0 }").daemon;
-    assert_eq!((daemon.max_size, daemon.min_free), (Amount::Bytes(20 << 30), Amount::Bytes(0)));
-    assert_eq!(parse("cache.max_size = '12.5 %'").daemon.max_size, Amount::Percent(12.5));
+    let proxy = parse("cache = { max_size = 21474836480, min_free = 0 }").proxy;
+    assert_eq!((proxy.max_size, proxy.min_free), (Amount::Bytes(20 << 30), Amount::Bytes(0)));
+    assert_eq!(parse("cache.max_size = '12.5 %'").proxy.max_size, Amount::Percent(12.5));
 }
 
 #[test]
@@ -140,10 +140,10 @@ fn localhost_is_both_loopbacks_and_no_address_is_a_mistake() {
         assert_eq!(parse(&format!("listen = {listen}")).listen, both, "{listen}");
     }
     assert_eq!(parse_with("", &[("NEARPULL_LISTEN", "127.0.0.1:7439, [::1]:7439,")]).unwrap().listen, both);
-    assert_eq!(mistakes("listen = []"), ["1: listen: give at least one address, or leave the key out"]);
+    assert_eq!(errors("listen = []"), ["1: listen: give at least one address, or leave the key out"]);
     for wrong in ["':7439'", "7439", "'localhost.example:7439'"] {
         assert!(
-            matches!(&mistakes(&format!("listen = {wrong}"))[..], [only] if only.contains("127.0.0.1:7439"))
+            matches!(&errors(&format!("listen = {wrong}"))[..], [only] if only.contains("127.0.0.1:7439"))
         );
     }
 }
@@ -151,11 +151,11 @@ fn localhost_is_both_loopbacks_and_no_address_is_a_mistake() {
 #[test]
 fn a_variable_beats_the_file() {
     let config = parse_with("cache.max_size = '1GiB'", &[("NEARPULL_CACHE_MAX_SIZE", " 5% ")]).unwrap();
-    assert_eq!(config.daemon.max_size, Amount::Percent(5.0));
+    assert_eq!(config.proxy.max_size, Amount::Percent(5.0));
 }
 
 #[test]
-fn a_path_starts_at_the_files_folder_or_at_home() {
+fn a_path_starts_at_the_files_directory_or_at_home() {
     let config =
         parse_with("credentials.docker_configs = ['a', '~/b', '/c']", &[("HOME", "/home/me")]).unwrap();
     assert_eq!(config.upstream.credentials.docker_configs, ["/etc/a", "/home/me/b", "/c"].map(PathBuf::from));
@@ -211,7 +211,7 @@ fn the_annotated_file_parses_and_its_defaults_are_the_codes() {
 
 /// The keys that a table takes, as the mistake for a key like no other lists them.
 fn keys_under(header: &str) -> BTreeSet<String> {
-    let found = mistakes(&format!("{header}\nzzz = 1"));
+    let found = errors(&format!("{header}\nzzz = 1"));
     let keys = found.iter().find_map(|mistake| Some(mistake.split_once("this table takes ")?.1));
     keys.unwrap().split(", ").map(String::from).collect()
 }

@@ -60,10 +60,7 @@ fn for_each_seed(run: impl Fn(u64) -> usize + Sync) -> usize {
 }
 
 fn check(hazards: Hazards) {
-    assert!(
-        for_each_seed(|seed| run(seed, hazards)) >= 10,
-        "a daemon that refuses everything proves nothing"
-    );
+    assert!(for_each_seed(|seed| run(seed, hazards)) >= 10, "a proxy that refuses everything proves nothing");
 }
 
 #[test]

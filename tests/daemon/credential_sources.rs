@@ -123,7 +123,7 @@ providers:
 
 #[test]
 fn a_helper_that_hangs_fails_or_prints_nonsense_fails_no_public_pull() {
-    // The one that hangs ends with the test's folder, so that it outlives nothing.
+    // The one that hangs ends with the test's directory, so that it outlives nothing.
     for script in ["while [ -e script ]; do sleep 1; done", "exit 1", "echo nonsense", "exec yes"] {
         let (registry, public) = (hub(), Image::new(&[KIB]));
         let private = push_private_image(&registry);

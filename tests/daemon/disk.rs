@@ -11,7 +11,7 @@ use nearpull_testkit::{Call, Fault, Gate, KIB, MIB, Random, When, eventually};
 use crate::scene::*;
 
 #[test]
-fn the_folder_is_private_and_states_its_format() {
+fn the_directory_is_private_and_states_its_format() {
     let (registry, blob) = registry_with_blob(KIB);
     let daemon = nearpull(&registry).start();
     warm_blob(&daemon, &blob);
@@ -131,12 +131,12 @@ fn damaged_manifests_and_records_are_fetched_again() {
 }
 
 #[test]
-fn a_cache_folder_deleted_under_the_daemon_comes_back() {
+fn a_cache_directory_deleted_under_the_daemon_comes_back() {
     let (registry, image) = registry_with_image(&[MIB]);
     let daemon = nearpull(&registry).start();
     warm_image(&daemon, &image);
 
-    eventually("the folder is gone", || fs::remove_dir_all(daemon.setup.cache_dir()).is_ok());
+    eventually("the directory is gone", || fs::remove_dir_all(daemon.setup.cache_dir()).is_ok());
 
     eventually("blobs are kept again", || {
         app(&daemon).pull("v1", &image).unwrap();
@@ -166,9 +166,9 @@ fn a_write_that_fails_midway_costs_no_client_its_bytes() {
     assert!(metrics.lines().any(counted), "{metrics}");
 }
 
-/// A file in a folder's place stops root too, which permissions would not.
+/// A file in a directory's place stops root too, which permissions would not.
 #[test]
-fn a_folder_that_cannot_be_written_costs_no_pull() {
+fn a_directory_that_cannot_be_written_costs_no_pull() {
     for obstacle in
         ["cache", "cache/v1", "cache/v1/staging", "cache/v1/blobs", "cache/v1/manifests", "cache/run"]
     {

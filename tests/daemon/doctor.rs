@@ -1,4 +1,4 @@
-//! `doctor`, on nodes that are folders.
+//! `doctor`, on nodes that are directories.
 
 use std::net::{SocketAddr, TcpListener};
 
@@ -28,7 +28,7 @@ fn node(registry: &Registry) -> Setup {
     setup.set("cache.max_size", "10MiB")
 }
 
-/// Starts the daemon and installs it. From then on its setup names its address.
+/// Starts the proxy and installs it. From then on its setup names its address.
 fn installed(setup: &Setup) -> Daemon {
     let mut daemon = started(setup);
     daemon.setup = at(setup, daemon.address());
@@ -100,7 +100,7 @@ fn each_way_in_which_the_runtime_misses_the_mirror_comes_with_its_fix() {
     });
     for (file, text, start, words) in [
         (CONTAINERD, "version = 2\n".into(), "fail runtime", "sets no config_path; fix: set config_path"),
-        (CONTAINERD, EKS.replace("true", "false"), "fail runtime", "as one folder's name"),
+        (CONTAINERD, EKS.replace("true", "false"), "fail runtime", "as one directory's name"),
         (CONTAINERD, EKS.replace("discard", "snapshotter = 'soci'\ndiscard"), "warn runtime", "soci"),
         (hosts, "server = 'https://quay.io'\n".into(), "fail runtime", "hides _default"),
         (hosts, ahead, "fail runtime", "https://a.example comes before nearpull"),
@@ -131,7 +131,7 @@ fn it_needs_no_daemon_to_say_that_there_is_none() {
 }
 
 #[test]
-fn a_silent_port_is_told_from_a_daemon_with_another_cache_folder() {
+fn a_silent_port_is_told_from_a_daemon_with_another_cache_directory() {
     let (registry, silent) = (Registry::start(), TcpListener::bind("127.0.0.1:0").unwrap());
     doctor(&at(&node(&registry), silent.local_addr().unwrap()), &[])
         .has("fail listener", "can hang every pull");
@@ -141,9 +141,9 @@ fn a_silent_port_is_told_from_a_daemon_with_another_cache_folder() {
 }
 
 #[test]
-fn a_cache_folder_that_cannot_be_used_is_a_failure() {
+fn a_cache_directory_that_cannot_be_used_is_a_failure() {
     let (registry, closed) = (Registry::start(), Port::reserve());
-    for (file, words) in [("cache", "it is not a folder"), ("cache/format", "the newer format \"2\"")] {
+    for (file, words) in [("cache", "it is not a directory"), ("cache/format", "the newer format \"2\"")] {
         let setup = at(&node(&registry), closed.address());
         setup.write(file, "2\n");
         doctor(&setup, &[]).has("fail disk", words);

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::{gateway::Page, scene::*};
 
-/// A registry with the private `team/app` and the public `public`, and a daemon that has cached both.
+/// A registry with the private `team/app` and the public `public`, and a proxy that has cached both.
 struct Scene {
     registry: Registry,
     daemon: Daemon,
@@ -133,10 +133,10 @@ fn asking_for_the_page_by_its_own_digest_opens_nothing() {
 }
 
 /// Writes a note as release 0.1.0 did, under the SHA-256 of its subject.
-fn write_old_note(setup: &Setup, folder: &str, subject: &str, note: &Value) {
-    let folder = setup.cache_dir().join("v1").join(folder).join(HOST);
-    fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join(Blob::of(subject.to_owned()).digest().replace(':', "-")), note.to_string())
+fn write_old_note(setup: &Setup, directory: &str, subject: &str, note: &Value) {
+    let directory = setup.cache_dir().join("v1").join(directory).join(HOST);
+    fs::create_dir_all(&directory).unwrap();
+    fs::write(directory.join(Blob::of(subject.to_owned()).digest().replace(':', "-")), note.to_string())
         .unwrap();
 }
 
@@ -165,7 +165,7 @@ fn a_wrong_link_of_the_first_release_is_corrected_once_the_registry_can_be_asked
     let mut scene = Scene::new(Auth::Basic);
     scene.daemon.stop();
     let (name, layer) = (format!("{HOST}/public"), &scene.private.layers[0]);
-    for (folder, digest, note) in [
+    for (directory, digest, note) in [
         (
             "blob-links",
             layer.digest(),
@@ -173,7 +173,7 @@ fn a_wrong_link_of_the_first_release_is_corrected_once_the_registry_can_be_asked
         ),
         ("manifest-links", scene.private.digest(), json!({ "name": name, "digest": scene.private.digest() })),
     ] {
-        write_old_note(&scene.daemon.setup, folder, &format!("public@{digest}"), &note);
+        write_old_note(&scene.daemon.setup, directory, &format!("public@{digest}"), &note);
     }
     scene.daemon = scene.daemon.setup.start();
     let public = scene.daemon.client(HOST, "public");

@@ -1,6 +1,6 @@
 //! A cache that release 0.1.0 wrote opens whole.
 //!
-//! The folder `first_release` was written by that release's binary, and must never be written again by a later
+//! The directory `first_release` was written by that release's binary, and must never be written again by a later
 //! one. It holds the public multi-platform `registry.test/team/app:v1`, the private `registry.test/team/private:v1`
 //! that shares a layer with it, and the pinned `other.test:5000/team/pinned:v1`.
 

@@ -8,7 +8,7 @@ use nearpull_testkit::{
 
 use crate::scene::*;
 
-/// Starts a daemon, and waits until it offers its listeners to a successor.
+/// Starts a proxy, and waits until it offers its listeners to a successor.
 fn start(setup: &Setup) -> Daemon {
     let daemon = setup.start();
     Call::new(daemon.address(), "/readyz").get().assert_status(200);

@@ -1,4 +1,4 @@
-//! The daemon's side of unpacking: it holds a pull at its config while an agent, played here by the test, works.
+//! The proxy's side of unpacking: it holds a pull at its config while an agent, played here by the test, works.
 
 use std::{fs::File, io::Read};
 
@@ -19,7 +19,7 @@ impl Agent {
         let (runtime, admin) =
             (Runtime::new().unwrap(), nearpull_admin::Client::new(daemon.setup.cache_dir()));
         let mut pulls = None;
-        eventually("the daemon lets the agent watch", || {
+        eventually("the proxy lets the agent watch", || {
             pulls = runtime.block_on(admin.watch_pulls()).ok();
             pulls.is_some()
         });

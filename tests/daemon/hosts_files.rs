@@ -1,4 +1,4 @@
-//! What containerd's `hosts.toml` files and certificate folders say need not be configured twice.
+//! What containerd's `hosts.toml` files and certificate directories say need not be configured twice.
 
 use std::fs;
 
@@ -11,20 +11,22 @@ use crate::{
     scene::*,
 };
 
-fn with_hosts_file(folder: &str, content: &str) -> Setup {
+fn with_hosts_file(directory: &str, content: &str) -> Setup {
     let setup = unconfigured();
-    setup
-        .write(&format!("certs.d/{folder}/hosts.toml"), format!("\u{feff}{content}\n").replace('\n', "\r\n"));
+    setup.write(
+        &format!("certs.d/{directory}/hosts.toml"),
+        format!("\u{feff}{content}\n").replace('\n', "\r\n"),
+    );
     let dirs = ["absent", "certs.d"].map(|dir| setup.dir().join(dir));
     setup.set("upstream.hosts_dirs", dirs)
 }
 
 #[test]
-fn the_server_is_found_in_any_folder_that_containerd_would_look_in() {
+fn the_server_is_found_in_any_directory_that_containerd_would_look_in() {
     let (registry, image) = registry_with_image(&[KIB]);
 
-    for folder in ["reg.test_5000_", "reg.test:5000", "_default"] {
-        let daemon = with_hosts_file(folder, &format!("server = {:?}", registry.url())).start();
+    for directory in ["reg.test_5000_", "reg.test:5000", "_default"] {
+        let daemon = with_hosts_file(directory, &format!("server = {:?}", registry.url())).start();
         daemon.client("reg.test:5000", APP).pull("v1", &image).unwrap();
     }
 }
@@ -58,7 +60,7 @@ fn its_ca_and_skip_verify_apply() {
 }
 
 #[test]
-fn a_folder_of_certificates_alone_is_read_as_docker_reads_it() {
+fn a_directory_of_certificates_alone_is_read_as_docker_reads_it() {
     let (servers, clients) = (Authority::generate(), Authority::generate());
     let registry = Registry::with().mutual_tls(&servers, &clients).start();
     let (image, node) = (push_image(&registry, &[KIB]), clients.issue("node"));
@@ -202,7 +204,7 @@ fn where_only_the_runtime_can_resolve_a_tag_the_layers_are_still_cached() {
 }
 
 #[test]
-fn another_spelling_of_a_registry_does_not_borrow_its_folder() {
+fn another_spelling_of_a_registry_does_not_borrow_its_directory() {
     let (server, image) = registry_with_image(&[KIB]);
     let daemon = with_hosts_file(HOST, &format!("server = {:?}", server.url())).start();
 

@@ -1,4 +1,4 @@
-//! Where the daemon listens.
+//! Where the proxy listens.
 
 use std::{
     net::{Ipv6Addr, TcpListener, ToSocketAddrs},

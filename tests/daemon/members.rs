@@ -12,7 +12,7 @@ use crate::{cluster::*, scene::*};
 fn tell(node: &Daemon, members: &[SocketAddr]) {
     let membership = Membership { members: members.into(), ..Membership::default() };
     let (runtime, admin) = (Runtime::new().unwrap(), Client::new(node.setup.cache_dir()));
-    eventually("the daemon takes the members", || runtime.block_on(admin.set_members(&membership)).is_ok());
+    eventually("the proxy takes the members", || runtime.block_on(admin.set_members(&membership)).is_ok());
     wait_for_peers(node, members.len());
 }
 

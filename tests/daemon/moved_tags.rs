@@ -6,7 +6,7 @@ use nearpull_testkit::{Daemon, Fault, Image, KIB, Registry, Reply, When, in_para
 
 use crate::scene::*;
 
-/// The daemon has cached the first image, and `v1` now names the second. Its `stale_after` is the default, 2 s.
+/// The proxy has cached the first image, and `v1` now names the second. Its `stale_after` is the default, 2 s.
 fn moved_tag() -> (Registry, Daemon, Image, Image) {
     let (registry, old) = registry_with_image(&[KIB]);
     let daemon = nearpull(&registry).set("upstream.stale_after", "2s").start();

@@ -1,4 +1,4 @@
-//! The daemon's side of the off switch, which is all there is where the platform owns the runtime's config.
+//! The proxy's side of the off switch, which is all there is where the platform owns the runtime's config.
 
 use nearpull_testkit::{Client, Daemon, Fault, Gate, KIB, MIB, When, eventually};
 

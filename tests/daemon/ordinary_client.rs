@@ -1,4 +1,4 @@
-//! `oci-client`, which shares no code with nearpull or the test kit, pulls through the daemon.
+//! `oci-client`, which shares no code with nearpull or the test kit, pulls through the proxy.
 
 use nearpull_testkit::{Authority, Daemon, Finish, Image, KIB, MIB, PATIENCE, Port, When, media};
 use oci_client::{
@@ -10,7 +10,7 @@ use oci_client::{
 
 use crate::scene::*;
 
-/// Pulls `team/app:v1` for this machine's platform, with the daemon as the registry's mirror.
+/// Pulls `team/app:v1` for this machine's platform, with the proxy as the registry's mirror.
 async fn pull(daemon: &Daemon, auth: &RegistryAuth) -> Result<ImageData, OciDistributionError> {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let client = Client::try_from(ClientConfig {

@@ -1,4 +1,4 @@
-//! What the daemon lets a prefetch read, with which credentials, on whose quota, and how a pull joins it.
+//! What the proxy lets a prefetch read, with which credentials, on whose quota, and how a pull joins it.
 
 use std::{fs::File, io::Read, thread};
 

@@ -1,4 +1,4 @@
-//! The agent prepares the daemon's folders, and the daemon waits for that.
+//! The agent prepares the proxy's directories, and the proxy waits for that.
 
 use std::net::TcpStream;
 
@@ -7,7 +7,7 @@ use nearpull_testkit::{KIB, Port, Process, eventually};
 use crate::scene::*;
 
 #[test]
-fn the_daemon_listens_only_once_the_agent_has_copied_the_hosts_folder() {
+fn the_daemon_listens_only_once_the_agent_has_copied_the_hosts_directory() {
     let (registry, blob) = registry_with_blob(KIB);
     let port = Port::reserve();
     let setup = nearpull(&registry)
@@ -20,7 +20,7 @@ fn the_daemon_listens_only_once_the_agent_has_copied_the_hosts_folder() {
     let prepared = setup.dir().join("export/.prepared");
 
     let mut serve = Process::spawn(setup.command().arg("--wait-for").arg(&prepared));
-    // A daemon that was started later is serving, so this one has had its time.
+    // A proxy that was started later is serving, so this one has had its time.
     let other = nearpull(&registry).start();
     app(&other).blob(&blob).open().verify(&blob).unwrap();
     assert!(serve.is_running() && TcpStream::connect(port.address()).is_err());
@@ -33,6 +33,6 @@ fn the_daemon_listens_only_once_the_agent_has_copied_the_hosts_folder() {
         .arg(&prepared);
     std::fs::create_dir_all(setup.cache_dir()).unwrap();
     let _agent = Process::spawn(&mut agent);
-    eventually("the daemon listens", || TcpStream::connect(port.address()).is_ok());
+    eventually("the proxy listens", || TcpStream::connect(port.address()).is_ok());
     assert!(setup.dir().join("export/r.example/hosts.toml").exists());
 }

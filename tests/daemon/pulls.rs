@@ -168,7 +168,7 @@ fn history_and_totals_outlive_an_upgrade_a_restart_and_a_kill() {
     assert_eq!((&totals(&last)["served"], pulls(&last, 3).len()), (&json!(3 * size(&image)), 3));
     assert_eq!(totals(&last)["downloaded"]["registry"], size(&image));
     assert_eq!(json(&last, "status")["traffic"]["served"], 0);
-    // 0.1.0 refuses to take over a cache folder with any other name at its top.
+    // 0.1.0 refuses to take over a cache directory with any other name at its top.
     let mut top: Vec<_> =
         fs::read_dir(setup.cache_dir()).unwrap().map(|it| it.unwrap().file_name()).collect();
     top.sort();

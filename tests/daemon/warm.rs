@@ -1,4 +1,4 @@
-//! `warm`, `pin`, `unpin` and `rm`, and the agent, as a user runs them beside the daemon.
+//! `warm`, `pin`, `unpin` and `rm`, and the agent, as a user runs them beside the proxy.
 
 use std::{os::unix::net::UnixStream, process::Output};
 
@@ -156,7 +156,7 @@ fn with_no_daemon_the_error_says_where_it_looked() {
     let setup = unconfigured();
     let error = fails(&setup, &["warm", V1, V2]);
     assert!(
-        error.starts_with("nearpull: no daemon answers at") && error.contains("run/admin.sock"),
+        error.starts_with("nearpull: no proxy answers at") && error.contains("run/admin.sock"),
         "{error}"
     );
 }
@@ -176,7 +176,7 @@ fn the_agent_writes_the_mirror_config_once_the_daemon_answers() {
         .arg("--cache-dir")
         .arg(setup.cache_dir());
     let mut agent = Process::spawn(&mut command);
-    eventually("the agent misses the daemon", || agent.log().contains("no daemon answers"));
+    eventually("the agent misses the proxy", || agent.log().contains("no proxy answers"));
     eventually("it is live all the same", || run(&setup, &["agent", "--check", &heartbeat]).status.success());
     assert!(!hosts.exists());
 

@@ -217,7 +217,7 @@ class Lab:
     def wait_mirrored(self, node: int = 1) -> None:
         """Waits until the node's containerd is told to use nearpull, and nearpull answers."""
         check = "cat /etc/containerd/certs.d/_default/hosts.toml && curl -fsS -m 5 http://127.0.0.1:7439/readyz"
-        wait_for("the mirror config and the daemon", lambda: self.on(node, "sh", "-c", check))
+        wait_for("the mirror config and the proxy", lambda: self.on(node, "sh", "-c", check))
 
     def kill_container(self, node: int, name: str) -> None:
         [pod] = self.nearpull_pods(node)

@@ -8,7 +8,7 @@ class NodeImage(Scenario):
         lab = self.lab
         image = lab.push_image("held:1")
         lab.on(1, lab.binary, "install")
-        # systemd's own tool starts this at the first connection, and the script holds the daemon back further.
+        # systemd's own tool starts this at the first connection, and the script holds the proxy back further.
         serve = f"{lab.binary} serve --cache-dir /var/lib/activated"
         script = f"echo $$ >/run/activated.pid; until [ -e /run/go ]; do sleep 0.1; done; exec {serve}"
         lab.write(1, "/run/activate", script)

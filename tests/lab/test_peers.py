@@ -24,7 +24,7 @@ class Peers(Scenario):
         wait_for("the startup probe to say why", lambda: "peer certificate" in str(lab.get("-n", NAMESPACE, "events")))
         lab.kubectl("label", "node", "node1", "guard=here")
         # Left alone, the kubelet would look at the Secret again after a minute at the earliest.
-        wait_for("the daemon to answer its own probe", lambda: self.count_peers(1, "up"), 45)
+        wait_for("the proxy to answer its own probe", lambda: self.count_peers(1, "up"), 45)
 
     def test_1_nodes_that_join_take_their_images_from_a_warm_one(self) -> None:
         lab = self.lab

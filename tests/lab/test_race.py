@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from harness import NAMESPACE, REGISTRY, Json, Lab, Scenario, wait_for
 from warming import condition
 
-# renameat2(RENAME_EXCHANGE): with two moves, the agent could make a folder in between.
+# renameat2(RENAME_EXCHANGE): with two moves, the agent could make a directory in between.
 SWAP_FOLDERS = "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'fresh', -100, b'certs.d', 2) == 0"
 
 
 def runtime_files(lab: Lab, node: int) -> str:
-    """The name, mode and owner of everything in containerd's folder, and each file's checksum."""
+    """The name, mode and owner of everything in containerd's directory, and each file's checksum."""
     return lab.on(node, "sh", "-c", "find /etc/containerd -printf '%p %m %u\\n' -type f -exec cksum {} + | sort")
 
 
@@ -130,7 +130,7 @@ class Lifecycle(Scenario):
 
         with self.pods_starting("kill"):
             self.lab.kill_container(1, "serve")
-            wait_for("the daemon to be back", is_back)
+            wait_for("the proxy to be back", is_back)
         self.assert_in_the_path("back")
 
     def test_5_an_upgrade_evicts_no_pod_from_a_full_node(self) -> None:

@@ -1,4 +1,4 @@
-//! `doctor` agrees with `containerd config dump` on whether the hosts folder is read, and its fix makes it so.
+//! `doctor` agrees with `containerd config dump` on whether the hosts directory is read, and its fix makes it so.
 
 use std::process::Command;
 
@@ -61,7 +61,7 @@ fn write(setup: &Setup, files: &[File]) {
     }
 }
 
-/// Whether containerd loads the files and gives its CRI plug-in the hosts folder.
+/// Whether containerd loads the files and gives its CRI plug-in the hosts directory.
 fn containerd_reads_hosts_dir(suite: &str, setup: &Setup) -> bool {
     let mut dump = Command::new(Containerd::programs_of(suite).join("containerd"));
     let output = dump.arg("--config").arg(setup.dir().join(NAMES[0])).args(["config", "dump"]).finish();

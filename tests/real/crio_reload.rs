@@ -15,7 +15,7 @@ const NOBODY: u32 = 65534;
 #[test]
 fn a_denied_reload_is_reported_until_a_later_run_succeeds() {
     let _sandbox = Sandbox::enter();
-    // The test's own binary may lie in a folder that only root can enter.
+    // The test's own binary may lie in a directory that only root can enter.
     run(&format!("install {} /run/nearpull", env!("CARGO_BIN_EXE_nearpull")));
     let setup = Setup::new("/run/nearpull").set("runtime.kind", "crio").set("runtime.host_root", "node");
     let mut crio = Process::spawn(Command::new("env").args(["--default-signal=HUP", "sleep", "600"]));

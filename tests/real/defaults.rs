@@ -22,7 +22,7 @@ fn it_serves_both_loopbacks_on_7439() {
     for address in ["127.0.0.1:7439", "[::1]:7439"] {
         Call::new(address.parse().unwrap(), "/v2/").get().assert_status(200);
     }
-    eventually("the cache folder is made", || Path::new("/var/lib/nearpull/format").exists());
+    eventually("the cache directory is made", || Path::new("/var/lib/nearpull/format").exists());
 }
 
 #[test]

@@ -111,8 +111,8 @@ async fn extract(
     extractor.slot(u64::MAX).await.start(job, stream)?.wait().await?.finish(&lower, false).await
 }
 
-fn children(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+fn children(directory: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
 }

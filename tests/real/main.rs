@@ -1,4 +1,4 @@
-//! The daemon among real programs: containerd, skopeo, docker-registry, and file systems that fail.
+//! The proxy among real programs: containerd, skopeo, docker-registry, and file systems that fail.
 //!
 //! They need root and the programs of `tests/lab/install.sh --extras`, so `cargo test --workspace` leaves them
 //! out; `cargo test --test real` runs them. Each test seals itself in network and mount namespaces of its own.

@@ -18,7 +18,7 @@ const ALERTS: &str = "config/helm/nearpull/monitoring/alerts.yaml";
 const DASHBOARD: &str = include_str!("../../config/helm/nearpull/monitoring/dashboard.json");
 const MANUAL: &str = include_str!("../../docs/metrics.md");
 
-/// A daemon with every metric that there is: it has an agent that unpacks, a peer, a bucket, and a registry with a quota.
+/// A proxy with every metric that there is: it has an agent that unpacks, a peer, a bucket, and a registry with a quota.
 struct Node {
     daemon: Daemon,
     image: Image,

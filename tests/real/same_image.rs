@@ -1,4 +1,4 @@
-//! For any hosts folder, containerd ends with the same image whether nearpull is running, stopped or never installed.
+//! For any hosts directory, containerd ends with the same image whether nearpull is running, stopped or never installed.
 //!
 //! Every host has another image under the same tag, so the digest tells which host containerd believed.
 
@@ -143,7 +143,7 @@ fn run(setup: &Setup, command: &str) {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
-/// nearpull as it is on a node: reading containerd's folder itself, or reading the agent's copy.
+/// nearpull as it is on a node: reading containerd's directory itself, or reading the agent's copy.
 fn nearpull(version: &str, hosts_dir: &Path, reads_copy: bool) -> Setup {
     let setup = Setup::new(env!("CARGO_BIN_EXE_nearpull"))
         .set("listen", "127.0.0.1:7439")
@@ -168,16 +168,17 @@ fn compare(suite: &str, seed: u64) {
     let (mut differences, mut cached) = (Vec::new(), 0);
 
     for template in KNOWN.into_iter().chain(generated.iter().map(String::as_str)) {
-        let folder = pick(&mut random, &["_default", &hosts.name(), &(hosts.name().replace(':', "_") + "_")])
-            .to_owned();
-        let write_folder = || {
-            let folder = hosts_dir.join(&folder);
+        let directory =
+            pick(&mut random, &["_default", &hosts.name(), &(hosts.name().replace(':', "_") + "_")])
+                .to_owned();
+        let write_directory = || {
+            let directory = hosts_dir.join(&directory);
             _ = fs::remove_dir_all(&hosts_dir);
-            fs::create_dir_all(&folder).unwrap();
-            fs::write(folder.join("hosts.toml"), hosts.fill_in(template)).unwrap();
-            fs::copy(hosts.private_ca.file(), folder.join("private.crt")).unwrap();
+            fs::create_dir_all(&directory).unwrap();
+            fs::write(directory.join("hosts.toml"), hosts.fill_in(template)).unwrap();
+            fs::copy(hosts.private_ca.file(), directory.join("private.crt")).unwrap();
         };
-        write_folder();
+        write_directory();
         hosts.push_new_images();
         let setup = nearpull(&containerd.version(), &hosts_dir, random.below(2) == 0);
         run(&setup, "install");
@@ -187,12 +188,12 @@ fn compare(suite: &str, seed: u64) {
         cached += usize::from(hosts.have_served_layers_to_nearpull());
         daemon.kill();
         let stopped = pull(&containerd, &image);
-        write_folder();
+        write_directory();
         let never = pull(&containerd, &image);
 
         if running != never || stopped != never {
             differences.push(format!(
-                "{folder}:\n{template}\nrunning {running:?}\nstopped {stopped:?}\nnever   {never:?}\n"
+                "{directory}:\n{template}\nrunning {running:?}\nstopped {stopped:?}\nnever   {never:?}\n"
             ));
         }
     }

@@ -30,7 +30,7 @@ fn a_stuck_write_to_one_staging_file_leaves_the_other_downloads_cached() {
     let strace = Process::spawn(&mut strace);
     strace.wait_for_log("attached");
     before_stuck_write.open();
-    // This ends only once the daemon has given up on the write, which is still stuck.
+    // This ends only once the proxy has given up on the write, which is still stuck.
     of_stuck.verify(&stuck).unwrap();
     before_other_writes.open();
 

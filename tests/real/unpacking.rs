@@ -31,7 +31,7 @@ fn name(tag: &str) -> String {
     format!("{HOST}/{APP}:{tag}")
 }
 
-/// containerd, the daemon and the agent. Unless a test gives it one, containerd has no registry to fall back to.
+/// containerd, the proxy and the agent. Unless a test gives it one, containerd has no registry to fall back to.
 struct Scene {
     agent: Process,
     daemon: Daemon,
@@ -139,14 +139,15 @@ impl Scene {
     /// Waits until nearpull's leases are gone and the disk has one snapshot for each of these files, and no other.
     #[track_caller]
     fn assert_only_snapshots_of(&self, files: &[&str]) {
-        let names = |folder: &Path| {
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        let names = |directory: &Path| {
+            let entries = fs::read_dir(directory).into_iter().flatten().flatten();
             entries.map(|entry| entry.file_name().into_string().unwrap()).collect::<Vec<_>>().join(" ")
         };
         let mut expected = files.to_vec();
         expected.sort_unstable();
         eventually(&format!("the snapshots are those of {files:?}"), || {
-            let mut found: Vec<_> = self.node.snapshot_folders().iter().map(|folder| names(folder)).collect();
+            let mut found: Vec<_> =
+                self.node.snapshot_directories().iter().map(|directory| names(directory)).collect();
             found.sort();
             found == expected && self.node.nearpull_leases() == 0
         });

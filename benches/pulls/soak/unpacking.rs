@@ -56,7 +56,7 @@ pub fn run(bench: &Bench) -> Vec<Table> {
     thread::sleep(REST);
     assert!(is_active(&node), "the agent no longer unpacks");
 
-    let left = (runtime.nearpull_leases() + runtime.snapshot_folders().len()) as f64;
+    let left = (runtime.nearpull_leases() + runtime.snapshot_directories().len()) as f64;
     let columns =
         ["Failed", "Unpacked whole", "Slowest, seconds", "Leases and snapshots left", "Agent's MiB at rest"];
     let title = format!("{} pulls, seed {}", steps.len(), bench.options.seed);
@@ -67,7 +67,7 @@ pub fn run(bench: &Bench) -> Vec<Table> {
     )]
 }
 
-/// Half of the kills strike the agent rather than the daemon. An upgrade replaces both.
+/// Half of the kills strike the agent rather than the proxy. An upgrade replaces both.
 fn suffer(node: &mut Node, agent: &mut Process, event: &Event, strikes_agent: bool) {
     match event {
         Event::Kill if strikes_agent => {

@@ -1,4 +1,4 @@
-//! The client. Each call has a deadline and a connection of its own, so it reaches whichever daemon is current.
+//! The client. Each call has a deadline and a connection of its own, so it reaches whichever proxy is current.
 
 mod history;
 mod prefetch;
@@ -38,13 +38,13 @@ const REGISTRY_DEADLINE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no daemon answers at {address}: {cause}")]
+    #[error("no proxy answers at {address}: {cause}")]
     Connect { address: String, cause: io::Error },
-    #[error("the daemon did not answer within {} s", .0.as_secs())]
+    #[error("the proxy did not answer within {} s", .0.as_secs())]
     Timeout(Duration),
-    #[error("the connection to the daemon broke: {0}")]
+    #[error("the connection to the proxy broke: {0}")]
     Broken(String),
-    #[error("the daemon's answer is not understood: {0}")]
+    #[error("the proxy's answer is not understood: {0}")]
     Protocol(String),
     #[error(transparent)]
     Failed(#[from] Failure),
@@ -65,7 +65,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// A client of the daemon that uses `cache_dir`. Connects to nothing yet.
+    /// A client of the proxy that uses `cache_dir`. Connects to nothing yet.
     pub fn new(cache_dir: &Path) -> Self {
         Self { socket: socket_path(cache_dir) }
     }
@@ -168,7 +168,7 @@ pub async fn probe(address: SocketAddr) -> Result<(), Error> {
 pub struct Warming(Lines);
 
 impl Warming {
-    /// Follows the warm to its end. It may take any time, but a daemon that falls silent is an error.
+    /// Follows the warm to its end. It may take any time, but a proxy that falls silent is an error.
     pub async fn finish(mut self, mut on_progress: impl FnMut(Progress)) -> Result<Warmed, Error> {
         loop {
             match decode(&within(DEADLINE, self.0.next()).await?)? {
@@ -261,12 +261,12 @@ mod tests {
 
     use super::*;
 
-    /// Warms an image from a daemon that sends `parts` one by one and hangs up.
+    /// Warms an image from a proxy that sends `parts` one by one and hangs up.
     async fn warm_from(parts: &[&str]) -> (Vec<u64>, Result<Warmed, Error>) {
         let dir = tempfile::tempdir().unwrap();
         std::fs::create_dir(dir.path().join("run")).unwrap();
         let listener = UnixListener::bind(socket_path(dir.path())).unwrap();
-        let daemon = async {
+        let proxy = async {
             let (mut stream, _) = listener.accept().await.unwrap();
             while stream.read_u8().await.unwrap() != b'}' {}
             for part in parts {
@@ -280,7 +280,7 @@ mod tests {
         let client = async {
             Client::new(dir.path()).warm(&request).await?.finish(|progress| seen.push(progress.bytes)).await
         };
-        let (result, ()) = tokio::join!(client, daemon);
+        let (result, ()) = tokio::join!(client, proxy);
         (seen, result)
     }
 

@@ -1,6 +1,6 @@
-//! The read-only questions that a daemon answers on its peer port, for the `--cluster` commands: JSON, by POST.
+//! The read-only questions that a proxy answers on its peer port, for the `--cluster` commands: JSON, by POST.
 //!
-//! The answers name repositories, so only a holder of the peers' certificate can ask. A daemon that is older than a
+//! The answers name repositories, so only a holder of the peers' certificate can ask. A proxy that is older than a
 //! route answers it with 404.
 
 mod attention;

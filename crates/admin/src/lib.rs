@@ -1,4 +1,4 @@
-//! The daemon's admin API: JSON over HTTP/1.1 on a Unix socket in the cache folder.
+//! The proxy's admin API: JSON over HTTP/1.1 on a Unix socket in the cache directory.
 //!
 //! [`route`] says what each call means. An old and a new version meet on this socket during every upgrade, so
 //! unknown fields are ignored, and a field added later needs a default.
@@ -25,7 +25,7 @@ pub use status::*;
 pub use unpacking::*;
 pub use wire::*;
 
-/// Where the daemon that uses `cache_dir` listens.
+/// Where the proxy that uses `cache_dir` listens.
 pub fn socket_path(cache_dir: &Path) -> PathBuf {
     cache_dir.join("run/admin.sock")
 }

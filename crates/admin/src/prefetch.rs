@@ -1,4 +1,4 @@
-//! What the daemon and the agent tell each other about images that are fetched before the runtime pulls them.
+//! What the proxy and the agent tell each other about images that are fetched before the runtime pulls them.
 
 use std::collections::BTreeMap;
 

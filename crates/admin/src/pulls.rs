@@ -6,7 +6,7 @@ mod query;
 mod record;
 mod totals;
 
-pub use notes::{Arrival, PullNote, PullNotes, RuntimePull};
+pub use notes::{NewImage, PullNote, PullNotes, RuntimePull};
 pub use pod_name::PodName;
 pub use query::{ImageFilter, PullQuery};
 pub use record::{BySource, Phase, PullRecord, PullResult, Puller, Span, Step, StepKind};

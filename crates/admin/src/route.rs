@@ -21,7 +21,7 @@ pub const TOTALS: &str = "/v1/history/totals";
 /// While the list would be empty, the answer waits a few seconds for a pull to begin.
 pub const RUNTIME_PULLS: &str = "/v1/history/runtime";
 
-/// `PUT` a list of [`Arrival`](crate::Arrival). Those that no pull explains are recorded as bypassed.
+/// `PUT` a list of [`NewImage`](crate::NewImage). Those that no pull explains are recorded as bypassed.
 pub const ARRIVALS: &str = "/v1/history/arrivals";
 
 /// `POST` [`WarmRequest`](crate::WarmRequest) → one [`WarmEvent`](crate::WarmEvent) a line.
@@ -90,7 +90,7 @@ pub const PULLS: &str = "/v1/pulls";
 /// `PUT` [`HoldId`](crate::HoldId). Confirms that the client is the runtime, and holds its pull for another
 /// [`RENEWAL`](crate::RENEWAL).
 ///
-/// Like the next two, it fails with `not_found` once the hold has ended, and with `invalid` at another daemon.
+/// Like the next two, it fails with `not_found` once the hold has ended, and with `invalid` at another proxy.
 pub const RENEW: &str = "/v1/pulls/renew";
 
 /// `PUT` [`HoldId`](crate::HoldId). Lets the pull go on.

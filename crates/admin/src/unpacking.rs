@@ -1,6 +1,6 @@
-//! What the daemon and the agent tell each other about unpacking.
+//! What the proxy and the agent tell each other about unpacking.
 //!
-//! A runtime asks for an image's layers only once it has the image's config. The daemon therefore holds the
+//! A runtime asks for an image's layers only once it has the image's config. The proxy therefore holds the
 //! config's response open, and the agent uses that time to unpack the layers.
 
 use std::{collections::BTreeMap, fmt, time::Duration};
@@ -26,7 +26,7 @@ pub struct HoldId {
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum PullEvent {
     Held(HeldPull),
-    /// Shows that the daemon is alive.
+    /// Shows that the proxy is alive.
     #[serde(other)]
     Idle,
 }

@@ -43,7 +43,7 @@ pub enum Owner {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WarmRequest {
     pub image: ImageRef,
-    /// By default, the daemon's own.
+    /// By default, the proxy's own.
     pub platform: Option<Platform>,
     pub pin: Option<Owner>,
 }
@@ -160,7 +160,7 @@ pub struct Membership {
     /// The nodes that coordinate downloads: all of a small cluster, and the same sample everywhere in a large one.
     /// Sorted, each address once.
     pub members: Vec<SocketAddr>,
-    /// The other nodes, while the daemon asks for them.
+    /// The other nodes, while the proxy asks for them.
     #[serde(default)]
     pub others: Vec<SocketAddr>,
     /// How many nodes there may be besides.

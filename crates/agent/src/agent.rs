@@ -17,7 +17,7 @@ use crate::{
     facts::{Facts, SharedFacts},
     first_install,
     heartbeat::Heartbeat,
-    host::{self, HostsFolderReplaced},
+    host::{self, HostsDirectoryReplaced},
     node_writer, pins,
     plan::{self, Plan},
     pods::BoundPods,
@@ -32,7 +32,7 @@ const SHUTDOWN_DEADLINE: Duration = Duration::from_secs(5);
 
 pub struct Agent {
     settings: Settings,
-    daemon: Client,
+    proxy: Client,
     runtime: Runtime,
     facts: SharedFacts,
     plan: watch::Sender<Plan>,
@@ -45,7 +45,7 @@ impl Agent {
         let backend =
             unpack.map(|it| Box::new(Unpacker::new(it, settings.runtime.clone())) as Box<dyn Backend>);
         Self {
-            daemon: Client::new(&settings.cache_dir),
+            proxy: Client::new(&settings.cache_dir),
             runtime: Runtime { cri: socket.map(cri::Runtime::new), backend },
             facts: SharedFacts::new(Facts::default()),
             plan: watch::Sender::default(),
@@ -62,8 +62,8 @@ impl Agent {
         &self,
         node: Option<OwnNode>,
         stop: impl Future<Output = ()>,
-    ) -> Result<(), HostsFolderReplaced> {
-        let Self { settings, daemon, runtime, facts, .. } = self;
+    ) -> Result<(), HostsDirectoryReplaced> {
+        let Self { settings, proxy, runtime, facts, .. } = self;
         let stopping = CancellationToken::new();
         let reconcile = async {
             let _stop_the_others = stopping.clone().drop_guard();
@@ -71,8 +71,8 @@ impl Agent {
             self.lift_own_taint(node.as_ref()).await;
             Ok(())
         };
-        let executor = Executor::new(settings, daemon, runtime, facts, self.plan());
-        let unpack = runtime.backend.as_ref().map(|it| it.unpack_pulls(daemon.clone(), stopping.clone()));
+        let executor = Executor::new(settings, proxy, runtime, facts, self.plan());
+        let unpack = runtime.backend.as_ref().map(|it| it.unpack_pulls(proxy.clone(), stopping.clone()));
         tokio::join!(reconcile, executor.run(&stopping), OptionFuture::from(unpack)).0
     }
 
@@ -81,31 +81,31 @@ impl Agent {
         &self,
         node: Option<&OwnNode>,
         stop: impl Future<Output = ()>,
-    ) -> Result<(), HostsFolderReplaced> {
-        let Self { settings, daemon, facts, .. } = self;
+    ) -> Result<(), HostsDirectoryReplaced> {
+        let Self { settings, proxy, facts, .. } = self;
         let (pods, cri) = (BoundPods::default(), self.runtime.cri.as_ref());
         let heartbeat = Heartbeat::new(settings.heartbeat.clone());
         let in_cluster = async {
             let Some(node) = node else { return std::future::pending::<Infallible>().await };
             tokio::select! {
                 never = watches::run(node, &settings.policy, facts) => never,
-                never = pins::run(daemon, facts, heartbeat.pulse()) => never,
+                never = pins::run(proxy, facts, heartbeat.for_loop()) => never,
                 never = plan::run(node, settings, facts, &pods, &self.plan) => never,
-                never = node_writer::run(node, &settings.policy, facts, heartbeat.pulse()) => never,
+                never = node_writer::run(node, &settings.policy, facts, heartbeat.for_loop()) => never,
             }
         };
         let beating = async {
             if let Some((node, guard)) = node.zip(settings.guard_service.as_ref()) {
                 heartbeat.hold(first_install::WAITING).await;
-                first_install::until_certificate_exists(daemon, &node.cluster, guard).await;
+                first_install::until_certificate_exists(proxy, &node.cluster, guard).await;
             }
             heartbeat.run().await
         };
         tokio::select! {
-            replaced = host::run(daemon, settings, node.is_some(), facts, heartbeat.pulse()) => Err(replaced),
+            replaced = host::run(proxy, settings, node.is_some(), facts, heartbeat.for_loop()) => Err(replaced),
             never = in_cluster => match never {},
-            never = pulls::run(daemon, cri, &pods) => match never {},
-            never = arrivals::run(daemon, cri, node.is_some(), facts, &pods) => match never {},
+            never = pulls::run(proxy, cri, &pods) => match never {},
+            never = arrivals::run(proxy, cri, node.is_some(), facts, &pods) => match never {},
             never = beating => match never {},
             () = stop => Ok(()),
         }

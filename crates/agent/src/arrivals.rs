@@ -1,4 +1,4 @@
-//! Tells the daemon of the images that appear on the node, so that it can count those that bypassed it.
+//! Tells the proxy of the images that appear on the node, so that it can count those that bypassed it.
 //!
 //! The runtime's own list is used where the agent has the socket. Otherwise the list in the Node's status is, which
 //! needs no further permission but holds only the largest images.
@@ -6,7 +6,7 @@
 use std::{collections::HashSet, convert::Infallible, time::Duration};
 
 use k8s_openapi::api::core::v1::Node;
-use nearpull_admin::{Arrival, Client};
+use nearpull_admin::{Client, NewImage};
 use nearpull_node::cri::{Runtime, StoredImage};
 use nearpull_oci::{ImageRef, Reference};
 use tokio::time::{Instant, sleep};
@@ -27,13 +27,13 @@ pub fn listed_by(node: &Node) -> Vec<StoredImage> {
 }
 
 pub async fn run(
-    daemon: &Client,
+    proxy: &Client,
     runtime: Option<&Runtime>,
     is_in_cluster: bool,
     shared: &SharedFacts,
     pods: &BoundPods,
 ) -> Infallible {
-    shared.until(|facts| facts.is_active && facts.host.daemon.is_some()).await;
+    shared.until(|facts| facts.is_active && facts.host.proxy.is_some()).await;
     let counts_from = Instant::now() + if is_in_cluster { SETTLING } else { Duration::ZERO };
     let mut known: Option<Vec<StoredImage>> = None;
     loop {
@@ -46,13 +46,13 @@ pub async fn run(
             let new = before.map(|before| new_images(before, &images, runtime.is_none())).unwrap_or_default();
             let arrivals: Vec<_> = new
                 .into_iter()
-                .map(|image| Arrival {
+                .map(|image| NewImage {
                     names: image.names.clone(),
                     pods: pods.with_image(|it| image.names.contains(&it.image)),
                 })
                 .collect();
-            // What the daemon has not heard of is still new next time.
-            if arrivals.is_empty() || daemon.report_arrivals(&arrivals).await.is_ok() {
+            // What the proxy has not heard of is still new next time.
+            if arrivals.is_empty() || proxy.report_arrivals(&arrivals).await.is_ok() {
                 known = Some(images);
             }
         }

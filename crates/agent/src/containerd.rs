@@ -5,7 +5,7 @@
 //!
 //! - containerd trusts a snapshot by its name. So a layer is committed only once its diffID has been computed from
 //!   the extracted bytes, and only onto the chain that its name stands for.
-//! - All that is made here, staging folders included, belongs to a containerd lease that expires. containerd's
+//! - All that is made here, staging directories included, belongs to a containerd lease that expires. containerd's
 //!   garbage collector therefore cleans up after any crash, even if the agent never runs again.
 //! - Every failure ends the same way: the pull is released, and containerd goes on from the committed layers.
 
@@ -31,8 +31,8 @@ pub use self::unpacker::Unpacker;
 use crate::runtime::{Backend, Layers};
 
 impl Backend for Unpacker {
-    fn unpack_pulls(&self, daemon: Client, stopping: CancellationToken) -> BoxFuture<'_, ()> {
-        watch::run(self, daemon, stopping).boxed()
+    fn unpack_pulls(&self, proxy: Client, stopping: CancellationToken) -> BoxFuture<'_, ()> {
+        watch::run(self, proxy, stopping).boxed()
     }
 
     /// containerd stores the manifest early in a pull.

@@ -69,13 +69,13 @@ pub struct Executor<'a>(Context<'a>);
 impl<'a> Executor<'a> {
     pub fn new(
         settings: &'a Settings,
-        daemon: &'a Client,
+        proxy: &'a Client,
         runtime: &'a Runtime,
         facts: &'a SharedFacts,
         plan: watch::Receiver<Plan>,
     ) -> Self {
         let disk = DiskBudget::new(settings.prefetch.as_ref().map_or(0, |it| it.guess_budget));
-        Self(Context { settings, daemon, runtime, facts, plan, permits: Permits::default(), disk })
+        Self(Context { settings, proxy, runtime, facts, plan, permits: Permits::default(), disk })
     }
 
     /// Follows the plan until `stopping` is cancelled.
@@ -85,7 +85,7 @@ impl<'a> Executor<'a> {
         let mut running = FuturesUnordered::new();
         let (mut order, mut last_begun) = (0, None);
         loop {
-            let (Plan { listed, wanted, daemon, .. }, now) =
+            let (Plan { listed, wanted, proxy, .. }, now) =
                 (plans.borrow_and_update().clone(), Instant::now());
             keeping.retain(|image, _| listed.contains(image));
             prefetching.retain(|image, it| {
@@ -98,7 +98,7 @@ impl<'a> Executor<'a> {
                     stop.drop_guard()
                 });
             }
-            for wanted in wanted.into_iter().filter(|_| daemon.is_some()) {
+            for wanted in wanted.into_iter().filter(|_| proxy.is_some()) {
                 if !prefetching.contains_key(&wanted.image)
                     && let Some(permit) = context.permits.try_prefetch(wanted.kind)
                 {

@@ -46,7 +46,7 @@ pub struct Facts {
 pub struct Members {
     /// Those in the oldest slices.
     pub oldest: BTreeSet<IpAddr>,
-    /// The rest, while the daemon asks for them.
+    /// The rest, while the proxy asks for them.
     pub others: BTreeSet<IpAddr>,
     /// How many more the unread slices can hold.
     pub unlisted: usize,
@@ -54,22 +54,22 @@ pub struct Members {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Host {
-    /// The instance of the daemon, while it answers.
-    pub daemon: Option<String>,
+    /// The instance of the proxy, while it answers.
+    pub proxy: Option<String>,
     pub bypass: bool,
     pub mirror_in_place: bool,
     /// The runtime does not read the config. Waiting will not fix that, so it does not keep the taint.
     pub mirror_ignored: bool,
-    /// The daemon has been told who its peers are, or has waited long enough.
+    /// The proxy has been told who its peers are, or has waited long enough.
     pub peers_settled: bool,
-    /// The daemon asks for all nodes, not only the members.
+    /// The proxy asks for all nodes, not only the members.
     pub wants_everyone: bool,
     pub problems: Vec<String>,
 }
 
 impl Host {
     pub fn can_warm(&self) -> bool {
-        self.daemon.is_some() && self.peers_settled && !self.bypass
+        self.proxy.is_some() && self.peers_settled && !self.bypass
     }
 }
 

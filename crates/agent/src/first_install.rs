@@ -19,29 +19,29 @@ use nearpull_cluster::{
 
 /// What the startup probe reports meanwhile.
 pub const WAITING: &str =
-    "waiting for the daemon's peer certificate, which the guard makes on a first install";
+    "waiting for the proxy's peer certificate, which the guard makes on a first install";
 
 const POLL: Duration = Duration::from_millis(100);
 /// A guard that cannot run must not stop a rollout.
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// Returns once the daemon has its certificate, or the kubelet can fetch it. The guard makes it as soon as it starts.
-pub async fn until_certificate_exists(daemon: &Client, cluster: &Cluster, guard_service: &str) {
-    let until_daemon = async |holds: fn(bool) -> bool| {
-        while !daemon.hello().await.is_ok_and(|hello| holds(hello.lacks_peer_certificate)) {
+/// Returns once the proxy has its certificate, or the kubelet can fetch it. The guard makes it as soon as it starts.
+pub async fn until_certificate_exists(proxy: &Client, cluster: &Cluster, guard_service: &str) {
+    let until_proxy = async |holds: fn(bool) -> bool| {
+        while !proxy.hello().await.is_ok_and(|hello| holds(hello.lacks_peer_certificate)) {
             sleep(POLL).await;
         }
     };
     let guard_runs = async {
-        // Most daemons start with their certificate, and their agents ask the API server nothing.
-        until_daemon(|lacks| lacks).await;
+        // Most proxies start with their certificate, and their agents ask the API server nothing.
+        until_proxy(|lacks| lacks).await;
         let filter = Filter::default().any_semantic().labels(&slices_of(guard_service));
         follow::until(cluster.in_own_namespace(), filter, has_ready_endpoint, |ready| !ready.is_empty())
             .await;
     };
     let either = async {
         tokio::select! {
-            () = until_daemon(|lacks| !lacks) => {}
+            () = until_proxy(|lacks| !lacks) => {}
             () = guard_runs => {}
         }
     };

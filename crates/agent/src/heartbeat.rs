@@ -20,14 +20,14 @@ const STALE: Duration = Duration::from_secs(30);
 
 pub struct Heartbeat {
     file: Option<PathBuf>,
-    pulses: Mutex<Vec<Pulse>>,
+    pulses: Mutex<Vec<LoopHeartbeat>>,
 }
 
 /// One loop's sign of life.
 #[derive(Clone)]
-pub struct Pulse(Arc<Mutex<Instant>>);
+pub struct LoopHeartbeat(Arc<Mutex<Instant>>);
 
-impl Pulse {
+impl LoopHeartbeat {
     pub fn beat(&self) {
         *self.0.lock() = Instant::now();
     }
@@ -38,10 +38,10 @@ impl Heartbeat {
         Self { file, pulses: Mutex::default() }
     }
 
-    pub fn pulse(&self) -> Pulse {
-        let pulse = Pulse(Arc::new(Mutex::new(Instant::now())));
-        self.pulses.lock().push(pulse.clone());
-        pulse
+    pub fn for_loop(&self) -> LoopHeartbeat {
+        let heartbeat = LoopHeartbeat(Arc::new(Mutex::new(Instant::now())));
+        self.pulses.lock().push(heartbeat.clone());
+        heartbeat
     }
 
     /// Makes [`check`] fail with `reason` until the first beat.
@@ -60,7 +60,7 @@ impl Heartbeat {
     }
 
     async fn beat(&self, now: Instant) {
-        if self.pulses.lock().iter().any(|pulse| now - *pulse.0.lock() > LONGEST_TURN) {
+        if self.pulses.lock().iter().any(|heartbeat| now - *heartbeat.0.lock() > LONGEST_TURN) {
             error!("one of the agent's loops has stopped turning");
         } else if let Some(file) = &self.file
             // Empty, so that a full disk does not restart the agent.
@@ -96,7 +96,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let file = dir.path().join("heartbeat");
         let heartbeat = Heartbeat::new(Some(file.clone()));
-        let (turning, stuck) = (heartbeat.pulse(), heartbeat.pulse());
+        let (turning, stuck) = (heartbeat.for_loop(), heartbeat.for_loop());
         assert!(check(&file).is_err());
         heartbeat.beat(Instant::now()).await;
         assert_eq!(check(&file), Ok(()));

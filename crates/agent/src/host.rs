@@ -1,4 +1,4 @@
-//! The loop that keeps the daemon informed and the runtime's mirror config in place. It needs no API server.
+//! The loop that keeps the proxy informed and the runtime's mirror config in place. It needs no API server.
 
 use std::{
     collections::BTreeSet,
@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use crate::{
     facts::{Facts, Host, SharedFacts},
-    heartbeat::Pulse,
+    heartbeat::LoopHeartbeat,
     settings::Settings,
 };
 
@@ -23,11 +23,11 @@ const PERIOD: Duration = Duration::from_secs(2);
 /// The period while waiting for something that is about to start, and for how long that lasts.
 const STARTUP_PERIOD: Duration = Duration::from_millis(10);
 const STARTUP_FOR: Duration = Duration::from_secs(30);
-/// The kubelet starts the daemon after the agent, so for this long its absence is no problem.
-const DAEMON_DUE: Duration = Duration::from_secs(5);
+/// The kubelet starts the proxy after the agent, so for this long its absence is no problem.
+const PROXY_DUE: Duration = Duration::from_secs(5);
 /// How long a starting agent waits to hear of the off switch before it touches the mirror config.
 const SWITCH_WAIT: Duration = Duration::from_secs(2);
-/// How long a new node waits for the members, once the daemon and the API server have both answered.
+/// How long a new node waits for the members, once the proxy and the API server have both answered.
 const PEER_WAIT: Duration = Duration::from_secs(2);
 
 /// How long the answer of `containerd --version` is used.
@@ -35,18 +35,18 @@ const VERSION_LIFETIME: Duration = Duration::from_secs(60);
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
-/// A mount follows the folder and not its name, so only a new container can reach the new folder.
+/// A mount follows the directory and not its name, so only a new container can reach the new directory.
 #[derive(Debug, thiserror::Error)]
-#[error("the hosts folder was replaced on the node; exiting, so that the kubelet mounts the new one")]
-pub struct HostsFolderReplaced;
+#[error("the hosts directory was replaced on the node; exiting, so that the kubelet mounts the new one")]
+pub struct HostsDirectoryReplaced;
 
 pub async fn run(
-    daemon: &Client,
+    proxy: &Client,
     settings: &Settings,
     in_cluster: bool,
     shared: &SharedFacts,
-    pulse: Pulse,
-) -> HostsFolderReplaced {
+    heartbeat: LoopHeartbeat,
+) -> HostsDirectoryReplaced {
     let started = Instant::now();
     let is_mounted =
         || !settings.runtime.mounted.is_empty() && nearpull_node::can_write_hosts_dir(&settings.runtime);
@@ -56,7 +56,7 @@ pub async fn run(
         let _ = tokio::time::timeout(SWITCH_WAIT, shared.until(|facts| facts.bypass().is_some())).await;
     }
     let mut state = HostLoop {
-        daemon,
+        proxy,
         settings,
         shared,
         lock: None,
@@ -69,9 +69,9 @@ pub async fn run(
         logged: Vec::new(),
     };
     loop {
-        pulse.beat();
+        heartbeat.beat();
         if was_mounted && !is_mounted() {
-            return HostsFolderReplaced;
+            return HostsDirectoryReplaced;
         }
         let is_active = state.try_become_active();
         shared.set(|facts| &mut facts.is_active, is_active);
@@ -81,14 +81,14 @@ pub async fn run(
         }
         let is_starting = started.elapsed() < STARTUP_FOR && {
             let facts = shared.read();
-            facts.host.daemon.is_none() || (facts.node.is_some() && !facts.host.peers_settled)
+            facts.host.proxy.is_none() || (facts.node.is_some() && !facts.host.peers_settled)
         };
         changes.next_or(if is_starting { STARTUP_PERIOD } else { PERIOD }).await;
     }
 }
 
 struct HostLoop<'a> {
-    daemon: &'a Client,
+    proxy: &'a Client,
     settings: &'a Settings,
     shared: &'a SharedFacts,
     lock: Option<File>,
@@ -96,7 +96,7 @@ struct HostLoop<'a> {
     /// Whether the mirror entry has yet to be written for the first time.
     is_entry_due: bool,
     waiting_for_members: Option<Instant>,
-    /// The members that an instance of the daemon has been given.
+    /// The members that an instance of the proxy has been given.
     told: Option<(String, Membership)>,
     /// What this machine's containerd last said, and when.
     version: Option<(Option<Version>, Instant)>,
@@ -112,7 +112,7 @@ impl HostLoop<'_> {
             return true;
         }
         let path = nearpull_admin::socket_path(&self.settings.cache_dir).with_file_name("agent.lock");
-        // With no daemon there may be no folder yet, and the taint's deadline must run all the same.
+        // With no proxy there may be no directory yet, and the taint's deadline must run all the same.
         let Ok(file) = File::options().append(true).create(true).open(path) else { return true };
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return false;
@@ -127,19 +127,19 @@ impl HostLoop<'_> {
             (facts.host.clone(), facts.bypass())
         };
         let mut host =
-            Host { bypass: switch.unwrap_or(before.bypass), daemon: None, problems: Vec::new(), ..before };
-        // The mirror entry is removed first, since a daemon that hangs may be the reason for the off switch.
+            Host { bypass: switch.unwrap_or(before.bypass), proxy: None, problems: Vec::new(), ..before };
+        // The mirror entry is removed first, since a proxy that hangs may be the reason for the off switch.
         if switch == Some(true) {
             self.set_mirror(&mut host).await;
         }
-        match self.update_daemon(switch, &mut host).await {
+        match self.update_proxy(switch, &mut host).await {
             Ok(()) if switch != Some(true) => self.set_mirror(&mut host).await,
             Ok(()) => {}
             Err(error) => {
                 if switch == Some(false) && self.is_entry_due && self.is_port_closed().await {
                     self.set_mirror(&mut host).await;
                 }
-                if !matches!(error, Error::Connect { .. }) || self.started.elapsed() >= DAEMON_DUE {
+                if !matches!(error, Error::Connect { .. }) || self.started.elapsed() >= PROXY_DUE {
                     host.problems.push(error.to_string());
                 }
             }
@@ -148,8 +148,8 @@ impl HostLoop<'_> {
         if host.bypass != before.bypass {
             info!("the off switch is {}", if host.bypass { "on: pulls go direct" } else { "off again" });
         }
-        if host.daemon.is_some() && before.daemon.is_none() {
-            info!("the daemon answers at {}", self.settings.runtime.mirror);
+        if host.proxy.is_some() && before.proxy.is_none() {
+            info!("the proxy answers at {}", self.settings.runtime.mirror);
         }
         let listed = self.shared.read().list_mistakes().cloned().collect::<Vec<_>>();
         let problems = [host.problems.clone(), listed].concat();
@@ -161,19 +161,19 @@ impl HostLoop<'_> {
         host
     }
 
-    /// The runtime passes over a closed port at once, so the entry can be in place before the daemon listens.
+    /// The runtime passes over a closed port at once, so the entry can be in place before the proxy listens.
     /// Whatever else holds the port could hang pulls, or ask for their credentials.
     async fn is_port_closed(&self) -> bool {
         let answer = nearpull_admin::probe(self.settings.runtime.mirror).await;
         matches!(answer, Err(Error::Connect { cause, .. }) if cause.kind() == ErrorKind::ConnectionRefused)
     }
 
-    async fn update_daemon(&mut self, switch: Option<bool>, host: &mut Host) -> Result<(), Error> {
-        let hello = self.daemon.hello().await?;
-        // While the API server is silent, the switch stays as the daemon remembers it.
+    async fn update_proxy(&mut self, switch: Option<bool>, host: &mut Host) -> Result<(), Error> {
+        let hello = self.proxy.hello().await?;
+        // While the API server is silent, the switch stays as the proxy remembers it.
         host.bypass = switch.unwrap_or(hello.bypass);
         if host.bypass != hello.bypass {
-            self.daemon.set_bypass(host.bypass).await?;
+            self.proxy.set_bypass(host.bypass).await?;
         }
         // The admin socket shows that the process runs. The address that the runtime is given must answer too.
         let mirror = self.settings.runtime.mirror;
@@ -181,11 +181,11 @@ impl HostLoop<'_> {
             return Err(Error::Protocol(format!("it listens on {:?}, not on {mirror}", hello.listen)));
         }
         nearpull_admin::probe(mirror).await?;
-        host.daemon = Some(hello.instance.clone());
+        host.proxy = Some(hello.instance.clone());
 
         host.wants_everyone = hello.wants_everyone;
         let knows_members = self.tell_members(&hello).await.unwrap_or_else(|error| {
-            host.problems.push(format!("cannot give the daemon its peers: {error}"));
+            host.problems.push(format!("cannot give the proxy its peers: {error}"));
             false
         });
         let is_overdue = self.shared.read().node.is_some()
@@ -198,9 +198,9 @@ impl HostLoop<'_> {
         }
         let report = self.shared.read().report();
         if hello.agent.as_ref() != Some(&report)
-            && let Err(error) = self.daemon.report(&report).await
+            && let Err(error) = self.proxy.report(&report).await
         {
-            host.problems.push(format!("cannot report to the daemon: {error}"));
+            host.problems.push(format!("cannot report to the proxy: {error}"));
         }
         Ok(())
     }
@@ -208,7 +208,7 @@ impl HostLoop<'_> {
     /// An image that has lost a layer is no longer warm. It is not fetched again before its next refresh, since the
     /// disk has just been short of room.
     async fn note_evictions(&self) -> Result<(), Error> {
-        let incomplete = self.daemon.status().await?.disk.incomplete_pins;
+        let incomplete = self.proxy.status().await?.disk.incomplete_pins;
         self.shared.edit(|facts| {
             let warm = facts.images.iter_mut().filter(|(_, state)| **state == ImageState::Warm);
             for (_, state) in warm.filter(|(image, _)| incomplete.contains(image)) {
@@ -230,8 +230,8 @@ impl HostLoop<'_> {
         if self.told.as_ref() == Some(&told) {
             return Ok(!hello.wants_everyone || told.1.unlisted == 0);
         }
-        // The daemon probes them now, and its next answer says whether it wants the other nodes too.
-        self.daemon.set_members(&told.1).await?;
+        // The proxy probes them now, and its next answer says whether it wants the other nodes too.
+        self.proxy.set_members(&told.1).await?;
         let is_complete = told.1.unlisted == 0;
         self.told = Some(told);
         Ok(is_complete)

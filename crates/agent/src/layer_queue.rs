@@ -8,7 +8,7 @@ use std::{
 };
 
 use nearpull_admin::{DeclineReason, Declined, PrefetchKind};
-use nearpull_layer::{Extractor, Slot};
+use nearpull_layer::{Extractor, ExtractorPermit};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
 /// Fewer than there are extractors by default, so that another image can start at once.
@@ -181,7 +181,7 @@ impl<'a> Ticket<'a> {
     }
 
     /// Waits without limit while the image's own layers are running.
-    pub async fn extractor(&self, layer_size: u64, image_size: u64) -> Result<Slot, Declined> {
+    pub async fn extractor(&self, layer_size: u64, image_size: u64) -> Result<ExtractorPermit, Declined> {
         let kept_waiting = async {
             self.image.until(|image, _| image.layers.iter().all(|it| it.stage != Stage::Running)).await;
             let for_size = Duration::from_millis(image_size / (BYTES_PER_SECOND_OF_WAIT / 1000));
@@ -189,7 +189,7 @@ impl<'a> Ticket<'a> {
         };
         tokio::select! {
             biased;
-            slot = self.image.queue.extractor.slot(layer_size) => {
+            slot = self.image.queue.extractor.permit(layer_size) => {
                 self.enter(Stage::Running);
                 Ok(slot)
             }

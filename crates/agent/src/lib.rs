@@ -35,6 +35,6 @@ mod watches;
 
 pub use agent::Agent;
 pub use heartbeat::check;
-pub use host::HostsFolderReplaced;
+pub use host::HostsDirectoryReplaced;
 pub use plan::{Plan, Wanted};
 pub use settings::{OwnNode, Policy, PrefetchSettings, Settings, UnpackSettings};

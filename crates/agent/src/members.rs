@@ -116,7 +116,7 @@ fn revision(slice: PartialObjectMeta<EndpointSlice>) -> Revision {
 }
 
 /// Pods that are not ready yet count. They are listed before their image has been pulled, so nodes that join together
-/// know each other from the start. The daemon's own probes tell which of them answer.
+/// know each other from the start. The proxy's own probes tell which of them answer.
 fn addresses(slice: EndpointSlice) -> impl Iterator<Item = IpAddr> {
     let endpoints = slice.endpoints.into_iter();
     endpoints

@@ -9,7 +9,7 @@ use tracing::warn;
 
 use crate::{
     facts::SharedFacts,
-    heartbeat::Pulse,
+    heartbeat::LoopHeartbeat,
     readiness::{self, Release},
     settings::OwnNode,
     settings::Policy,
@@ -29,7 +29,12 @@ const DEBOUNCE: Duration = Duration::from_secs(5);
 /// Past this age a node is never tainted.
 const NEW_FOR: Duration = Duration::from_secs(5 * 60);
 
-pub async fn run(own: &OwnNode, policy: &Policy, shared: &SharedFacts, pulse: Pulse) -> Infallible {
+pub async fn run(
+    own: &OwnNode,
+    policy: &Policy,
+    shared: &SharedFacts,
+    heartbeat: LoopHeartbeat,
+) -> Infallible {
     let mut writer = NodeWriter {
         own,
         policy,
@@ -44,7 +49,7 @@ pub async fn run(own: &OwnNode, policy: &Policy, shared: &SharedFacts, pulse: Pu
     let mut backoff = retry_delays(LONGEST_PAUSE);
     let mut changes = shared.changes();
     loop {
-        pulse.beat();
+        heartbeat.beat();
         match writer.turn().await {
             Ok(()) => {
                 backoff = retry_delays(LONGEST_PAUSE);

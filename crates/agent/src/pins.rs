@@ -7,21 +7,21 @@ use nearpull_oci::ImageRef;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use crate::{facts::SharedFacts, heartbeat::Pulse};
+use crate::{facts::SharedFacts, heartbeat::LoopHeartbeat};
 
 const PERIOD: Duration = Duration::from_secs(5);
 /// Pins are compared again this often, since a warm may pin its image just as its task is dropped.
 const SWEEP_PERIOD: Duration = Duration::from_secs(60);
 
-pub async fn run(daemon: &Client, shared: &SharedFacts, pulse: Pulse) -> Infallible {
+pub async fn run(proxy: &Client, shared: &SharedFacts, heartbeat: LoopHeartbeat) -> Infallible {
     let mut swept: Option<(BTreeSet<ImageRef>, Instant)> = None;
     let mut changes = shared.changes();
     loop {
-        pulse.beat();
+        heartbeat.beat();
         let (wanted, may_unpin) = {
             let facts = shared.read();
             // A list that cannot be read just now has not been emptied.
-            let may_unpin = facts.knows_all_lists() && facts.host.daemon.is_some();
+            let may_unpin = facts.knows_all_lists() && facts.host.proxy.is_some();
             (facts.wanted().into_iter().cloned().collect::<BTreeSet<_>>(), may_unpin)
         };
         shared.edit(|facts| {
@@ -35,7 +35,7 @@ pub async fn run(daemon: &Client, shared: &SharedFacts, pulse: Pulse) -> Infalli
         let is_swept =
             swept.as_ref().is_some_and(|(kept, at)| *kept == wanted && at.elapsed() < SWEEP_PERIOD);
         if may_unpin && !is_swept {
-            if let Err(error) = unpin_others(daemon, &wanted, &pulse).await {
+            if let Err(error) = unpin_others(proxy, &wanted, &heartbeat).await {
                 warn!("cannot unpin the images that left the warm lists: {error}");
             }
             swept = Some((wanted.clone(), Instant::now()));
@@ -52,12 +52,16 @@ pub async fn run(daemon: &Client, shared: &SharedFacts, pulse: Pulse) -> Infalli
     }
 }
 
-async fn unpin_others(daemon: &Client, wanted: &BTreeSet<ImageRef>, pulse: &Pulse) -> Result<(), Error> {
-    for pin in daemon.pins().await? {
+async fn unpin_others(
+    proxy: &Client,
+    wanted: &BTreeSet<ImageRef>,
+    heartbeat: &LoopHeartbeat,
+) -> Result<(), Error> {
+    for pin in proxy.pins().await? {
         if pin.owner == Owner::Agent && !wanted.contains(&pin.image) {
-            daemon.unpin(&pin.image, Owner::Agent).await?;
+            proxy.unpin(&pin.image, Owner::Agent).await?;
             info!(image = %pin.image, "unpinned: no list names it for this node");
-            pulse.beat();
+            heartbeat.beat();
         }
     }
     Ok(())

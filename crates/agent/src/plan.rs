@@ -32,8 +32,8 @@ pub struct Plan {
     pub listed: BTreeSet<ImageRef>,
     /// The images that pods wait for. The most urgent first, each image once.
     pub wanted: Vec<Wanted>,
-    /// The instance of the daemon, while it is fit to begin a prefetch.
-    pub daemon: Option<String>,
+    /// The instance of the proxy, while it is fit to begin a prefetch.
+    pub proxy: Option<String>,
     /// What the API server says that the runtime has, by tag and by digest. It lags, and may leave images out.
     pub in_runtime: BTreeSet<ImageRef>,
     pub disk_pressure: bool,
@@ -121,7 +121,7 @@ fn plan_for_pods(
     Plan {
         listed: BTreeSet::new(),
         wanted: wanted.map(|it| it.wanted).collect(),
-        daemon: facts.host.daemon.clone().filter(|_| facts.host.can_warm()),
+        proxy: facts.host.proxy.clone().filter(|_| facts.host.can_warm()),
         in_runtime: facts
             .node_images
             .iter()

@@ -1,4 +1,4 @@
-//! Adds to the daemon's account of pulls what it cannot see: which pods wait for an image, and when the runtime has
+//! Adds to the proxy's account of pulls what it cannot see: which pods wait for an image, and when the runtime has
 //! finished with it.
 
 use std::{convert::Infallible, time::Duration};
@@ -13,12 +13,12 @@ use crate::pods::BoundPods;
 /// The runtime is asked often at first, so that the end of a short pull is timed well.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// The daemon is restarting, or is of a version that keeps no account.
+/// The proxy is restarting, or is of a version that keeps no account.
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// A pod that comes when a pull has been silent for this many seconds did not wait for it.
 const TOO_LATE: f64 = 1.0;
 
-pub async fn run(daemon: &Client, runtime: Option<&Runtime>, pods: &BoundPods) -> Infallible {
+pub async fn run(proxy: &Client, runtime: Option<&Runtime>, pods: &BoundPods) -> Infallible {
     if runtime.is_none() {
         // An agent that sees neither the runtime nor pods has nothing to add.
         let _ = pods.subscribe().wait_for(|pods| !pods.is_empty()).await;
@@ -26,7 +26,7 @@ pub async fn run(daemon: &Client, runtime: Option<&Runtime>, pods: &BoundPods) -
     let mut notes = Vec::new();
     loop {
         let told = PullNotes { sees_runtime: runtime.is_some(), notes: std::mem::take(&mut notes) };
-        let Ok(pulls) = daemon.runtime_pulls(&told).await else {
+        let Ok(pulls) = proxy.runtime_pulls(&told).await else {
             sleep(AFTER_FAILURE).await;
             continue;
         };

@@ -98,7 +98,7 @@ pub fn condition(facts: &Facts, released: bool) -> Condition {
         facts.node.as_ref().and_then(|node| node.condition.as_ref()).is_some_and(|it| it.ready == Some(true));
     let (ready, reason) = if facts.host.bypass {
         (true, BYPASSED)
-    } else if facts.host.daemon.is_none() {
+    } else if facts.host.proxy.is_none() {
         (false, "NotServing")
     } else if !facts.host.mirror_in_place {
         (false, "MirrorNotConfigured")

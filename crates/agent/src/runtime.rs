@@ -32,7 +32,7 @@ impl Runtime {
 /// Puts unpacked layers into one kind of runtime's store.
 pub trait Backend: Send + Sync {
     /// Unpacks the pulls that the proxy holds, until `stopping` is cancelled.
-    fn unpack_pulls(&self, daemon: Client, stopping: CancellationToken) -> BoxFuture<'_, ()>;
+    fn unpack_pulls(&self, proxy: Client, stopping: CancellationToken) -> BoxFuture<'_, ()>;
 
     /// Whether the runtime has pulled this manifest or is pulling it, from whatever host.
     fn has_manifest<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, bool>;

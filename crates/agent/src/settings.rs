@@ -5,7 +5,7 @@ use nearpull_store::Amount;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The daemon's cache folder.
+    /// The proxy's cache directory.
     pub cache_dir: PathBuf,
     pub runtime: nearpull_node::Settings,
     /// The file that [`check`](crate::check) reads.

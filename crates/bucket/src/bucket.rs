@@ -31,7 +31,7 @@ use crate::{
 pub const PARTS_AT_ONCE: usize = 2;
 
 /// The deadline of a request that no pull waits for.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// No store holds an object this large, and some answer a range beyond it with the whole object.
 const BEYOND_ANY_OBJECT: u64 = 1 << 50;
 
@@ -76,8 +76,10 @@ pub(crate) struct Listed {
 }
 
 /// The deadline of one request that no pull waits for.
-pub(crate) async fn patiently<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T, Error> {
-    Ok(timeout(PATIENCE, request).await.map_err(|_| Error::slow(PATIENCE))??)
+pub(crate) async fn with_timeout<T>(
+    request: impl Future<Output = object_store::Result<T>>,
+) -> Result<T, Error> {
+    Ok(timeout(TIMEOUT, request).await.map_err(|_| Error::slow(TIMEOUT))??)
 }
 
 fn if_present<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
@@ -133,7 +135,7 @@ impl Bucket {
         let (bucket, path) = (self.clone(), self.path(&Key::Content(content.clone()))?);
         let get = async move {
             let options = GetOptions::new().with_range(range);
-            if_present(patiently(bucket.client().await?.get_opts(&path, options)).await)
+            if_present(with_timeout(bucket.client().await?.get_opts(&path, options)).await)
         };
         let Some(answer) = self.in_time(get).await? else { return Ok(None) };
         let media_type = answer.attributes.get(&Attribute::ContentType).map(|it| it.to_string());
@@ -207,7 +209,7 @@ impl Bucket {
                 let variables = env::vars_os().filter_map(|(name, value)| text(name).zip(text(value)));
                 connect(&settings, &variables.collect::<Vec<_>>())
             });
-            let made = timeout(PATIENCE, made).await.map_err(|_| Error::slow(PATIENCE))?;
+            let made = timeout(TIMEOUT, made).await.map_err(|_| Error::slow(TIMEOUT))?;
             made.map_err(|error| Error::new(Problem::Misconfigured, error))?
         };
         self.client.get_or_try_init(make).await
@@ -218,7 +220,7 @@ impl Bucket {
     }
 
     pub(crate) async fn head(&self, key: &Key) -> Result<Option<ObjectMeta>, Error> {
-        if_present(patiently(self.client().await?.head(&self.path(key)?)).await)
+        if_present(with_timeout(self.client().await?.head(&self.path(key)?)).await)
     }
 
     /// A whole object and when it was written. One that is larger than `limit` is given as empty.
@@ -230,20 +232,20 @@ impl Bucket {
             let bytes = if answer.meta.size > limit as u64 { Bytes::new() } else { answer.bytes().await? };
             Ok((bytes, modified))
         };
-        if_present(patiently(get).await)
+        if_present(with_timeout(get).await)
     }
 
     pub(crate) async fn put(&self, key: &Key, bytes: Bytes, media_type: &str) -> Result<(), Error> {
         let attributes = Attributes::from_iter([(Attribute::ContentType, media_type.to_owned())]);
         let (client, path) = (self.client().await?, self.path(key)?);
-        patiently(client.put_opts(&path, bytes.into(), attributes.into())).await.map(drop)
+        with_timeout(client.put_opts(&path, bytes.into(), attributes.into())).await.map(drop)
     }
 
-    /// nearpull's objects in one folder of the layout, or with `""` in all.
-    pub(crate) async fn list(&self, folder: &str) -> Result<Vec<Listed>, Error> {
-        let path = self.path(&format!("{VERSION}/{folder}"))?;
+    /// nearpull's objects in one directory of the layout, or with `""` in all.
+    pub(crate) async fn list(&self, directory: &str) -> Result<Vec<Listed>, Error> {
+        let path = self.path(&format!("{VERSION}/{directory}"))?;
         let (mut objects, mut listed) = (self.client().await?.list(Some(&path)), Vec::new());
-        while let Some(object) = patiently(objects.try_next()).await? {
+        while let Some(object) = with_timeout(objects.try_next()).await? {
             let key = object.location.as_ref().strip_prefix(&self.url().prefix).and_then(Key::parse);
             listed.extend(key.map(|key| Listed {
                 key,
@@ -266,6 +268,6 @@ impl Bucket {
             }
             Ok(())
         };
-        patiently(delete).await
+        with_timeout(delete).await
     }
 }

@@ -8,7 +8,7 @@ use nearpull_policy::{RecordKey, Status};
 
 use crate::{
     Bucket, Error,
-    layout::{Key, image_folders},
+    layout::{Key, image_directories},
 };
 
 const READS_AT_ONCE: usize = 32;
@@ -16,7 +16,8 @@ const READS_AT_ONCE: usize = 32;
 impl Bucket {
     /// Every tag and every manifest of one repository, or of all, with its digest.
     pub async fn images(&self, name: Option<&Name>) -> Result<BTreeSet<(ImageRef, Digest)>, Error> {
-        let listings = try_join_all(image_folders(name).iter().map(|folder| self.list(folder))).await?;
+        let listings =
+            try_join_all(image_directories(name).iter().map(|directory| self.list(directory))).await?;
         let keys = Vec::from_iter(listings.into_iter().flatten().map(|object| object.key));
         let images = stream::iter(keys).map(|key| self.image_at(key)).buffer_unordered(READS_AT_ONCE);
         Ok(images.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())

@@ -8,14 +8,14 @@
 //! v1/uploads/ID, v1/prunes/ID
 //! ```
 //!
-//! No part of a repository's name starts with `_`, so none can be taken for one of those folders.
+//! No part of a repository's name starts with `_`, so none can be taken for one of those directories.
 
 use std::fmt;
 
 use nearpull_oci::{Digest, Name, Registry};
 use nearpull_policy::{Record, RecordKey};
 
-/// The version of the layout. Another one gets a folder beside this, so that old and new nodes can share a bucket.
+/// The version of the layout. Another one gets a directory beside this, so that old and new nodes can share a bucket.
 pub const VERSION: &str = "v1";
 pub const UPLOADS: &str = "uploads";
 pub const PRUNES: &str = "prunes";
@@ -86,8 +86,8 @@ fn host(registry: &Registry) -> String {
     registry.as_str().replace(':', "_")
 }
 
-/// The folders that hold the confirmed tags and manifests of one repository, or of all.
-pub fn image_folders(name: Option<&Name>) -> Vec<String> {
+/// The directories that hold the confirmed tags and manifests of one repository, or of all.
+pub fn image_directories(name: Option<&Name>) -> Vec<String> {
     let Some(Name { registry, repository }) = name else { return vec!["confirmed".into()] };
     ["tags", "manifests"].map(|kind| format!("confirmed/{}/{repository}/_{kind}", host(registry))).into()
 }
@@ -104,7 +104,7 @@ impl fmt::Display for Key {
             };
             format!("{}/{}/_{record_key}", host(&name.registry), name.repository)
         };
-        let (folder, rest) = match self {
+        let (directory, rest) = match self {
             Self::Content(Content::Blob(from, digest)) => {
                 ("blobs", format!("{}/{}", host(from), file(digest)))
             }
@@ -116,7 +116,7 @@ impl fmt::Display for Key {
             Self::Upload(id) => (UPLOADS, id.clone()),
             Self::Prune(id) => (PRUNES, id.clone()),
         };
-        write!(f, "{VERSION}/{folder}/{rest}")
+        write!(f, "{VERSION}/{directory}/{rest}")
     }
 }
 

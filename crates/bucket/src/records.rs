@@ -171,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn a_weaker_statement_renews_the_stored_one_and_does_not_replace_it() {
+    fn a_weaker_record_renews_the_stored_one_and_does_not_replace_it() {
         let stored = means("a", 10);
         let relayed = Record { is_relayed: true, ..means("b", 99) };
         for own in [means("b", 5), relayed, Record { visibility: Visibility::Credential, ..means("a", 99) }] {

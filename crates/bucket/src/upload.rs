@@ -19,7 +19,7 @@ use tracing::debug;
 
 use crate::{
     Bucket, Content, Error, Problem,
-    bucket::{PARTS_AT_ONCE, patiently, unique_id},
+    bucket::{PARTS_AT_ONCE, unique_id, with_timeout},
     layout::{Key, PRUNES},
 };
 
@@ -129,14 +129,14 @@ impl Upload<'_> {
             return Ok(());
         }
         let (client, path) = (self.bucket.client().await?, &self.bucket.path(&key)?);
-        let id = &patiently(client.create_multipart(path)).await?;
+        let id = &with_timeout(client.create_multipart(path)).await?;
         self.unfinished.lock().push((path.clone(), id.clone()));
         let length = PART.max(size.div_ceil(MOST_PARTS));
         let send = |index: u64| async move {
             let (bytes, _buffer) = self.read(blob, index * length..size.min((index + 1) * length)).await?;
             let mut pauses = PAUSES.into_iter();
             loop {
-                match patiently(client.put_part(path, id, index as usize, bytes.clone().into())).await {
+                match with_timeout(client.put_part(path, id, index as usize, bytes.clone().into())).await {
                     Ok(part) => {
                         break Ok::<_, Error>(part).inspect(|_| self.bucket.note_uploaded(bytes.len()));
                     }
@@ -146,7 +146,7 @@ impl Upload<'_> {
         };
         let parts =
             stream::iter(0..size.div_ceil(length)).map(send).buffered(PARTS_AT_ONCE).try_collect().await?;
-        patiently(client.complete_multipart(path, id, parts)).await?;
+        with_timeout(client.complete_multipart(path, id, parts)).await?;
         self.unfinished.lock().retain(|(other, other_id)| (other, other_id) != (path, id));
         Ok(())
     }
@@ -170,7 +170,7 @@ impl Upload<'_> {
         let Ok(client) = self.bucket.client().await else { return };
         let unfinished = self.unfinished.into_inner();
         let aborts =
-            join_all(unfinished.iter().map(|(path, id)| patiently(client.abort_multipart(path, id))));
+            join_all(unfinished.iter().map(|(path, id)| with_timeout(client.abort_multipart(path, id))));
         let (aborted, removed) = tokio::join!(aborts, self.bucket.delete(std::slice::from_ref(&self.notice)));
         for error in aborted.into_iter().chain([removed]).filter_map(Result::err) {
             debug!(%error, "cannot tidy up after an upload");

@@ -1,6 +1,6 @@
 //! nearpull's Kubernetes side: what the agent reads and writes there, and the cluster's [`guard`], [`awaiter`] and [`cleanup`].
 //!
-//! No pull depends on anything here. All state lives in the API server or the daemon and is reconciled from what
+//! No pull depends on anything here. All state lives in the API server or the proxy and is reconciled from what
 //! they say now, so any of these may be killed at any instant.
 
 pub mod api;

@@ -17,14 +17,14 @@ use crate::{
     inventory::Inventory,
     prefetch::Prefetcher,
     retention::Retention,
-    uploads::{BucketRecords, Queue, Uploads},
+    uploads::{BucketRecords, BucketUploads, Queue},
     warm::{self, Warmed},
 };
 
 pub struct Images {
     cache: Arc<Cache>,
     retention: Retention,
-    uploads: Option<Arc<Uploads>>,
+    uploads: Option<Arc<BucketUploads>>,
 }
 
 impl Images {
@@ -41,7 +41,7 @@ impl Images {
         let sources = bucket.clone().map(|it| (it.shared.clone(), Arc::new(it) as Arc<dyn RecordSource>));
         let cache = Cache::new(settings, store, upstreams, peers, sources);
         let uploads =
-            bucket.map(|BucketRecords { shared, queue }| Uploads::new(cache.clone(), shared, queue));
+            bucket.map(|BucketRecords { shared, queue }| BucketUploads::new(cache.clone(), shared, queue));
         Self { retention: Retention::new(cache.clone()), uploads, cache }
     }
 
@@ -58,7 +58,7 @@ impl Images {
     }
 
     /// Present if there is a bucket.
-    pub fn uploads(&self) -> Option<&Arc<Uploads>> {
+    pub fn uploads(&self) -> Option<&Arc<BucketUploads>> {
         self.uploads.as_ref()
     }
 

@@ -15,5 +15,5 @@ pub use images::Images;
 pub use inventory::{Inventory, StoredImage};
 pub use prefetch::Prefetcher;
 pub use retention::Retention;
-pub use uploads::{UploadStats, Uploads};
+pub use uploads::{BucketUploads, UploadStats};
 pub use warm::Warmed;

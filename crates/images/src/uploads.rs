@@ -28,7 +28,7 @@ const LONGEST_PULL: Duration = Duration::from_secs(120);
 /// How long an abandoned upload may take to discard its parts.
 const TIDYING: Duration = Duration::from_millis(2500);
 
-pub struct Uploads {
+pub struct BucketUploads {
     cache: Arc<Cache>,
     queue: Arc<Queue>,
     uploader: Uploader,
@@ -45,7 +45,7 @@ pub struct UploadStats {
     pub skipped: u64,
 }
 
-impl Uploads {
+impl BucketUploads {
     pub(crate) fn new(cache: Arc<Cache>, shared: Arc<SharedBucket>, queue: Arc<Queue>) -> Arc<Self> {
         let uploader = Uploader::new(cache.clone(), shared, queue.clone());
         Arc::new(Self { cache, queue, uploader, images: 0.into(), skipped: 0.into() })

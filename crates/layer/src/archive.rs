@@ -39,7 +39,7 @@ pub struct Entry {
 #[derive(PartialEq, Eq)]
 pub enum Kind {
     File,
-    Folder,
+    Directory,
     Symlink(Vec<u8>),
     HardLink(Vec<u8>),
     CharacterDevice(u64),
@@ -148,7 +148,7 @@ impl Archive {
     }
 
     fn entry(&mut self, mut header: Header, records: &Records<'_>) -> Result<Entry> {
-        // Archives older than POSIX mark a folder by its name alone.
+        // Archives older than POSIX mark a directory by its name alone.
         if header.flag == 0 {
             header.flag = if header.name.ends_with(b"/") { b'5' } else { b'0' };
         }

@@ -24,7 +24,7 @@ use crate::{
     Format, Reason,
     counters::Counters,
     declined::{Attempt, Result},
-    folder, pipeline,
+    directory, pipeline,
     protocol::{self, Extract, Message, Request, Task},
 };
 
@@ -73,11 +73,11 @@ impl Parent {
 fn serve(parent: &Arc<Parent>) -> Result<Message> {
     let request = parent.receive().or_cannot("read the task")?;
     let Request { root, journal, task } = serde_json::from_str(&request).or_cannot("understand the task")?;
-    let root = open_folder(&root)?;
+    let root = open_directory(&root)?;
     let journal = OpenOptions::new().read(true).append(true).create(true).open(journal);
-    let journal = journal.or_cannot("open the list of folders")?;
+    let journal = journal.or_cannot("open the list of directories")?;
     let lower = match &task {
-        Task::Inherit(lower) => open_folders(lower)?,
+        Task::Inherit(lower) => open_directories(lower)?,
         Task::Check => confine::require_all_capabilities().map(|()| Vec::new())?,
         Task::Extract(_) => Vec::new(),
     };
@@ -90,9 +90,9 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
     let work = {
         let (parent, counters) = (parent.clone(), counters.clone());
         move || match task {
-            Task::Check => folder::check(root.as_fd()).map(|()| Message::Done),
+            Task::Check => directory::check(root.as_fd()).map(|()| Message::Done),
             Task::Inherit(_) => {
-                folder::inherit(root.as_fd(), &journal, &lower, &counters).map(|()| Message::Done)
+                directory::inherit(root.as_fd(), &journal, &lower, &counters).map(|()| Message::Done)
             }
             Task::Extract(job) => {
                 let reserve = |bytes| parent.reserve(bytes);
@@ -133,13 +133,13 @@ impl Read for Stream {
     }
 }
 
-fn open_folder(path: &Path) -> Result<OwnedFd> {
+fn open_directory(path: &Path) -> Result<OwnedFd> {
     rustix::fs::open(path, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         .or_cannot(format_args!("open {}", path.display()))
 }
 
-fn open_folders(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
-    paths.iter().map(|path| open_folder(path)).collect()
+fn open_directories(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
+    paths.iter().map(|path| open_directory(path)).collect()
 }
 
 /// Does all of the child's work on the calling thread, without confinement, so that a fuzzer can watch it.
@@ -147,10 +147,10 @@ fn open_folders(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
 pub fn unpack_unconfined(layer: &[u8], root: &Path, lower: &[PathBuf]) -> Result<Digest> {
     let (size, base) = (layer.len() as u64, lower.is_empty());
     let job = Extract { size, format: Format::Detect, base, min_free: 0, threads: 1 };
-    let (root, counters) = (open_folder(root)?, Arc::default());
-    let journal = tempfile::tempfile().or_cannot("create the list of folders")?;
+    let (root, counters) = (open_directory(root)?, Arc::default());
+    let journal = tempfile::tempfile().or_cannot("create the list of directories")?;
     let summary =
         pipeline::extract(job, Cursor::new(layer.to_vec()), root.as_fd(), &journal, &counters, |_| Ok(()))?;
-    folder::inherit(root.as_fd(), &journal, &open_folders(lower)?, &counters)?;
+    directory::inherit(root.as_fd(), &journal, &open_directories(lower)?, &counters)?;
     Ok(summary.diff_id)
 }

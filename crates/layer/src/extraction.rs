@@ -1,4 +1,4 @@
-//! One layer's way from a stream to a finished folder. Dropping it at any step removes its files.
+//! One layer's way from a stream to a finished directory. Dropping it at any step removes its files.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use nearpull_oci::Digest;
 use tokio::sync::watch;
 
 use crate::{
-    Extractor, Format, Progress, Reason, Slot, Stages,
+    Extractor, ExtractorPermit, Format, Progress, Reason, Stages,
     declined::{Attempt, Result},
     extractor::Permits,
     process::Process,
@@ -24,7 +24,7 @@ use crate::{
 
 #[derive(Debug, Clone)]
 pub struct Job {
-    /// An existing folder on the snapshotter's mount. The layer gets a folder of its own in it.
+    /// An existing directory on the snapshotter's mount. The layer gets a directory of its own in it.
     pub staging: PathBuf,
     /// The length of the stream. No more than this is read, so the stream need not end.
     pub size: u64,
@@ -60,8 +60,8 @@ pub struct Extraction {
 }
 
 impl Extraction {
-    pub(crate) fn start(slot: Slot, job: Job, stream: OwnedFd) -> Result<Self> {
-        let Slot { extractor, threads, permits } = slot;
+    pub(crate) fn start(slot: ExtractorPermit, job: Job, stream: OwnedFd) -> Result<Self> {
+        let ExtractorPermit { extractor, threads, permits } = slot;
         let Job { size, format, base, min_free, .. } = job;
         let started = Instant::now();
         let staging = Arc::new(Staging::create(&job.staging)?);
@@ -113,7 +113,7 @@ impl Extracted {
         &self.report
     }
 
-    /// Gives the folders that the archive did not list their attributes from `lower`, the roots of all the
+    /// Gives the directories that the archive did not list their attributes from `lower`, the roots of all the
     /// finished layers below this one, nearest first. With `sync`, it then writes the file system to disk.
     pub async fn finish(self, lower: &[PathBuf], sync: bool) -> Result<Finished> {
         let Self { extractor, staging, report, needs_lower } = self;
@@ -122,7 +122,7 @@ impl Extracted {
             Process::start(&extractor, &staging, task, Stdio::null(), Permits::new())?.run().await?;
         }
         if sync {
-            let root = File::open(staging.root()).or_cannot("open the layer's folder")?;
+            let root = File::open(staging.root()).or_cannot("open the layer's directory")?;
             let synced = tokio::task::spawn_blocking(|| Ok(rustix::fs::syncfs(root)?)).await;
             synced.map_err(io::Error::from).flatten().or_cannot("write the layer to disk")?;
         }
@@ -130,7 +130,7 @@ impl Extracted {
     }
 }
 
-/// A folder that is what containerd would have made of the layer.
+/// A directory that is what containerd would have made of the layer.
 #[derive(Debug)]
 pub struct Finished {
     staging: Arc<Staging>,
@@ -146,7 +146,7 @@ impl Finished {
         self.staging.root()
     }
 
-    /// Renames the folder to `upper`, which must be empty or absent, and on the same mount.
+    /// Renames the directory to `upper`, which must be empty or absent, and on the same mount.
     pub fn move_to(self, upper: &Path) -> Result<()> {
         fs::rename(self.path(), upper).or_cannot(format_args!("move the layer to {}", upper.display()))
     }
@@ -160,7 +160,7 @@ impl Extractor {
     }
 }
 
-impl Slot {
+impl ExtractorPermit {
     /// Starts the process that extracts `stream`: a pipe, a socket or a file, at the layer's first byte.
     pub fn start(self, job: Job, stream: impl Into<OwnedFd>) -> Result<Extraction> {
         Extraction::start(self, job, stream.into())

@@ -75,28 +75,28 @@ impl Extractor {
     }
 
     /// Waits for room to extract a layer of `size` compressed bytes. Callers are served in order.
-    pub async fn slot(&self, size: u64) -> Slot {
+    pub async fn permit(&self, size: u64) -> ExtractorPermit {
         if size >= SMALL_LAYER {
-            return self.shared_slot(STAGES).await;
+            return self.shared_permit(STAGES).await;
         }
         tokio::select! {
             biased;
-            slot = self.shared_slot(1) => slot,
+            slot = self.shared_permit(1) => slot,
             Ok(permit) = self.0.small_layers.clone().acquire_owned() => {
-                Slot { extractor: self.clone(), threads: 1, permits: vec![permit] }
+                ExtractorPermit { extractor: self.clone(), threads: 1, permits: vec![permit] }
             }
         }
     }
 
     /// Waits for one thread, and takes as many more as are wanted and free.
-    async fn shared_slot(&self, wanted: usize) -> Slot {
+    async fn shared_permit(&self, wanted: usize) -> ExtractorPermit {
         // The semaphores are never closed, so acquiring cannot fail.
         let layer = self.0.layers.clone().acquire_owned().await;
         let mut permits = Permits::from_iter(self.0.threads.clone().acquire_owned().await);
         permits.extend((1..wanted).map_while(|_| self.0.threads.clone().try_acquire_owned().ok()));
         let threads = permits.len();
         permits.extend(layer);
-        Slot { extractor: self.clone(), threads, permits }
+        ExtractorPermit { extractor: self.clone(), threads, permits }
     }
 
     /// Waits for memory for a zstd window. Whoever holds some waits for nothing else, so this cannot deadlock.
@@ -111,7 +111,7 @@ impl Extractor {
 }
 
 /// The threads and memory for one layer.
-pub struct Slot {
+pub struct ExtractorPermit {
     pub(crate) extractor: Extractor,
     pub(crate) threads: usize,
     pub(crate) permits: Permits,
@@ -128,12 +128,12 @@ mod tests {
     }
 
     /// Every slot that is to be had without waiting.
-    fn take_all(extractor: &Extractor, size: u64) -> Vec<Slot> {
-        let take = || match std::pin::pin!(extractor.slot(size)).poll(&mut Context::from_waker(Waker::noop()))
-        {
-            Poll::Ready(slot) => Some(slot),
-            Poll::Pending => None,
-        };
+    fn take_all(extractor: &Extractor, size: u64) -> Vec<ExtractorPermit> {
+        let take =
+            || match std::pin::pin!(extractor.permit(size)).poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(slot) => Some(slot),
+                Poll::Pending => None,
+            };
         std::iter::from_fn(take).collect()
     }
 

@@ -1,12 +1,12 @@
-//! Turns a layer's stream into a folder for overlayfs, exactly as containerd would.
+//! Turns a layer's stream into a directory for overlayfs, exactly as containerd would.
 //!
-//! A layer passes through four types. An [`Extractor`] grants a [`Slot`] of threads and memory. The slot starts
+//! A layer passes through four types. An [`Extractor`] grants a [`ExtractorPermit`] of threads and memory. The slot starts
 //! an [`Extraction`], which is a child process. That yields [`Extracted`] files, which become [`Finished`] once
 //! the layers below them are known.
 //!
 //! - A layer is `Extracted` only if the bytes that its files were made from have the expected diffID.
 //! - Wherever the result could differ from containerd's, the layer is [`Declined`].
-//! - Archives are parsed only in the child, which can reach nothing outside the layer's folder.
+//! - Archives are parsed only in the child, which can reach nothing outside the layer's directory.
 //! - Memory does not depend on a layer's size or on its number of files.
 
 // The parent's side.
@@ -24,14 +24,14 @@ mod archive;
 mod child;
 mod counters;
 mod decompress;
-mod folder;
+mod directory;
 mod limits;
 mod pipeline;
 
 pub use child::{run_child, unpack_unconfined};
 pub use declined::{Declined, Reason};
 pub use extraction::{Extracted, Extraction, Finished, Job, Report};
-pub use extractor::{Extractor, MAX_THREADS, Settings, Slot};
+pub use extractor::{Extractor, ExtractorPermit, MAX_THREADS, Settings};
 pub use protocol::{Format, Progress, Stages};
 
 const KIB: u64 = 1 << 10;

@@ -13,7 +13,7 @@ use crate::{
 const FREE_GROWTH: u64 = 256 * MIB;
 const MAX_RATIO: u64 = 100;
 
-/// What each file, folder or link counts as, beside its content: a block of the disk.
+/// What each file, directory or link counts as, beside its content: a block of the disk.
 const ENTRY_SIZE: u64 = 4 * KIB;
 
 /// The kubelet starts to evict pods below this share of free inodes.

@@ -22,7 +22,7 @@ use crate::{
     archive::{Archive, Chunks},
     counters::Counters,
     declined::{Attempt, Result},
-    decompress, folder, limits,
+    decompress, directory, limits,
     protocol::{Extract, Summary},
 };
 
@@ -52,7 +52,7 @@ pub fn extract(
         on_own_thread(job.threads >= 2, HASHED_QUEUE, hashed(chunks, hash.clone(), counters.clone()))?;
 
     let mut archive = Archive::new(chunks);
-    let has_unlisted_parents = folder::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?;
+    let has_unlisted_parents = directory::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?;
     // The diffID also covers whatever follows the archive's end.
     archive.drain()?;
 

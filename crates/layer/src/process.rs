@@ -39,7 +39,7 @@ pub struct Process {
     running: Option<Running>,
 }
 
-/// The folder and the permits are given up only when the child has ended.
+/// The directory and the permits are given up only when the child has ended.
 struct Running {
     child: Child,
     permits: Permits,
@@ -93,28 +93,28 @@ impl Process {
 
     /// Gives the child its task and follows it. After a success, the child no longer exists.
     pub async fn run(mut self) -> Result<Outcome> {
-        let patience = self.extractor.settings().stall_timeout;
+        let time_limit = self.extractor.settings().stall_timeout;
         let stalled =
-            |_| Reason::Stalled.because(format_args!("the layer made no progress for {patience:?}"));
-        let mut deadline = Instant::now() + patience;
+            |_| Reason::Stalled.because(format_args!("the layer made no progress for {time_limit:?}"));
+        let mut deadline = Instant::now() + time_limit;
         let request = protocol::line(&self.request).or_cannot("describe the layer to the extractor")?;
         timeout_at(deadline, self.send(&request)).await.map_err(stalled)?;
         let summary = loop {
             match timeout_at(deadline, self.receive()).await.map_err(stalled)?? {
                 Message::Progress(progress) if progress == *self.progress.borrow() => continue,
                 Message::Progress(progress) => drop(self.progress.send_replace(progress)),
-                Message::Reserve(bytes) => self.reserve(bytes, patience).await?,
+                Message::Reserve(bytes) => self.reserve(bytes, time_limit).await?,
                 Message::Extracted(summary) => break Some(summary),
                 Message::Done => break None,
                 Message::Declined(declined) => return Err(declined.reason.because(declined.detail)),
             }
-            deadline = Instant::now() + patience;
+            deadline = Instant::now() + time_limit;
         };
         if let Some(summary) = &summary {
             self.progress.send_replace(summary.totals);
         }
         let peak_memory = self.peak_memory().unwrap_or(0);
-        timeout_at(Instant::now() + patience, self.end()).await.map_err(stalled)??;
+        timeout_at(Instant::now() + time_limit, self.end()).await.map_err(stalled)??;
         Ok(Outcome { summary, peak_memory })
     }
 
@@ -134,12 +134,12 @@ impl Process {
         }
     }
 
-    async fn reserve(&mut self, bytes: u64, patience: Duration) -> Result<()> {
+    async fn reserve(&mut self, bytes: u64, time_limit: Duration) -> Result<()> {
         let busy = |_| {
             let size = ByteSize(bytes);
             Reason::Stalled.because(format_args!("other layers kept the memory for a zstd window of {size}"))
         };
-        let permit = tokio::time::timeout(patience, self.extractor.window(bytes)).await.map_err(busy)??;
+        let permit = tokio::time::timeout(time_limit, self.extractor.window(bytes)).await.map_err(busy)??;
         if let Some(running) = &mut self.running {
             running.permits.push(permit);
         }

@@ -71,7 +71,7 @@ pub struct Progress {
     pub read: u64,
     /// Bytes of the uncompressed archive.
     pub unpacked: u64,
-    /// Files, folders, links and other entries of the archive.
+    /// Files, directories, links and other entries of the archive.
     pub entries: u64,
 }
 

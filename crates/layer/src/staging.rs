@@ -1,4 +1,4 @@
-//! The folder in which a layer lies until it is handed over.
+//! The directory in which a layer lies until it is handed over.
 
 use std::{
     fs::{self, Permissions},
@@ -15,7 +15,7 @@ use crate::{
 /// setuid programs and devices. It is removed when dropped.
 #[derive(Debug)]
 pub struct Staging {
-    folder: PathBuf,
+    directory: PathBuf,
     root: PathBuf,
 }
 
@@ -24,12 +24,12 @@ impl Staging {
         let create = || {
             let mut builder = tempfile::Builder::new();
             builder.prefix("layer-").permissions(Permissions::from_mode(0o700));
-            let folder = builder.tempdir_in(parent)?.keep();
-            let staging = Self { root: folder.join("fs"), folder };
+            let directory = builder.tempdir_in(parent)?.keep();
+            let staging = Self { root: directory.join("fs"), directory };
             fs::create_dir(&staging.root)?;
             fs::set_permissions(&staging.root, Permissions::from_mode(0o755)).map(|()| staging)
         };
-        create().or_cannot(format_args!("create a folder in {}", parent.display()))
+        create().or_cannot(format_args!("create a directory in {}", parent.display()))
     }
 
     pub fn root(&self) -> &Path {
@@ -37,16 +37,16 @@ impl Staging {
     }
 
     pub fn request(&self, task: Task) -> Request {
-        Request { root: self.root.clone(), journal: self.folder.join("journal"), task }
+        Request { root: self.root.clone(), journal: self.directory.join("journal"), task }
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let folder = std::mem::take(&mut self.folder);
-        in_background(move || match fs::remove_dir_all(&folder) {
+        let directory = std::mem::take(&mut self.directory);
+        in_background(move || match fs::remove_dir_all(&directory) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-                tracing::warn!(folder = %folder.display(), %error, "cannot remove a staging folder");
+                tracing::warn!(directory = %directory.display(), %error, "cannot remove a staging directory");
             }
             _ => {}
         });

@@ -17,8 +17,8 @@ pub struct Change {
     path: PathBuf,
     before: Option<String>,
     after: Option<String>,
-    /// The file's folder comes and goes with it.
-    with_folder: bool,
+    /// The file's directory comes and goes with it.
+    with_directory: bool,
     /// The file whose owner and mode the new one takes.
     like: PathBuf,
 }
@@ -26,11 +26,11 @@ pub struct Change {
 impl Change {
     /// The change from `before` to `after`, where `None` is no file, unless they are the same.
     pub(crate) fn between(path: PathBuf, before: Option<String>, after: Option<String>) -> Option<Self> {
-        (before != after).then(|| Self { like: path.clone(), path, before, after, with_folder: false })
+        (before != after).then(|| Self { like: path.clone(), path, before, after, with_directory: false })
     }
 
-    pub(crate) fn with_folder(self, with_folder: bool) -> Self {
-        Self { with_folder, ..self }
+    pub(crate) fn with_directory(self, with_directory: bool) -> Self {
+        Self { with_directory, ..self }
     }
 
     pub(crate) fn with_access_of(self, like: PathBuf) -> Self {
@@ -62,23 +62,23 @@ impl Change {
         outcome.or_else(|error| if current()? == self.after { Ok(()) } else { Err(error) })
     }
 
-    /// containerd takes an empty folder as "no mirrors, no certificates", so a folder moves as one with its file.
+    /// containerd takes an empty directory as "no mirrors, no certificates", so a directory moves as one with its file.
     fn write(&self, host: &Host) -> io::Result<()> {
         let path = host.locate(&self.path);
-        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
+        let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else {
             return Err(io::ErrorKind::InvalidInput.into());
         };
         let like = fs::metadata(host.locate(&self.like)).ok();
         match &self.after {
-            Some(text) if self.with_folder && !folder.exists() => {
-                let scratch = Scratch::beside(folder)?;
+            Some(text) if self.with_directory && !directory.exists() => {
+                let scratch = Scratch::beside(directory)?;
                 fs::create_dir(&scratch.0)?;
                 fs::set_permissions(&scratch.0, Permissions::from_mode(0o755))?;
                 create(&scratch.0.join(name), text.as_bytes(), like.as_ref())?;
-                fs::rename(&scratch.0, folder)
+                fs::rename(&scratch.0, directory)
             }
             Some(text) => replace(&path, text.as_bytes(), like.as_ref()),
-            None if self.with_folder => fs::rename(folder, &Scratch::beside(folder)?.0),
+            None if self.with_directory => fs::rename(directory, &Scratch::beside(directory)?.0),
             None => fs::remove_file(&path),
         }
     }
@@ -124,10 +124,10 @@ struct Scratch(PathBuf, #[expect(dead_code, reason = "holds the lock")] File);
 
 impl Scratch {
     fn beside(path: &Path) -> io::Result<Self> {
-        let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        fs::create_dir_all(folder)?;
-        let lock = lock_within(File::open(folder)?, LOCK_TIMEOUT)?;
-        let scratch = Self(folder.join(".nearpull.tmp"), lock);
+        let directory = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+        fs::create_dir_all(directory)?;
+        let lock = lock_within(File::open(directory)?, LOCK_TIMEOUT)?;
+        let scratch = Self(directory.join(".nearpull.tmp"), lock);
         scratch.clear();
         Ok(scratch)
     }

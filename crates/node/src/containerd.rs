@@ -1,13 +1,13 @@
-//! containerd's hosts folder.
+//! containerd's hosts directory.
 //!
-//! For each pull containerd takes the first folder that exists, the registry's own or else `_default`, and merges
-//! nothing. So nearpull must be in every folder, and a folder that it creates must repeat the one that it hides.
+//! For each pull containerd takes the first directory that exists, the registry's own or else `_default`, and merges
+//! nothing. So nearpull must be in every directory, and a directory that it creates must repeat the one that it hides.
 
 mod block;
 mod config;
+mod directory;
 mod distribution;
 mod export;
-mod folder;
 mod validity;
 mod version;
 
@@ -19,9 +19,9 @@ use std::{
 use crate::Version;
 use config::Config;
 pub use config::{UnpackSettings, unpack_settings};
+use directory::Directory;
 pub(crate) use distribution::is_present;
 pub use export::export;
-use folder::Folder;
 use nearpull_oci::Registry;
 
 use crate::{Change, Error, Finding, Goal, Host, Report, Settings, routes::Routes};
@@ -37,15 +37,15 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
         Goal::Removed => names.reverse(),
     }
     report.runtime = config.describe();
-    report.folders.push(tree.first.clone());
-    // Folders may be links to one another, such as registry-1.docker.io to docker.io.
+    report.directories.push(tree.first.clone());
+    // Directories may be links to one another, such as registry-1.docker.io to docker.io.
     let mut seen = HashSet::new();
     let mut default_would_hide = false;
     for name in names {
-        if !seen.insert(host.locate(tree.first.join(&name).join(folder::HOSTS_FILE))) {
+        if !seen.insert(host.locate(tree.first.join(&name).join(directory::HOSTS_FILE))) {
             continue;
         }
-        // A `_default` of ours would hide the settings that could not be copied from a later folder of the list.
+        // A `_default` of ours would hide the settings that could not be copied from a later directory of the list.
         let is_held_back = name == DEFAULT && default_would_hide && !tree.has_own_default();
         match tree.change(&name, if is_held_back { Goal::Removed } else { goal }, &mut report.findings) {
             Ok(change) => report.changes.extend(change),
@@ -58,7 +58,7 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
     Ok(())
 }
 
-/// The folders in which containerd looks for a registry's settings, in order, as this process finds them.
+/// The directories in which containerd looks for a registry's settings, in order, as this process finds them.
 pub fn hosts_dirs(settings: &Settings) -> Vec<PathBuf> {
     let host = Host::new(settings);
     let tree = Tree::new(&host, settings, &Config::read(&host, settings));
@@ -76,7 +76,7 @@ pub(crate) fn mirrors(host: &Host, settings: &Settings) -> Result<Routes, Error>
     Ok(tree.names()?.iter().filter_map(of).collect())
 }
 
-/// The folders of `config_path`. Only the first is written.
+/// The directories of `config_path`. Only the first is written.
 struct Tree<'a> {
     host: &'a Host,
     settings: &'a Settings,
@@ -91,25 +91,25 @@ impl<'a> Tree<'a> {
         Self { host, settings, first, later, version: config.version }
     }
 
-    fn folder(&self, path: PathBuf) -> Result<Folder, Finding> {
-        Folder::read(self.host, path, self.version)
+    fn directory(&self, path: PathBuf) -> Result<Directory, Finding> {
+        Directory::read(self.host, path, self.version)
     }
 
     fn has_own_default(&self) -> bool {
-        self.folder(self.first.join(DEFAULT)).is_ok_and(|folder| folder.is_operators)
+        self.directory(self.first.join(DEFAULT)).is_ok_and(|directory| directory.is_operators)
     }
 
-    /// Every folder that matters, in the order to write them: direct ones, then other registries, then `_default`.
+    /// Every directory that matters, in the order to write them: direct ones, then other registries, then `_default`.
     fn names(&self) -> Result<Vec<String>, Error> {
         let mut names = BTreeSet::from([DEFAULT.to_owned()]);
-        // A later folder that is not mounted is reported when `_default` is looked for in it.
+        // A later directory that is not mounted is reported when `_default` is looked for in it.
         for dir in self.dirs().filter(|dir| *dir == self.first || self.host.sees(dir)) {
             let found = self.host.list(dir).map_err(Error::io("list", dir))?;
-            let is_folder = |name: &String| {
+            let is_directory = |name: &String| {
                 let path = dir.join(name);
                 !name.starts_with('.') && (self.host.locate(&path).is_dir() || !self.host.sees(&path))
             };
-            names.extend(found.into_iter().filter(is_folder));
+            names.extend(found.into_iter().filter(is_directory));
         }
         for registry in &self.settings.direct {
             if !registry.port().is_some_and(|port| names.contains(&format!("{}_{port}_", registry.host()))) {
@@ -129,67 +129,70 @@ impl<'a> Tree<'a> {
         registry_of(name).is_some_and(|registry| self.settings.direct.contains(&registry))
     }
 
-    /// The folder that containerd would use for `name` if nearpull had never been installed.
-    fn operators(&self, name: &str) -> Result<Option<Folder>, Finding> {
+    /// The directory that containerd would use for `name` if nearpull had never been installed.
+    fn operators(&self, name: &str) -> Result<Option<Directory>, Finding> {
         for path in self.dirs().flat_map(|dir| [dir.join(name), dir.join(DEFAULT)]) {
-            let folder = self.folder(path)?;
-            if folder.is_operators {
-                return Ok(Some(folder));
+            let directory = self.directory(path)?;
+            if directory.is_operators {
+                return Ok(Some(directory));
             }
         }
         Ok(None)
     }
 
     fn change(&self, name: &str, goal: Goal, findings: &mut Vec<Finding>) -> Result<Option<Change>, Finding> {
-        let folder = self.folder(self.first.join(name))?;
-        let lists_us = |folder: &Folder| folder.mirrors().iter().any(|url| self.settings.is_mirror(url));
-        if lists_us(&folder) {
-            findings.push(Finding::ForeignEntry { path: folder.file() });
-            return Ok(folder.restored());
+        let directory = self.directory(self.first.join(name))?;
+        let lists_us =
+            |directory: &Directory| directory.mirrors().iter().any(|url| self.settings.is_mirror(url));
+        if lists_us(&directory) {
+            findings.push(Finding::ForeignEntry { path: directory.file() });
+            return Ok(directory.restored());
         }
         let is_direct = self.is_direct(name);
         let url = self.settings.mirror_url();
-        if goal == Goal::Removed || (folder.is_operators && is_direct) {
-            return Ok(folder.restored());
+        if goal == Goal::Removed || (directory.is_operators && is_direct) {
+            return Ok(directory.restored());
         }
-        if folder.is_operators {
-            if let Some(reason) = folder.why_stay_out() {
-                findings.push(Finding::IgnoredHostsFile { path: folder.file(), reason });
-                return Ok(folder.restored());
+        if directory.is_operators {
+            if let Some(reason) = directory.why_stay_out() {
+                findings.push(Finding::IgnoredHostsFile { path: directory.file(), reason });
+                return Ok(directory.restored());
             }
-            let change = folder.with_mirror(&url)?;
-            findings.extend(folder.unmounted_certificates(self.host));
-            findings.extend(self.why_not_first(name, &folder));
+            let change = directory.with_mirror(&url)?;
+            findings.extend(directory.unmounted_certificates(self.host));
+            findings.extend(self.why_not_first(name, &directory));
             return Ok(change);
         }
         match self.operators(name)? {
-            Some(source) if is_direct => folder.as_copy_of(&source, None),
-            None if is_direct => folder.as_copy_of(&self.folder(self.first.join(DEFAULT))?, None),
-            // `_default` serves this registry: a folder of ours is left over from earlier settings.
-            Some(source) if name != DEFAULT && source.path.ends_with(DEFAULT) => Ok(folder.restored()),
-            None if name != DEFAULT => Ok(folder.restored()),
+            Some(source) if is_direct => directory.as_copy_of(&source, None),
+            None if is_direct => directory.as_copy_of(&self.directory(self.first.join(DEFAULT))?, None),
+            // `_default` serves this registry: a directory of ours is left over from earlier settings.
+            Some(source) if name != DEFAULT && source.path.ends_with(DEFAULT) => Ok(directory.restored()),
+            None if name != DEFAULT => Ok(directory.restored()),
             Some(source) => {
                 let may_add = !lists_us(&source) && !source.is_uncertain();
-                folder.as_copy_of(&source, may_add.then_some(&url))
+                directory.as_copy_of(&source, may_add.then_some(&url))
             }
-            None => folder.with_mirror(&url),
+            None => directory.with_mirror(&url),
         }
     }
 
-    fn why_not_first(&self, name: &str, folder: &Folder) -> Option<Finding> {
-        let mut mirrors = folder.current_mirrors();
+    fn why_not_first(&self, name: &str, directory: &Directory) -> Option<Finding> {
+        let mut mirrors = directory.current_mirrors();
         match mirrors.iter().position(|url| self.settings.is_mirror(url)) {
             Some(0) => None,
-            Some(_) => Some(Finding::MirrorAhead { path: folder.file(), mirror: mirrors.swap_remove(0) }),
-            None => (name != DEFAULT).then(|| Finding::ShadowingFolder { folder: folder.path.clone() }),
+            Some(_) => Some(Finding::MirrorAhead { path: directory.file(), mirror: mirrors.swap_remove(0) }),
+            None => {
+                (name != DEFAULT).then(|| Finding::ShadowingDirectory { directory: directory.path.clone() })
+            }
         }
     }
 }
 
-/// A folder spells a port as `host:5000` or `host_5000_`.
-fn registry_of(folder: &str) -> Option<Registry> {
-    match folder.strip_suffix('_').and_then(|rest| rest.rsplit_once('_')) {
+/// A directory spells a port as `host:5000` or `host_5000_`.
+fn registry_of(directory: &str) -> Option<Registry> {
+    match directory.strip_suffix('_').and_then(|rest| rest.rsplit_once('_')) {
         Some((host, port)) => format!("{host}:{port}").parse().ok(),
-        None => folder.parse().ok(),
+        None => directory.parse().ok(),
     }
 }

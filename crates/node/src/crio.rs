@@ -38,7 +38,7 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
         true => "CRI-O".into(),
         false => "podman and skopeo (found no CRI-O and no containerd)".into(),
     };
-    report.folders.extend(path.parent().map(Into::into));
+    report.directories.extend(path.parent().map(Into::into));
     report.findings.extend(reload::outstanding(host));
     report.changes.extend(Change::between(path.into(), before, after));
     Ok(())
@@ -78,6 +78,6 @@ pub(crate) fn is_drop_in(change: &Change) -> bool {
     change.path() == Path::new(DROP_IN)
 }
 
-pub(crate) fn is_drop_in_folder(folder: &Path) -> bool {
-    Path::new(DROP_IN).parent() == Some(folder)
+pub(crate) fn is_drop_in_directory(directory: &Path) -> bool {
+    Path::new(DROP_IN).parent() == Some(directory)
 }

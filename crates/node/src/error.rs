@@ -15,9 +15,9 @@ pub enum Error {
          CRI-O; pass --runtime or --hosts-dir"
     )]
     NoRuntime,
-    #[error("{} holds {name:?}, which is not nearpull's; give the cache a folder of its own", path.display())]
-    SharedFolder { path: PathBuf, name: OsString },
-    #[error("{} is kept, since a daemon or an agent still uses it; stop them first", path.display())]
+    #[error("{} holds {name:?}, which is not nearpull's; give the cache a directory of its own", path.display())]
+    SharedDirectory { path: PathBuf, name: OsString },
+    #[error("{} is kept, since a proxy or an agent still uses it; stop them first", path.display())]
     CacheInUse { path: PathBuf },
 }
 

@@ -9,7 +9,7 @@ use std::{
 use nearpull_oci::Registry;
 
 #[derive(Debug, thiserror::Error)]
-#[error("it is not mounted in nearpull's pod; add its folder to the chart's runtime.readOnlyPaths")]
+#[error("it is not mounted in nearpull's pod; add its directory to the chart's runtime.readOnlyPaths")]
 pub(crate) struct NotMounted;
 
 /// Something in the runtime's configuration that keeps some or all pulls from nearpull.
@@ -43,7 +43,7 @@ pub enum Finding {
     OtherConfigPath { config: PathBuf, config_path: String, hosts_dir: PathBuf },
 
     #[error(
-        "containerd 2.1 and later take config_path {config_path:?} as one folder's name, and find no mirrors"
+        "containerd 2.1 and later take config_path {config_path:?} as one directory's name, and find no mirrors"
     )]
     ColonList { config_path: String, edit: Box<ConfigPathEdit> },
 
@@ -69,8 +69,8 @@ pub enum Finding {
     #[error("nearpull stays out of {}: {reason}", path.display())]
     IgnoredHostsFile { path: PathBuf, reason: &'static str },
 
-    #[error("{} does not list nearpull, and hides _default from its registry", folder.display())]
-    ShadowingFolder { folder: PathBuf },
+    #[error("{} does not list nearpull, and hides _default from its registry", directory.display())]
+    ShadowingDirectory { directory: PathBuf },
 
     #[error("{mirror} comes before nearpull in {}", path.display())]
     MirrorAhead { path: PathBuf, mirror: String },
@@ -91,7 +91,7 @@ pub enum Finding {
     NotReloaded { reason: String },
 }
 
-/// The change to containerd's configuration that makes it read the hosts folder.
+/// The change to containerd's configuration that makes it read the hosts directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigPathEdit {
     pub file: PathBuf,
@@ -133,7 +133,7 @@ impl Finding {
     pub fn fix(&self) -> String {
         match self {
             Self::Unreadable { .. } => "correct the file, and run the command again".into(),
-            Self::NotMounted { .. } => "add its folder to the chart's runtime.readOnlyPaths".into(),
+            Self::NotMounted { .. } => "add its directory to the chart's runtime.readOnlyPaths".into(),
             Self::RejectedConfig { .. } => "correct the file before containerd next starts".into(),
             Self::NoConfig { edit } => format!(
                 "if it is elsewhere, set runtime.containerd_config or use your platform's values for the chart. \
@@ -160,7 +160,7 @@ impl Finding {
                     .into()
             }
             Self::RuntimeHeaders { .. } => {
-                "the agent has the daemon leave all tags to the runtime. To limit that to the registries that need \
+                "the agent has the proxy leave all tags to the runtime. To limit that to the registries that need \
                  the headers, move them to a [header] table in those registries' hosts.toml"
                     .into()
             }
@@ -179,7 +179,7 @@ impl Finding {
                  correct it; a line `[host]` at its end satisfies containerd 1.x"
                     .into()
             }
-            Self::ShadowingFolder { .. } | Self::MirrorAhead { .. } => "run `nearpull install`".into(),
+            Self::ShadowingDirectory { .. } | Self::MirrorAhead { .. } => "run `nearpull install`".into(),
             Self::ForeignEntry { .. } => "delete that entry, so that install and uninstall decide".into(),
             Self::SignaturePolicy { registry, .. } => {
                 format!("nothing is broken; list {registry} under runtime.direct to silence this")
@@ -209,6 +209,6 @@ impl Finding {
 
     /// Whether `nearpull install` is itself the fix.
     pub fn is_fixed_by_install(&self) -> bool {
-        matches!(self, Self::ShadowingFolder { .. } | Self::MirrorAhead { .. })
+        matches!(self, Self::ShadowingDirectory { .. } | Self::MirrorAhead { .. })
     }
 }

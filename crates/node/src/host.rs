@@ -11,7 +11,7 @@ use crate::{Finding, Settings, finding::NotMounted};
 
 const MAX_LINKS: usize = 40;
 
-/// The node's file system, which a container sees below some folder. Paths are as the node spells them.
+/// The node's file system, which a container sees below some directory. Paths are as the node spells them.
 pub(crate) struct Host {
     root: PathBuf,
     mounted: Vec<PathBuf>,
@@ -57,7 +57,7 @@ impl Host {
         }
     }
 
-    /// A path below a folder that this user may not enter is taken to exist.
+    /// A path below a directory that this user may not enter is taken to exist.
     pub(crate) fn exists(&self, path: impl AsRef<Path>) -> bool {
         self.locate(path).try_exists().unwrap_or_else(|error| error.kind() == ErrorKind::PermissionDenied)
     }
@@ -76,7 +76,7 @@ impl Host {
         text.map(parse).transpose().map_err(|reason| Finding::unreadable(path, reason))
     }
 
-    /// The names in a folder, sorted. A missing folder is empty.
+    /// The names in a directory, sorted. A missing directory is empty.
     pub(crate) fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
         let entries = match fs::read_dir(self.locate_visible(dir)?) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),

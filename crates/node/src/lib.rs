@@ -7,7 +7,7 @@
 //! - Bytes that nearpull did not write are never changed, and a file that does not parse is not touched.
 //! - The runtime sees each file either before or after a change, and is never restarted.
 
-mod cache_folder;
+mod cache_directory;
 mod change;
 mod containerd;
 pub mod cri;
@@ -17,7 +17,7 @@ mod error;
 mod finding;
 mod host;
 mod lock;
-mod made_folders;
+mod made_directories;
 mod platform;
 mod routes;
 mod settings;
@@ -25,7 +25,7 @@ mod version;
 
 use std::path::PathBuf;
 
-pub use cache_folder::CacheFolder;
+pub use cache_directory::CacheDirectory;
 pub use change::Change;
 pub use containerd::{UnpackSettings, export as export_hosts, hosts_dirs, unpack_settings};
 pub use error::Error;
@@ -42,8 +42,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// The runtime whose configuration was read, as a person would name it.
     pub runtime: String,
-    /// The folders that nearpull writes to, as the node spells them.
-    folders: Vec<PathBuf>,
+    /// The directories that nearpull writes to, as the node spells them.
+    directories: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,7 +73,7 @@ pub fn inspect_removal(settings: &Settings) -> Result<Report, Error> {
     plan(settings, Goal::Removed)
 }
 
-/// Whether this process may write to the hosts folder that the settings name.
+/// Whether this process may write to the hosts directory that the settings name.
 pub fn can_write_hosts_dir(settings: &Settings) -> bool {
     let is_writable =
         |dir| rustix::fs::access(Host::new(settings).locate(dir), rustix::fs::Access::WRITE_OK).is_ok();
@@ -84,8 +84,8 @@ fn reach(settings: &Settings, goal: Goal) -> Result<Report, Error> {
     let host = Host::new(settings);
     let mut report = plan(settings, goal)?;
     if goal == Goal::Installed && !report.changes.is_empty() {
-        for folder in &report.folders {
-            made_folders::create(&host.locate(folder)).map_err(Error::io("create", folder))?;
+        for directory in &report.directories {
+            made_directories::create(&host.locate(directory)).map_err(Error::io("create", directory))?;
         }
     }
     if report.changes.iter().any(crio::is_drop_in) {
@@ -95,11 +95,11 @@ fn reach(settings: &Settings, goal: Goal) -> Result<Report, Error> {
         change.apply(&host)?;
     }
     report.findings.retain(|it| !it.is_fixed_by_install() && !matches!(it, Finding::NotReloaded { .. }));
-    if report.folders.iter().any(|folder| crio::is_drop_in_folder(folder)) {
+    if report.directories.iter().any(|directory| crio::is_drop_in_directory(directory)) {
         report.findings.extend(crio::reload::send(&host));
     }
     if goal == Goal::Removed {
-        report.folders.iter().for_each(|folder| made_folders::remove(&host.locate(folder)));
+        report.directories.iter().for_each(|directory| made_directories::remove(&host.locate(directory)));
     }
     Ok(report)
 }

@@ -36,7 +36,7 @@ impl FromStr for Platform {
     }
 }
 
-/// The text to give the platform. nearpull comes first, then `existing` and the mirrors in the hosts folder.
+/// The text to give the platform. nearpull comes first, then `existing` and the mirrors in the hosts directory.
 pub fn platform_settings(
     platform: Platform,
     settings: &Settings,

@@ -54,7 +54,7 @@ pub struct Settings {
     pub mirror: SocketAddr,
     /// Where this process sees the node's `/`.
     pub host_root: PathBuf,
-    /// containerd's hosts folder; found from its configuration if absent.
+    /// containerd's hosts directory; found from its configuration if absent.
     pub hosts_dir: Option<PathBuf>,
     /// containerd's `config.toml`; found in the usual places if absent.
     pub containerd_config: Option<PathBuf>,
@@ -65,9 +65,9 @@ pub struct Settings {
     pub registries: Vec<Registry>,
     /// The registries that never go through nearpull.
     pub direct: Vec<Registry>,
-    /// Where to keep a copy of the hosts folder that an unprivileged `serve` can read.
+    /// Where to keep a copy of the hosts directory that an unprivileged `serve` can read.
     pub export_dir: Option<PathBuf>,
-    /// The node's folders that are mounted below `host_root`. If there are none, the whole node is there.
+    /// The node's directories that are mounted below `host_root`. If there are none, the whole node is there.
     pub mounted: Vec<PathBuf>,
 }
 

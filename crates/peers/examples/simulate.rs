@@ -15,7 +15,7 @@ use std::{
 use nearpull_oci::{Digest, Registry};
 use nearpull_peers::{
     FANOUT, Tree, placement,
-    wire::{Ask, Holder, Referral, Standing, Subject, Time},
+    wire::{Holder, Referral, ReferralRequest, Standing, Subject, Time},
 };
 
 use self::cluster::{Cluster, SECOND, Scenario};
@@ -121,7 +121,7 @@ impl Spread<'_> {
 
     fn ask(&mut self, asker: usize, coordinator: usize, ticket: Option<Time>, now: Time) -> Referral {
         let nodes = &self.cluster.nodes;
-        let ask = Ask {
+        let ask = ReferralRequest {
             subject: self.subject.clone(),
             from: nodes[asker].address,
             zone: Some(nodes[asker].zone.clone()),

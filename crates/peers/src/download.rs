@@ -11,7 +11,7 @@ use tracing::{debug, warn};
 
 use crate::{
     MemberState, Peers, placement,
-    wire::{self, Ask, Referral, Report, Standing, Subject, Time},
+    wire::{self, Referral, ReferralRequest, Report, Standing, Subject, Time},
 };
 
 /// Peers and coordinators that one download gives up on before it goes to the registry.
@@ -152,7 +152,7 @@ impl PeerDownload {
     async fn ask(&self, coordinator: SocketAddr) -> Option<Referral> {
         let ask = {
             let progress = self.progress.lock();
-            Ask {
+            ReferralRequest {
                 subject: self.subject.clone(),
                 from: self.peers.settings.address,
                 zone: self.peers.zone(),

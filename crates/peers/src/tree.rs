@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, net::SocketAddr};
 
-use crate::wire::{Ask, Holder, Referral, Standing, Time};
+use crate::wire::{Holder, Referral, ReferralRequest, Standing, Time};
 
 /// How many nodes are sent to one at a time.
 pub const FANOUT: usize = 3;
@@ -38,7 +38,7 @@ impl Tree {
     }
 
     /// Whether [`Self::refer`] would send this asker to a peer.
-    pub fn has_source_for(&self, ask: &Ask) -> bool {
+    pub fn has_source_for(&self, ask: &ReferralRequest) -> bool {
         self.holders().any(|holder| may_serve(holder, ask, ask.ticket.unwrap_or(Time::MAX)))
     }
 
@@ -57,7 +57,7 @@ impl Tree {
         }
     }
 
-    pub fn refer(&mut self, ask: &Ask, now: Time) -> Referral {
+    pub fn refer(&mut self, ask: &ReferralRequest, now: Time) -> Referral {
         let is_current = |node: &Node| {
             node.holder.standing == Standing::Complete || now.saturating_sub(node.heard) < SILENT_FOR
         };
@@ -109,7 +109,7 @@ impl Tree {
     }
 }
 
-fn may_serve(holder: &Holder, ask: &Ask, ticket: Time) -> bool {
+fn may_serve(holder: &Holder, ask: &ReferralRequest, ticket: Time) -> bool {
     holder.address != ask.from && !ask.avoid.contains(&holder.address) && holder.standing.is_ahead_of(ticket)
 }
 
@@ -125,10 +125,10 @@ mod tests {
         ([198, 51, 100, id], 7440).into()
     }
 
-    fn ask(id: u8) -> Ask {
+    fn ask(id: u8) -> ReferralRequest {
         let subject =
             Subject { registry: Registry::docker_hub(), digest: Digest::sha256(b""), is_manifest: false };
-        Ask { subject, from: node(id), zone: None, ticket: None, avoid: Vec::new(), failed: None }
+        ReferralRequest { subject, from: node(id), zone: None, ticket: None, avoid: Vec::new(), failed: None }
     }
 
     #[test]
@@ -144,7 +144,9 @@ mod tests {
         let mut tree = Tree::default();
         let zone = |address: SocketAddr| (0..60).position(|id| node(id) == address).unwrap() % 3;
         let crossings = (0..60).filter(|id| {
-            let source = tree.refer(&Ask { zone: Some(zone(node(*id)).to_string()), ..ask(*id) }, 0).source;
+            let source = tree
+                .refer(&ReferralRequest { zone: Some(zone(node(*id)).to_string()), ..ask(*id) }, 0)
+                .source;
             source.is_some_and(|source| zone(source) != zone(node(*id)))
         });
         assert_eq!(crossings.count(), 2);
@@ -156,7 +158,7 @@ mod tests {
         let tickets: Vec<_> = (0..4).map(|id| tree.refer(&ask(id), 0).ticket).collect();
         let mut again = |id: u8| {
             tree.refer(
-                &Ask {
+                &ReferralRequest {
                     ticket: Some(tickets[id as usize]),
                     failed: Some(node(0)),
                     avoid: vec![node(0)],
@@ -181,7 +183,7 @@ mod tests {
                 let before = placed.get(&node(id)).copied();
                 // A node that has gone to the registry asks no more.
                 if before.is_none_or(|referral| referral.source.is_some()) {
-                    let ask = Ask { ticket: before.map(|referral| referral.ticket), ..ask(id) };
+                    let ask = ReferralRequest { ticket: before.map(|referral| referral.ticket), ..ask(id) };
                     placed.insert(node(id), trees[coordinator].refer(&ask, step + 10 * coordinator as u64));
                 }
                 let mut way = std::iter::successors(Some(node(id)), |at| placed[at].source);

@@ -11,7 +11,7 @@ pub const PROTOCOL: u32 = 1;
 
 /// [`Ping`] → [`Pong`]
 pub const PING: &str = "/peer/v1/ping";
-/// [`Ask`] → [`Referral`]
+/// [`ReferralRequest`] → [`Referral`]
 pub const REFER: &str = "/peer/v1/refer";
 /// [`Report`] → `null`
 pub const REPORT: &str = "/peer/v1/report";
@@ -86,7 +86,7 @@ pub struct Holder {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Ask {
+pub struct ReferralRequest {
     pub subject: Subject,
     pub from: SocketAddr,
     pub zone: Option<String>,

@@ -1,4 +1,4 @@
-//! The admin API, on a Unix socket that only the daemon's user can reach. `nearpull_admin::route` says what each
+//! The admin API, on a Unix socket that only the proxy's user can reach. `nearpull_admin::route` says what each
 //! call means.
 
 pub mod bucket;
@@ -37,7 +37,7 @@ use crate::{
 };
 
 const CONNECTIONS: usize = 128;
-const DISK_PATIENCE: Duration = Duration::from_secs(5);
+const DISK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// While this file exists the off switch is on, also for the next process.
 pub fn bypass_marker(cache_dir: &std::path::Path) -> PathBuf {
@@ -100,7 +100,7 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         }
         (Method::PUT, route::MEMBERS) => {
             let Membership { zone, members, others, unlisted } = read(body).await?;
-            let peers = state.cache.peers().ok_or_else(|| invalid("this daemon has no [peers] listen"))?;
+            let peers = state.cache.peers().ok_or_else(|| invalid("this proxy has no [peers] listen"))?;
             peers.set_members(zone, members, NonMembers { addresses: others, unlisted }).await;
             Ok(done())
         }
@@ -125,7 +125,7 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
             state.history.unpacking.add(read(body).await?);
             Ok(done())
         }
-        (method, path) => Err(invalid(format_args!("this daemon has no call {method} {path}"))),
+        (method, path) => Err(invalid(format_args!("this proxy has no call {method} {path}"))),
     }
 }
 
@@ -195,7 +195,7 @@ async fn set_bypass(state: &State, Bypass { on }: Bypass) {
         if on { tokio::fs::write(&marker, "").await } else { tokio::fs::remove_file(&marker).await }
     };
     if let Err(error) =
-        tokio::time::timeout(DISK_PATIENCE, record).await.unwrap_or_else(|late| Err(late.into()))
+        tokio::time::timeout(DISK_TIMEOUT, record).await.unwrap_or_else(|late| Err(late.into()))
     {
         warn!(%error, "cannot record the off switch for the next process");
     }

@@ -22,7 +22,7 @@ pub const TEXT: &str = "text/plain; charset=utf-8";
 const MAPPED_PIECE: u64 = 4 << 20;
 const LARGE_PIECE: usize = 1 << 20;
 const LONGEST_REQUEST: usize = 4 << 20;
-const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A stretch of a blob response.
 pub enum Part {
@@ -53,7 +53,7 @@ pub fn json(value: &impl Serialize) -> Response {
 }
 
 pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T, String> {
-    let body = tokio::time::timeout(REQUEST_PATIENCE, Limited::new(body, LONGEST_REQUEST).collect()).await;
+    let body = tokio::time::timeout(REQUEST_TIMEOUT, Limited::new(body, LONGEST_REQUEST).collect()).await;
     let body = body.map_err(|late| late.to_string())?.map_err(|error| error.to_string())?;
     serde_json::from_slice(&body.to_bytes()).map_err(|error| error.to_string())
 }

@@ -25,7 +25,7 @@ use crate::listener::{Listener, Role};
 
 pub const SOCKET: &str = "handover.sock";
 const MOST_LISTENERS: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
@@ -54,7 +54,7 @@ pub fn receive(cache_dir: &Path) -> io::Result<Vec<Listener>> {
     let path = cache_dir.join("run").join(SOCKET);
     let at_path = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
     let predecessor = UnixStream::connect(&path).map_err(at_path)?;
-    predecessor.set_read_timeout(Some(PATIENCE))?;
+    predecessor.set_read_timeout(Some(TIMEOUT))?;
 
     let (mut message, mut space) =
         (vec![0; 16 << 10], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_LISTENERS))]);

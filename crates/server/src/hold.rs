@@ -257,7 +257,7 @@ async fn supervise(holds: Arc<Holds>, number: u64, hold: Arc<Hold>, watcher_gone
     let fault = tokio::select! {
         biased;
         () = hold.ended.cancelled() => None,
-        () = watcher_gone.cancelled() => Some("the agent or the daemon stopped"),
+        () = watcher_gone.cancelled() => Some("the agent or the proxy stopped"),
         () = hold.expired() => {
             // No further pull waits for this agent until it has shown that it is alive by watching again.
             watcher_gone.cancel();

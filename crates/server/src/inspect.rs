@@ -78,7 +78,7 @@ async fn summary(state: &State, SummaryRequest { known }: SummaryRequest) -> Sum
     }
 }
 
-/// `doctor` runs in a process of its own, as it does under `kubectl exec`, so that it cannot disturb the daemon.
+/// `doctor` runs in a process of its own, as it does under `kubectl exec`, so that it cannot disturb the proxy.
 async fn doctor(state: &State, request: DoctorRequest) -> Result<Vec<Finding>, String> {
     let mut command = Command::new("/proc/self/exe");
     command.args(["doctor", "--json", &format!("--registry-timeout={}ms", request.registry_timeout_ms)]);

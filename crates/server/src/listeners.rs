@@ -23,7 +23,7 @@ const WAIT_FOR_PORT: Duration = Duration::from_secs(2);
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
     #[error(
-        "{address} is in use by another program, or by a nearpull with another cache folder; `ss -ltnp` shows which \
+        "{address} is in use by another program, or by a nearpull with another cache directory; `ss -ltnp` shows which \
          (asking for a hand-over: {handover})"
     )]
     InUse { address: SocketAddr, handover: String },

@@ -39,7 +39,7 @@ async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>
     let answer = async {
         Ok::<_, String>(match request.uri.path() {
             wire::PING => json(&peers.answer_ping(&read_json(body).await?)),
-            wire::REFER => json(&peers.answer_ask(read_json(body).await?).await),
+            wire::REFER => json(&peers.answer_referral_request(read_json(body).await?).await),
             wire::REPORT => {
                 peers.answer_report(&read_json(body).await?);
                 json(&())

@@ -21,7 +21,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::state::State;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// An abstract name, which needs no disk, and which only processes of the same container work out alike.
@@ -35,7 +35,7 @@ fn address(cache_dir: &Path) -> io::Result<SocketAddr> {
 /// Succeeds if this container's `serve` is making progress. Blocks.
 pub fn probe(cache_dir: &Path) -> io::Result<()> {
     let mut stream = UnixStream::connect_addr(&address(cache_dir)?)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.read_exact(&mut [0])
 }
 

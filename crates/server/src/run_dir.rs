@@ -1,4 +1,4 @@
-//! The Unix sockets in the cache folder's `run/`. The newest process owns each name; an older one takes it
+//! The Unix sockets in the cache directory's `run/`. The newest process owns each name; an older one takes it
 //! back if that one dies.
 
 use std::{
@@ -25,7 +25,7 @@ pub fn lock_in_use(cache_dir: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// Whether another `serve` is using the folder. Blocks.
+/// Whether another `serve` is using the directory. Blocks.
 pub fn is_in_use(cache_dir: &Path) -> bool {
     File::open(cache_dir.join("run").join(IN_USE)).is_ok_and(|file| file.try_lock().is_err())
 }

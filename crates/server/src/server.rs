@@ -1,4 +1,4 @@
-//! The daemon's life, from its listeners to its drain.
+//! The proxy's life, from its listeners to its drain.
 
 use std::{
     io,

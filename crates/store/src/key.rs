@@ -8,7 +8,7 @@ use nearpull_oci::{Digest, Name, Registry};
 use nearpull_policy::RecordKey;
 use serde::{Deserialize, Serialize};
 
-/// What a stored file is. Each kind has a folder of its own.
+/// What a stored file is. Each kind has a directory of its own.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
@@ -33,7 +33,7 @@ impl Kind {
         Self::RecordList,
     ];
 
-    pub fn folder(self) -> &'static str {
+    pub fn directory(self) -> &'static str {
         match self {
             Self::Blob => "blobs",
             Self::Manifest => "manifests",
@@ -107,11 +107,11 @@ impl Key {
     /// `blobs/registry.example_5000/sha256-<hex>`
     pub(crate) fn path(&self) -> PathBuf {
         let file = format!("{}-{}", self.digest.algorithm().as_str(), self.digest.hex());
-        Path::new(self.kind.folder()).join(self.registry.as_str().replace(':', "_")).join(file)
+        Path::new(self.kind.directory()).join(self.registry.as_str().replace(':', "_")).join(file)
     }
 
-    pub(crate) fn registry_of(folder: &str) -> Option<Registry> {
-        folder.replace('_', ":").parse().ok()
+    pub(crate) fn registry_of(directory: &str) -> Option<Registry> {
+        directory.replace('_', ":").parse().ok()
     }
 
     pub(crate) fn digest_of(file: &str) -> Option<Digest> {

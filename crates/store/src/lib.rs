@@ -9,7 +9,7 @@
 //!   of kept images leave last.
 
 mod blob;
-mod folder;
+mod directory;
 mod key;
 mod off_thread;
 mod pins;
@@ -22,7 +22,7 @@ mod store;
 mod verifier;
 
 pub use blob::Blob;
-pub use folder::{FORMAT, TOP_LEVEL_NAMES, prepare_run_dir};
+pub use directory::{FORMAT, TOP_LEVEL_NAMES, prepare_run_dir};
 pub use key::Key;
 pub use pins::{Pin, PinError};
 pub use space::{Amount, Usage};

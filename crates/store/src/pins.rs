@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Key,
-    folder::{Folder, PINS},
+    directory::{Directory, PINS},
     key::Kind,
     scan::{entries, on_disk},
 };
@@ -89,19 +89,19 @@ impl Pinned {
 
 /// Every method blocks.
 pub struct Pins {
-    folder: Arc<Folder>,
-    /// With the folder's modification time, which shows what another process has changed.
+    directory: Arc<Directory>,
+    /// With the directory's modification time, which shows what another process has changed.
     loaded: Mutex<Option<(Option<SystemTime>, Arc<Pinned>)>>,
     changing: Mutex<()>,
 }
 
 impl Pins {
-    pub fn new(folder: Arc<Folder>) -> Self {
-        Self { folder, loaded: Mutex::default(), changing: Mutex::default() }
+    pub fn new(directory: Arc<Directory>) -> Self {
+        Self { directory, loaded: Mutex::default(), changing: Mutex::default() }
     }
 
     pub fn current(&self) -> io::Result<Arc<Pinned>> {
-        let dir = self.folder.path(PINS)?;
+        let dir = self.directory.path(PINS)?;
         let mut loaded = self.loaded.lock();
         let changed = fs::metadata(&dir).and_then(|dir| dir.modified()).ok();
         if let Some((_, pinned)) = loaded.as_ref().filter(|(seen, _)| *seen == changed) {
@@ -132,17 +132,17 @@ impl Pins {
         }
         self.check(pin, cap)?;
         let (file, staged) =
-            self.folder.stage_bytes(&serde_json::to_vec(pin).map_err(io::Error::from)?)?.into_parts();
+            self.directory.stage_bytes(&serde_json::to_vec(pin).map_err(io::Error::from)?)?.into_parts();
         // Unlike all else here, a pin cannot be fetched again.
         file.sync_data()?;
-        self.folder.place(staged, &pin.path())?;
+        self.directory.place(staged, &pin.path())?;
         *self.loaded.lock() = None;
         Ok(())
     }
 
     pub fn remove(&self, pin: &Pin) -> io::Result<()> {
         let _changing = self.changing.lock();
-        fs::remove_file(self.folder.path(pin.path())?)?;
+        fs::remove_file(self.directory.path(pin.path())?)?;
         *self.loaded.lock() = None;
         Ok(())
     }

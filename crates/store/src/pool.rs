@@ -13,7 +13,7 @@ use tokio::{
 };
 
 /// A disk that takes longer than this over one small operation is slower than doing without it.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// One slow operation may be about one file. So many in a row, with no success between them, are about the disk.
 const STALLED_AFTER: usize = 2;
 
@@ -41,7 +41,7 @@ impl DiskPool {
         if self.overdue.load(Relaxed) >= STALLED_AFTER {
             return Err(stalled());
         }
-        let (deadline, overdue) = (Instant::now() + PATIENCE, self.overdue.clone());
+        let (deadline, overdue) = (Instant::now() + TIMEOUT, self.overdue.clone());
         let thread =
             timeout_at(deadline, self.threads.clone().acquire_owned()).await.map_err(|_| stalled())?;
         let mut task = tokio::task::spawn_blocking(move || {

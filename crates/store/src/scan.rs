@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use crate::{Key, folder::Folder, key::Kind};
+use crate::{Key, directory::Directory, key::Kind};
 
 /// What a file of `length` bytes takes of the disk.
 pub fn on_disk(length: u64) -> u64 {
@@ -20,8 +20,8 @@ pub fn last_use(file: &Metadata) -> SystemTime {
 }
 
 /// Visits each stored file of one kind. Names that the store did not write are passed over.
-pub fn visit(folder: &Folder, kind: Kind, mut visit: impl FnMut(Key, Metadata)) -> io::Result<()> {
-    for dir in entries(fs::read_dir(folder.path(kind.folder())?))? {
+pub fn visit(directory: &Directory, kind: Kind, mut visit: impl FnMut(Key, Metadata)) -> io::Result<()> {
+    for dir in entries(fs::read_dir(directory.path(kind.directory())?))? {
         let Some(registry) = dir.file_name().to_str().and_then(Key::registry_of) else { continue };
         for file in entries(fs::read_dir(dir.path()))? {
             let digest = file.file_name().to_str().and_then(Key::digest_of);
@@ -33,7 +33,7 @@ pub fn visit(folder: &Folder, kind: Kind, mut visit: impl FnMut(Key, Metadata)) 
     Ok(())
 }
 
-/// A folder that does not exist is empty. Any other failure must not pass for an empty cache.
+/// A directory that does not exist is empty. Any other failure must not pass for an empty cache.
 pub fn entries(dir: io::Result<fs::ReadDir>) -> io::Result<impl Iterator<Item = fs::DirEntry>> {
     match dir {
         Err(error) if !matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {

@@ -1,4 +1,4 @@
-//! The ledger: what is stored and staged, against the cap and the free-space floor.
+//! The disk_usage: what is stored and staged, against the cap and the free-space floor.
 
 mod eviction;
 mod kept;
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 pub use reservation::Reservation;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
 
-use crate::{Key, folder::Folder, pins::Pins, scan::on_disk};
+use crate::{Key, directory::Directory, pins::Pins, scan::on_disk};
 
 const PENDING_USES: usize = 65_536;
 
@@ -54,7 +54,7 @@ pub struct Usage {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct DiskUsage {
     usage: Usage,
     /// The full sizes of this process's downloads in progress.
     admitted: u64,
@@ -64,19 +64,19 @@ struct Ledger {
     added: u64,
 }
 
-impl Ledger {
+impl DiskUsage {
     fn total(&self) -> u64 {
         self.usage.stored + self.usage.staged + self.foreign
     }
 }
 
 pub struct Space {
-    folder: Arc<Folder>,
+    directory: Arc<Directory>,
     pub pins: Pins,
     max_size: Amount,
     min_free: Amount,
     kept: Repositories,
-    ledger: Mutex<Ledger>,
+    disk_usage: Mutex<DiskUsage>,
     /// Holding this lock is the right to evict.
     candidates: Mutex<Candidates>,
     /// Uses that are not yet in the files' access times.
@@ -86,19 +86,19 @@ pub struct Space {
 
 impl Space {
     pub fn new(
-        folder: Arc<Folder>,
+        directory: Arc<Directory>,
         max_size: Amount,
         min_free: Amount,
         kept: Repositories,
         on_removal: impl Fn(&Key) + Send + Sync + 'static,
     ) -> Self {
         Self {
-            pins: Pins::new(folder.clone()),
-            folder,
+            pins: Pins::new(directory.clone()),
+            directory,
             max_size,
             min_free,
             kept,
-            ledger: Mutex::default(),
+            disk_usage: Mutex::default(),
             candidates: Mutex::default(),
             uses: Mutex::default(),
             on_removal: Box::new(on_removal),
@@ -106,7 +106,7 @@ impl Space {
     }
 
     pub fn usage(&self) -> Usage {
-        self.ledger.lock().usage.clone()
+        self.disk_usage.lock().usage.clone()
     }
 
     /// Notes a use. This alone does no I/O; every other method blocks.
@@ -127,45 +127,48 @@ impl Space {
                 last_access: Timespec { tv_sec: since.as_secs() as _, tv_nsec: since.subsec_nanos() as _ },
                 last_modification: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
             };
-            if let Ok(path) = self.folder.path(key.path()) {
+            if let Ok(path) = self.directory.path(key.path()) {
                 let _ = rustix::fs::utimensat(CWD, path, &times, AtFlags::empty());
             }
         }
     }
 
     pub fn stat(&self, key: &Key) -> io::Result<fs::Metadata> {
-        fs::metadata(self.folder.path(key.path())?)
+        fs::metadata(self.directory.path(key.path())?)
     }
 
     /// Sets what all processes together have in staging.
     pub fn set_staging_total(&self, bytes: u64) {
-        let mut ledger = self.ledger.lock();
-        ledger.foreign = bytes.saturating_sub(ledger.usage.staged);
+        let mut disk_usage = self.disk_usage.lock();
+        disk_usage.foreign = bytes.saturating_sub(disk_usage.usage.staged);
     }
 
     /// Looks at the disk and the pins, and returns what follows for the limit.
     pub fn measure(&self) -> io::Result<Usage> {
-        self.folder.path("")?;
-        // Whoever has deleted the folder has left its disk.
-        let mut places = self.folder.root().ancestors().map(rustix::fs::statvfs);
+        self.directory.path("")?;
+        // Whoever has deleted the directory has left its disk.
+        let mut places = self.directory.root().ancestors().map(rustix::fs::statvfs);
         let disk = places.find_map(Result::ok).ok_or(io::ErrorKind::NotFound)?;
         let (size, free) =
             (disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize));
         let (cap, pinned) = (self.max_size.of(size), self.pins.current()?.bytes);
-        let mut ledger = self.ledger.lock();
+        let mut disk_usage = self.disk_usage.lock();
         // A tenth of the cap is always allowed, so that a node with a full disk keeps the fast path.
-        let limit =
-            ledger.total().saturating_add(free).saturating_sub(self.min_free.of(size)).clamp(cap / 10, cap);
-        ledger.usage = Usage { cap, limit, pinned, disk_free: free, ..ledger.usage };
-        Ok(ledger.usage.clone())
+        let limit = disk_usage
+            .total()
+            .saturating_add(free)
+            .saturating_sub(self.min_free.of(size))
+            .clamp(cap / 10, cap);
+        disk_usage.usage = Usage { cap, limit, pinned, disk_free: free, ..disk_usage.usage };
+        Ok(disk_usage.usage.clone())
     }
 
     /// Deletes a file, and returns the room that it took.
     pub fn remove(&self, key: &Key) -> Option<u64> {
         let size = on_disk(self.stat(key).ok()?.len());
-        fs::remove_file(self.folder.path(key.path()).ok()?).ok()?;
+        fs::remove_file(self.directory.path(key.path()).ok()?).ok()?;
         (self.on_removal)(key);
-        let usage = &mut self.ledger.lock().usage;
+        let usage = &mut self.disk_usage.lock().usage;
         usage.stored = usage.stored.saturating_sub(size);
         usage.files = usage.files.saturating_sub(1);
         Some(size)

@@ -26,7 +26,7 @@ pub use records::{Confirmation, KnownName};
 
 use crate::{
     Amount, Blob, Key, Staging, Usage,
-    folder::Folder,
+    directory::Directory,
     key::Kind,
     pool::DiskPool,
     scan,
@@ -57,7 +57,7 @@ struct Memory {
 }
 
 pub(crate) struct Shared {
-    pub folder: Arc<Folder>,
+    pub directory: Arc<Directory>,
     pub space: Arc<Space>,
     pub checker: Checker,
     pub tasks: Tasks,
@@ -90,7 +90,7 @@ impl Shared {
     }
 
     fn open_blob(&self, key: &Key, size: Option<u64>) -> io::Result<Option<Arc<Blob>>> {
-        let file = self.folder.open(key)?;
+        let file = self.directory.open(key)?;
         let metadata = file.metadata()?;
         let stamp = Stamp::of(&metadata);
         let size = size.unwrap_or(metadata.len());
@@ -111,7 +111,7 @@ impl Shared {
     }
 }
 
-/// The cache folder. A read that fails for any reason is a miss.
+/// The cache directory. A read that fails for any reason is a miss.
 pub struct Store(Arc<Shared>);
 
 impl Drop for Store {
@@ -121,9 +121,9 @@ impl Drop for Store {
 }
 
 impl Store {
-    /// Returns at once: the folder is first touched on other threads.
+    /// Returns at once: the directory is first touched on other threads.
     pub fn open(settings: Settings) -> io::Result<Self> {
-        let folder = Arc::new(Folder::new(settings.dir));
+        let directory = Arc::new(Directory::new(settings.dir));
         let memory = Arc::new(Memory {
             small: Mutex::new(Recent::new()),
             open: Mutex::new(LruCache::new(OPEN_BLOBS)),
@@ -138,13 +138,13 @@ impl Store {
         let (tasks, receiver) = Tasks::new();
         let shared = Arc::new(Shared {
             space: Arc::new(Space::new(
-                folder.clone(),
+                directory.clone(),
                 settings.max_size,
                 settings.min_free,
                 settings.kept,
                 forget,
             )),
-            folder,
+            directory,
             checker: Checker::new(),
             tasks,
             reads: DiskPool::new(16),
@@ -167,7 +167,7 @@ impl Store {
     /// The place for the history of pulls, which the store neither counts nor evicts. It may not exist yet, and
     /// this call may block.
     pub fn history_dir(&self) -> io::Result<PathBuf> {
-        self.0.folder.path("history")
+        self.0.directory.path("history")
     }
 
     /// How many stored blobs were found damaged.
@@ -244,7 +244,7 @@ impl Store {
         }
         let (shared, key) = (self.0.clone(), key.clone());
         let load = move || {
-            let (length, entry): (usize, Entry) = match shared.folder.read(&key, LONGEST_SMALL_FILE) {
+            let (length, entry): (usize, Entry) = match shared.directory.read(&key, LONGEST_SMALL_FILE) {
                 // Every hit looks for lists of denials, and nearly always there is none.
                 Err(error) if error.kind() == io::ErrorKind::NotFound && key.kind == Kind::RecordList => {
                     (0, None)

@@ -56,7 +56,7 @@ impl TarEntry {
         Self { content: content.as_ref().into(), ..Self::new(b'0', name) }
     }
 
-    pub fn folder(name: impl AsRef<[u8]>) -> Self {
+    pub fn directory(name: impl AsRef<[u8]>) -> Self {
         Self::new(b'5', name).mode(0o755)
     }
 

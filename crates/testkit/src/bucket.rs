@@ -124,11 +124,11 @@ impl Bucket {
         self.state.lock().script = None;
     }
 
-    /// The keys that start with `folder`.
-    pub fn keys(&self, folder: &str) -> Vec<String> {
+    /// The keys that start with `directory`.
+    pub fn keys(&self, directory: &str) -> Vec<String> {
         let state = self.state.lock();
         let keys = state.objects.keys().filter_map(|key| key.strip_prefix(PREFIX));
-        keys.filter(|key| key.starts_with(folder)).map(Into::into).collect()
+        keys.filter(|key| key.starts_with(directory)).map(Into::into).collect()
     }
 
     pub fn get(&self, key: &str) -> Option<Bytes> {
@@ -157,10 +157,8 @@ impl Bucket {
 
     /// Whether a tag of `REGISTRY/REPOSITORY` is on record as meaning `digest`.
     pub fn has_tag(&self, name: &str, tag: &str, digest: &str) -> bool {
-        let statements = self.keys(&format!("confirmed/{name}/_tags/{tag}/")).into_iter();
-        statements
-            .filter_map(|key| self.get(&key))
-            .any(|json| String::from_utf8_lossy(&json).contains(digest))
+        let records = self.keys(&format!("confirmed/{name}/_tags/{tag}/")).into_iter();
+        records.filter_map(|key| self.get(&key)).any(|json| String::from_utf8_lossy(&json).contains(digest))
     }
 
     /// A tag is the last thing that an upload writes.

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::{Blob, Bucket, Client, Port, Process, Registry, eventually};
 
-/// How to run `nearpull serve`. Clones share one folder, so starting twice is a restart or an upgrade.
+/// How to run `nearpull serve`. Clones share one directory, so starting twice is a restart or an upgrade.
 #[derive(Clone)]
 pub struct Setup {
     program: PathBuf,
@@ -100,7 +100,7 @@ impl Setup {
         Self { cache_dir: dir.into(), ..self }
     }
 
-    /// The folder of the configuration file, where relative paths start.
+    /// The directory of the configuration file, where relative paths start.
     pub fn dir(&self) -> &Path {
         self.dir.path()
     }
@@ -204,7 +204,7 @@ impl Daemon {
         blobs.join(registry.replace(':', "_")).join(blob.digest().replace(':', "-"))
     }
 
-    /// Opens a stored blob for writing, though the daemon may have made it read-only.
+    /// Opens a stored blob for writing, though the proxy may have made it read-only.
     pub fn tamper_with(&self, registry: &str, blob: &Blob) -> File {
         let path = self.blob_file(registry, blob);
         let before = path.metadata().unwrap().permissions();
@@ -222,7 +222,7 @@ impl Daemon {
         }
     }
 
-    /// The files at or under a path of the cache folder.
+    /// The files at or under a path of the cache directory.
     pub fn files(&self, under: &str) -> Vec<PathBuf> {
         let (mut files, mut pending) = (Vec::new(), vec![self.setup.cache_dir.join(under)]);
         while let Some(path) = pending.pop() {

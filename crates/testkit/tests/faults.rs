@@ -1,4 +1,4 @@
-//! A fault that does not strike would let the daemon's tests pass for nothing.
+//! A fault that does not strike would let the proxy's tests pass for nothing.
 
 use std::{io::ErrorKind, time::Duration};
 

@@ -22,7 +22,7 @@ const REREAD_AFTER: Duration = Duration::from_secs(1);
 const FAILURE_BACKOFF: Duration = Duration::from_secs(10);
 /// Enough to read a file, or to find a helper's answer waiting.
 const GLANCE: Duration = Duration::from_millis(20);
-const FILE_PATIENCE: Duration = Duration::from_secs(3);
+const FILE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Login {
@@ -56,7 +56,7 @@ impl fmt::Debug for Login {
 type Found = Result<Option<Login>, String>;
 
 async fn read_text(path: &Path) -> Result<String, String> {
-    let bytes = timeout(FILE_PATIENCE, tokio::fs::read(path)).await.unwrap_or_else(|late| Err(late.into()));
+    let bytes = timeout(FILE_TIMEOUT, tokio::fs::read(path)).await.unwrap_or_else(|late| Err(late.into()));
     Ok(encoding_rs::UTF_8.decode(&bytes.map_err(|error| format!("{}: {error}", path.display()))?).0.into())
 }
 
@@ -137,9 +137,9 @@ impl Keyring {
     }
 
     /// Does not wait for a helper that was too slow just now.
-    pub async fn login_within(&self, repository: &Repository, patience: Duration) -> Option<Login> {
+    pub async fn login_within(&self, repository: &Repository, time_limit: Duration) -> Option<Login> {
         let was_slow = self.slow_until.lock().is_some_and(|until| Instant::now() < until);
-        let login = timeout(if was_slow { GLANCE } else { patience }, self.login(repository)).await;
+        let login = timeout(if was_slow { GLANCE } else { time_limit }, self.login(repository)).await;
         *self.slow_until.lock() = login.is_err().then(|| Instant::now() + program::LONGEST_RUN);
         login.ok()?
     }

@@ -3,7 +3,7 @@ use std::{hash::Hash, time::Duration};
 use dashmap::DashMap;
 use tokio::time::Instant;
 
-/// dashmap's default grows with the number of cores, and a daemon has a dozen of these maps for each registry.
+/// dashmap's default grows with the number of cores, and a proxy has a dozen of these maps for each registry.
 const SHARDS: usize = 4;
 
 /// A map whose entries expire, with a bound on their number. When it is full, those closest to expiry go first.

@@ -1,4 +1,4 @@
-//! containerd's hosts folders, read as containerd reads them.
+//! containerd's hosts directories, read as containerd reads them.
 //!
 //! The runtime asks nearpull first, so nearpull must go where the runtime would have gone next. This module works
 //! out that list of hosts for a registry, and notes the settings that nearpull cannot reproduce.
@@ -22,7 +22,7 @@ use crate::{Host, MirrorSettings, StepAside};
 
 /// An entry with this loopback port is left out even when this process listens elsewhere: it is another nearpull.
 const USUAL_PORT: u16 = 7439;
-pub const DEFAULT_FOLDER: &str = "_default";
+pub const DEFAULT_DIRECTORY: &str = "_default";
 
 /// The hosts that the runtime would try for one registry if nearpull were not installed.
 #[derive(Debug, Clone, PartialEq)]
@@ -47,17 +47,17 @@ impl Hosts {
     }
 }
 
-/// Reads the first folder that exists for `name`, which is `registry` as an image spells it. Blocks.
+/// Reads the first directory that exists for `name`, which is `registry` as an image spells it. Blocks.
 pub fn read(roots: &[PathBuf], name: &str, registry: &Registry, own: &[SocketAddr]) -> Hosts {
     let without_colon =
         registry.port().and(name.rsplit_once(':')).map(|(host, port)| format!("{host}_{port}_"));
-    let names: Vec<&str> = without_colon.as_deref().into_iter().chain([name, DEFAULT_FOLDER]).collect();
-    for folder in roots.iter().flat_map(|root| names.iter().map(|name| root.join(name))) {
-        let file = folder.join("hosts.toml");
+    let names: Vec<&str> = without_colon.as_deref().into_iter().chain([name, DEFAULT_DIRECTORY]).collect();
+    for directory in roots.iter().flat_map(|root| names.iter().map(|name| root.join(name))) {
+        let file = directory.join("hosts.toml");
         let hosts = match fs::read_to_string(&file) {
-            Ok(text) if !text.is_empty() => file::parse(&text, &folder).map(|it| route(it, registry, own)),
+            Ok(text) if !text.is_empty() => file::parse(&text, &directory).map(|it| route(it, registry, own)),
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.to_string()),
-            _ => match certificate_folder(&folder) {
+            _ => match certificate_directory(&directory) {
                 Ok(host) => Ok(route(HostsFile::of(host), registry, own)),
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 Err(error) => Err(error.to_string()),
@@ -74,8 +74,8 @@ pub fn read(roots: &[PathBuf], name: &str, registry: &Registry, own: &[SocketAdd
 }
 
 /// Docker's layout: `*.crt` are CAs, and `name.cert` with `name.key` is a client certificate.
-fn certificate_folder(folder: &Path) -> io::Result<Host> {
-    let mut files = fs::read_dir(folder)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
+fn certificate_directory(directory: &Path) -> io::Result<Host> {
+    let mut files = fs::read_dir(directory)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
     files.sort();
     let ending = |wanted: &'static str| {
         files.iter().filter(move |file| file.extension().is_some_and(|e| e == wanted)).cloned()

@@ -23,7 +23,7 @@ const REGISTRIES: usize = 256;
 /// How soon a changed certificate or `hosts.toml` shows.
 pub(crate) const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// The default wait for a mirror that is only a source of bytes.
-const MIRROR_PATIENCE: Duration = Duration::from_secs(2);
+const MIRROR_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Upstream {
     pub registry: Arc<Endpoint>,
@@ -201,12 +201,12 @@ impl Upstreams {
         let mirror = |PlannedMirror { settings: mirror, material, is_runtimes }: &PlannedMirror| {
             // Enough of the answer timeout must be left for the registry. One that resolves may be the only way out.
             let quarter = configured.tuning.answer_timeout / 4;
-            let patience =
-                mirror.timeout.unwrap_or(if mirror.resolve { quarter } else { quarter.min(MIRROR_PATIENCE) });
+            let time_limit =
+                mirror.timeout.unwrap_or(if mirror.resolve { quarter } else { quarter.min(MIRROR_TIMEOUT) });
             let tuning = Tuning {
-                connect_timeout: configured.tuning.connect_timeout.min(patience / 2),
-                answer_timeout: patience,
-                stall_timeout: configured.tuning.stall_timeout.min(patience),
+                connect_timeout: configured.tuning.connect_timeout.min(time_limit / 2),
+                answer_timeout: time_limit,
+                stall_timeout: configured.tuning.stall_timeout.min(time_limit),
                 ..configured.tuning
             };
             let parts = self.parts(registry, &mirror.host, material, tuning)?;

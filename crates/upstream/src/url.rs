@@ -34,11 +34,12 @@ impl Url {
         } else if reference.starts_with('?') {
             return Self::parse(&format!("{self}{}{reference}", self.0.path()));
         }
-        let (mut folder, mut rest) = (self.0.path().rsplit_once('/')?.0, reference.trim_start_matches("./"));
+        let (mut directory, mut rest) =
+            (self.0.path().rsplit_once('/')?.0, reference.trim_start_matches("./"));
         while let Some(below) = rest.strip_prefix("../") {
-            (folder, rest) = (folder.rsplit_once('/').unwrap_or_default().0, below);
+            (directory, rest) = (directory.rsplit_once('/').unwrap_or_default().0, below);
         }
-        Self::parse(&format!("{self}{folder}/{rest}"))
+        Self::parse(&format!("{self}{directory}/{rest}"))
     }
 
     pub fn uri(&self) -> &Uri {

@@ -8,23 +8,22 @@ use crate::{commands::table::count, config::Config};
 
 const BUCKET: Check = Check("bucket");
 
-/// `doctor` writes nothing, so only the daemon can tell whether uploads work.
+/// `doctor` writes nothing, so only the proxy can tell whether uploads work.
 pub async fn examine(config: &Config, status: Option<&Status>) -> Vec<Finding> {
-    let of_daemon = status.and_then(|status| status.bucket.as_ref());
+    let of_proxy = status.and_then(|status| status.bucket.as_ref());
     let Some(bucket) = config.bucket.clone().map(Bucket::new) else {
-        return of_daemon.map(|status| of_status(status, None)).unwrap_or_default();
+        return of_proxy.map(|status| of_status(status, None)).unwrap_or_default();
     };
     let (url, problem) = (bucket.url(), bucket.check().await.err());
     let mut findings = vec![match &problem {
         None => BUCKET.ok(format_args!("{url} can be read")),
         Some(error) => BUCKET.warn(format_args!("cannot read {url}: {error}"), error.problem.fix()),
     }];
-    match of_daemon {
+    match of_proxy {
         Some(status) => findings.extend(of_status(status, problem.map(|it| it.to_string()).as_deref())),
         None if status.is_some() => {
-            findings.push(
-                BUCKET.warn("the daemon runs without it", "restart the daemon with this configuration"),
-            );
+            findings
+                .push(BUCKET.warn("the proxy runs without it", "restart the proxy with this configuration"));
         }
         None => {}
     }
@@ -35,7 +34,7 @@ pub async fn examine(config: &Config, status: Option<&Status>) -> Vec<Finding> {
 fn of_status(status: &BucketStatus, named: Option<&str>) -> Vec<Finding> {
     let warn = |what: &str, problem: &Option<BucketProblem>| {
         let BucketProblem { cause, fix } = problem.as_ref().filter(|it| Some(&*it.cause) != named)?;
-        Some(BUCKET.warn(format_args!("the daemon's latest {what} failed: {cause}"), fix))
+        Some(BUCKET.warn(format_args!("the proxy's latest {what} failed: {cause}"), fix))
     };
     let working = status.write_problem.is_none().then(|| {
         BUCKET.ok(format_args!("{} uploaded to {} so far", count(status.images, "image"), status.url))
@@ -47,7 +46,7 @@ fn of_status(status: &BucketStatus, named: Option<&str>) -> Vec<Finding> {
         )
     });
     let skipped = (status.skipped > 0).then(|| {
-        let fix = "look for \"cannot put an image in the bucket\" in the daemon's log";
+        let fix = "look for \"cannot put an image in the bucket\" in the proxy's log";
         BUCKET.warn(format_args!("{} could not be uploaded", count(status.skipped, "image")), fix)
     });
     [warn("read", &status.read_problem), warn("upload", &status.write_problem), working, damaged, skipped]

@@ -1,4 +1,4 @@
-//! The cache folder, and the room in it.
+//! The cache directory, and the room in it.
 
 use std::{fs, io::ErrorKind, os::unix::fs::MetadataExt, path::Path};
 
@@ -16,25 +16,25 @@ const DISK: Check = Check("disk");
 
 pub async fn examine(config: &Config, status: Option<&Status>) -> Vec<Finding> {
     let dir = std::path::absolute(&config.cache_dir).unwrap_or_else(|_| config.cache_dir.clone());
-    let mut findings = DISK.on_disk(move || vec![of_folder(&dir)]).await;
+    let mut findings = DISK.on_disk(move || vec![of_directory(&dir)]).await;
     findings.extend(status.into_iter().flat_map(|status| of_room(&status.disk)));
     findings
 }
 
-fn of_folder(dir: &Path) -> Finding {
+fn of_directory(dir: &Path) -> Finding {
     let shown = dir.display();
     let unusable = |problem: &dyn std::fmt::Display| {
         DISK.fail(
             format_args!("{shown} cannot hold the cache, so pulls pass through uncached: {problem}"),
-            "make it a folder that the daemon's user can write to, or set cache.dir to one",
+            "make it a directory that the proxy's user can write to, or set cache.dir to one",
         )
     };
     let is_missing =
         |path: &&Path| fs::metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound);
     let nearest = dir.ancestors().find(|path| !is_missing(path)).unwrap_or(dir);
-    let folder = match fs::metadata(nearest) {
-        Ok(folder) if folder.is_dir() => folder,
-        Ok(_) => return unusable(&"it is not a folder"),
+    let directory = match fs::metadata(nearest) {
+        Ok(directory) if directory.is_dir() => directory,
+        Ok(_) => return unusable(&"it is not a directory"),
         Err(error) => return unusable(&error),
     };
     if let Err(error) = access(nearest, Access::WRITE_OK | Access::EXEC_OK) {
@@ -46,10 +46,10 @@ fn of_folder(dir: &Path) -> Finding {
     } else if !matches!(format.trim(), "" | FORMAT) {
         DISK.fail(
             format_args!("{shown} has the newer format {:?}, so pulls pass through uncached", format.trim()),
-            "upgrade nearpull, or stop it and empty the folder",
+            "upgrade nearpull, or stop it and empty the directory",
         )
     } else {
-        DISK.ok(format_args!("{shown} is writable, with mode {:04o}", folder.mode() & 0o7777))
+        DISK.ok(format_args!("{shown} is writable, with mode {:04o}", directory.mode() & 0o7777))
     }
 }
 
@@ -67,7 +67,7 @@ fn of_room(disk: &Disk) -> Vec<Finding> {
     let unkept = (disk.unkept_blobs > 0).then(|| {
         DISK.warn(
             format_args!("{} passed through uncached", count(disk.unkept_blobs, "blob")),
-            "the daemon's log says why; if they did not fit, raise cache.max_size or unpin images",
+            "the proxy's log says why; if they did not fit, raise cache.max_size or unpin images",
         )
     });
     let damaged = (disk.damaged_blobs > 0).then(|| {

@@ -13,13 +13,13 @@ use http::Method;
 use nearpull_oci::{Accept, Digest, ImageRef, MAX_MANIFEST_SIZE, Manifest, Reference, Registry};
 use nearpull_upstream::{Endpoint, Error, Identity, Proxies, Request, Upstreams};
 
-use super::{Check, Finding, daemon::Daemon, fix::fix_for};
+use super::{Check, Finding, fix::fix_for, proxy::Proxy};
 use crate::config::Config;
 
 const LOGIN: Check = Check("login");
 const DIRECT: Check = Check("direct");
 const THROUGH: Check = Check("through");
-/// Added to the answer timeout, so that the daemon's own reason arrives.
+/// Added to the answer timeout, so that the proxy's own reason arrives.
 const MARGIN: Duration = Duration::from_secs(2);
 
 struct Fetched {
@@ -32,7 +32,7 @@ struct Fetched {
 pub async fn compare(
     config: &Config,
     registry: &Arc<Endpoint>,
-    daemon: Option<&Daemon>,
+    proxy: Option<&Proxy>,
     image: &ImageRef,
 ) -> Vec<Finding> {
     let ImageRef { name, reference } = image;
@@ -56,22 +56,22 @@ pub async fn compare(
     findings.push(of_direct(image, &direct));
 
     let registry = &name.registry;
-    match daemon {
-        None => findings.push(THROUGH.note("not tried, since no daemon answers")),
-        Some(daemon) if daemon.status.bypass || config.runtime.direct.contains(registry) => {
+    match proxy {
+        None => findings.push(THROUGH.note("not tried, since no proxy answers")),
+        Some(proxy) if proxy.status.bypass || config.runtime.direct.contains(registry) => {
             findings
                 .push(THROUGH.note(format_args!("not tried, since nearpull is switched off for {registry}")));
         }
-        // The daemon could only repeat the registry's no.
+        // The proxy could only repeat the registry's no.
         Some(_) if direct.as_ref().is_err_and(|error| !error.is_outage()) => {}
-        Some(daemon) => {
+        Some(proxy) => {
             let request = Request {
                 query: format!("ns={registry}").replace('[', "%5B").replace(']', "%5D"),
                 ..request
             };
             let through = async {
-                let daemon = as_registry(config, registry, daemon.address).await?;
-                fetch(&daemon, &request, &presented, reference).await
+                let proxy = as_registry(config, registry, proxy.address).await?;
+                fetch(&proxy, &request, &presented, reference).await
             };
             findings.push(of_through(direct.as_ref().ok(), &through.await));
         }
@@ -79,19 +79,19 @@ pub async fn compare(
     findings
 }
 
-/// The daemon in the registry's place. It relays the registry's challenge, which is then answered as containerd would.
+/// The proxy in the registry's place. It relays the registry's challenge, which is then answered as containerd would.
 async fn as_registry(
     config: &Config,
     registry: &Registry,
-    daemon: SocketAddr,
+    proxy: SocketAddr,
 ) -> Result<Arc<Endpoint>, Error> {
     let mut entry = config.upstream.of(registry).clone();
-    entry.host.url = Some(format!("http://{daemon}").parse().map_err(Error::broken)?);
+    entry.host.url = Some(format!("http://{proxy}").parse().map_err(Error::broken)?);
     entry.tuning.answer_timeout += MARGIN;
     let variable = |name: &str| match name {
         "NO_PROXY" => {
             let listed = env::var("NO_PROXY").or_else(|_| env::var("no_proxy")).unwrap_or_default();
-            Some(format!("{listed},{daemon}"))
+            Some(format!("{listed},{proxy}"))
         }
         _ => env::var(name).ok(),
     };
@@ -103,7 +103,7 @@ async fn as_registry(
     Ok(upstreams.get(registry).await?.registry.clone())
 }
 
-/// The direct pull by an ordinary client. `None` leaves it to the daemon's own client, which can present the
+/// The direct pull by an ordinary client. `None` leaves it to the proxy's own client, which can present the
 /// node's credentials, and whose errors say what to mend.
 async fn fetch_ordinarily(
     config: &Config,
@@ -178,7 +178,7 @@ fn of_through(direct: Option<&Fetched>, through: &Result<Fetched, Error>) -> Fin
         (Ok(through), _) => through,
         (Err(error), None) => return THROUGH.fail(error, "mend the way to the registry first"),
         (Err(error), Some(_)) => {
-            let fix = "give the daemon this command's configuration and proxy variables, and read its log";
+            let fix = "give the proxy this command's configuration and proxy variables, and read its log";
             return THROUGH.fail(error, fix);
         }
     };

@@ -1,4 +1,4 @@
-//! Whether each registry can be reached: proxy, TLS, mirrors and the node's credentials, through the daemon's own client.
+//! Whether each registry can be reached: proxy, TLS, mirrors and the node's credentials, through the proxy's own client.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tracing::{Event, Subscriber, field::Field};
 use tracing_subscriber::{Layer, layer::Context, prelude::*};
 
-use super::{Check, Finding, Level, daemon::Daemon, fix::fix_for, pull, step_aside};
+use super::{Check, Finding, Level, fix::fix_for, proxy::Proxy, pull, step_aside};
 use crate::config::Config;
 
 const REGISTRY: Check = Check("registry");
@@ -19,17 +19,17 @@ const FILES: Check = Check("files");
 /// The repository to ask for where no image is named. A 404 shows well enough that the server answers.
 const PROBE_REPOSITORY: &str = "nearpull/doctor";
 
-pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&ImageRef>) -> Vec<Finding> {
+pub async fn examine(config: &Config, proxy: Option<&Proxy>, image: Option<&ImageRef>) -> Vec<Finding> {
     let problems = Problems::default();
     let _ = tracing_subscriber::registry().with(problems.clone()).try_init();
-    let own = daemon.map_or(&config.listen, |daemon| &daemon.status.listen).clone();
+    let own = proxy.map_or(&config.listen, |proxy| &proxy.status.listen).clone();
     let upstreams = Upstreams::new(nearpull_upstream::Settings { own, ..config.upstream.clone() });
 
     let mut findings = match image {
-        Some(image) => of_image(config, &upstreams, daemon, image).await,
-        None => of_configured(config, &upstreams, daemon).await,
+        Some(image) => of_image(config, &upstreams, proxy, image).await,
+        None => of_configured(config, &upstreams, proxy).await,
     };
-    findings.extend(step_aside::examine(&upstreams, daemon).await);
+    findings.extend(step_aside::examine(&upstreams, proxy).await);
     let fix = "nearpull skips it until it is corrected; that needs no restart";
     findings.extend(problems.0.lock().iter().map(|problem| FILES.fail(problem, fix)));
     findings
@@ -38,7 +38,7 @@ pub async fn examine(config: &Config, daemon: Option<&Daemon>, image: Option<&Im
 async fn of_image(
     config: &Config,
     upstreams: &Arc<Upstreams>,
-    daemon: Option<&Daemon>,
+    proxy: Option<&Proxy>,
     image: &ImageRef,
 ) -> Vec<Finding> {
     // A name such as localhost:7439/quay.io/app is checked at its real registry.
@@ -54,11 +54,11 @@ async fn of_image(
         Err(error) => return vec![unreachable(REGISTRY, &image.name.registry, &error)],
     };
     let mut findings = of_servers(upstreams, &upstream, &image).await;
-    findings.extend(pull::compare(config, &upstream.registry, daemon, &image).await);
+    findings.extend(pull::compare(config, &upstream.registry, proxy, &image).await);
     findings
 }
 
-async fn of_configured(config: &Config, upstreams: &Arc<Upstreams>, daemon: Option<&Daemon>) -> Vec<Finding> {
+async fn of_configured(config: &Config, upstreams: &Arc<Upstreams>, proxy: Option<&Proxy>) -> Vec<Finding> {
     let configured = &config.upstream.registries;
     let names: BTreeSet<&Registry> = configured.keys().chain([&config.default_registry]).collect();
     let examine = async |registry: &Registry| {
@@ -84,11 +84,11 @@ async fn of_configured(config: &Config, upstreams: &Arc<Upstreams>, daemon: Opti
     let mut findings: Vec<_> =
         join_all(names.into_iter().map(examine)).await.into_iter().flatten().flatten().collect();
 
-    let seen = daemon.iter().flat_map(|daemon| &daemon.status.registries);
+    let seen = proxy.iter().flat_map(|proxy| &proxy.status.registries);
     findings.extend(seen.filter(|seen| !configured.contains_key(&seen.name)).filter_map(|seen| {
         Some(REGISTRY.warn(
             format_args!(
-                "{}: the daemon's latest request failed: {}",
+                "{}: the proxy's latest request failed: {}",
                 seen.name,
                 seen.server.problem.as_ref()?
             ),

@@ -3,15 +3,15 @@
 use nearpull_admin::{AgentReport, Status};
 use nearpull_node::{Error, Runtime, Settings, Version};
 
-use super::{Check, Finding, daemon::Daemon};
+use super::{Check, Finding, proxy::Proxy};
 use crate::{commands::table::from_now, config::Config};
 
 const RUNTIME: Check = Check("runtime");
 
-pub async fn examine(config: &Config, daemon: Option<&Daemon>) -> Vec<Finding> {
-    let mirror = daemon.map_or(config.runtime.mirror, |daemon| daemon.address);
+pub async fn examine(config: &Config, proxy: Option<&Proxy>) -> Vec<Finding> {
+    let mirror = proxy.map_or(config.runtime.mirror, |proxy| proxy.address);
     let settings = Settings { mirror, ..config.runtime.clone() };
-    let status = daemon.map(|daemon| &daemon.status);
+    let status = proxy.map(|proxy| &proxy.status);
     let agent = status.and_then(|status| status.agent.clone());
     let mut findings = if status.is_some_and(|status| status.bypass) {
         vec![RUNTIME.note("its configuration is not checked while the off switch is on")]
@@ -83,6 +83,6 @@ fn of_agent(agent: Option<AgentReport>) -> Vec<Finding> {
 fn of_requests(status: &Status) -> Finding {
     match status.last_request {
         Some(time) => RUNTIME.ok(format_args!("it last asked {}", from_now(time))),
-        None => RUNTIME.note("it has not asked since the daemon started; pull an image, and look again"),
+        None => RUNTIME.note("it has not asked since the proxy started; pull an image, and look again"),
     }
 }

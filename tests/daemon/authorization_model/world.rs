@@ -14,7 +14,7 @@ use crate::{
 };
 
 const SHORT_TTL: Duration = Duration::from_millis(300);
-/// For the checks that a daemon finishes after it has answered.
+/// For the checks that a proxy finishes after it has answered.
 const MARGIN: Duration = Duration::from_millis(400);
 /// More than any page shares with a manifest by chance.
 const TELLING_BYTES: u64 = 64;
@@ -25,7 +25,7 @@ pub struct World {
     registry: Registry,
     mirror: Registry,
     images: HashMap<Content, Image>,
-    /// A user presents the same credential throughout, so that the daemon can remember it.
+    /// A user presents the same credential throughout, so that the proxy can remember it.
     credentials: HashMap<(&'static str, Repository), String>,
     _cluster: Cluster,
     _bucket: Bucket,
@@ -122,7 +122,7 @@ impl World {
         self.registry.stop();
         self.registry.behave();
         start_with(&self.registry, trouble);
-        // For a daemon an outage lasts until it has noticed the end.
+        // For a proxy an outage lasts until it has noticed the end.
         for node in self.nodes.iter().filter(|_| trouble.is_none()) {
             let list = node.client(HOST, &name(Repository::Open)).path("tags/list");
             eventually("the registry is reached again", || list.get().status == 200);

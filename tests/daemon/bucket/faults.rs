@@ -191,9 +191,10 @@ fn a_stalled_upload_holds_two_parts_and_no_pull_and_is_abandoned_cleanly() {
     assert!(daemon.stop().success());
 
     assert_eq!((gate.arrivals(), bucket.unfinished_uploads()), (2, 0));
-    for folder in ["uploads/", &format!("confirmed/{NAME}/_manifests/"), &format!("confirmed/{NAME}/_tags/")]
+    for directory in
+        ["uploads/", &format!("confirmed/{NAME}/_manifests/"), &format!("confirmed/{NAME}/_tags/")]
     {
-        assert_eq!(bucket.keys(folder), [""; 0]);
+        assert_eq!(bucket.keys(directory), [""; 0]);
     }
 }
 

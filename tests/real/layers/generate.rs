@@ -62,15 +62,15 @@ impl Draft {
         choices[self.random.below(choices.len() as u64) as usize].clone()
     }
 
-    /// A path of up to three folders, with a slash after each. The archive may or may not list them.
-    fn folder(&mut self) -> String {
+    /// A path of up to three directories, with a slash after each. The archive may or may not list them.
+    fn directory(&mut self) -> String {
         (0..self.random.below(4)).map(|_| self.pick(&["a/", "b/", "c/"])).collect()
     }
 
     /// A path whose last name no other entry of this layer has, though lower layers may.
     fn new_path(&mut self) -> String {
         self.names += 1;
-        format!("{}n{}", self.folder(), self.names)
+        format!("{}n{}", self.directory(), self.names)
     }
 
     fn content(&mut self) -> Vec<u8> {

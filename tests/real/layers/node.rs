@@ -20,7 +20,7 @@ fn files(count: usize, size: u64) -> Layer {
 }
 
 #[tokio::test]
-async fn the_child_is_rooted_in_its_folder_and_keeps_few_capabilities() {
+async fn the_child_is_rooted_in_its_directory_and_keeps_few_capabilities() {
     let (staging, layer) = (TempDir::new().unwrap(), files(1, 1));
     let (mut stream, theirs) = UnixStream::pair().unwrap();
     let extraction = extractor().slot(1).await.start(job(&layer, staging.path(), true), theirs).unwrap();

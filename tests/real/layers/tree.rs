@@ -1,4 +1,4 @@
-//! Compares two folders attribute by attribute.
+//! Compares two directories attribute by attribute.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -36,7 +36,7 @@ fn describe(root: &Path) -> Description {
         note("links", stat.nlink().to_string());
         note("same file as", format!("{:?}", first_names.entry(stat.ino()).or_insert(name.to_owned())));
         note("modified", time(stat.mtime(), stat.mtime_nsec()));
-        // containerd reads every folder to measure a snapshot when it commits it, whoever made the folder.
+        // containerd reads every directory to measure a snapshot when it commits it, whoever made the directory.
         if !stat.is_dir() {
             note("accessed", time(stat.atime(), stat.atime_nsec()));
         }

@@ -73,7 +73,7 @@ fn layers_that_containerd_has_are_not_fetched_and_stay_though_their_image_is_rem
         gate.wait_for(1);
         scene.node.remove(&name("old"));
         eventually("the old layer is collected", || {
-            !scene.node.snapshot_folders().iter().any(|it| it.join("old").exists())
+            !scene.node.snapshot_directories().iter().any(|it| it.join("old").exists())
         });
         gate.open();
         pull.wait().unwrap();

@@ -61,7 +61,7 @@ peers:
     periodSeconds: 30
     timeoutSeconds: 10
   resources: {{ (include "nearpull.unpack" . | fromYaml).resources | default .Values.agentResources | toJson }}
-  {{- /* To give the daemon its folder and to enter it, and to keep the owner of a file that it edits. */}}
+  {{- /* To give the proxy its directory and to enter it, and to keep the owner of a file that it edits. */}}
   {{- include "nearpull.root" (concat (list "CHOWN" "DAC_OVERRIDE") (include "nearpull.unpackCapabilities" . | fromYamlArray)) | nindent 2 }}
   volumeMounts:
     {{- include "nearpull.configMount" . | nindent 4 }}
@@ -87,7 +87,7 @@ peers:
       - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
       - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
 {{- if .Values.warm.runtime }}
-{{- /* The folder, since a runtime that restarts makes its socket anew. */}}
+{{- /* The directory, since a runtime that restarts makes its socket anew. */}}
 - name: runtime
   hostPath: {path: {{ include "nearpull.runtimeSocket" . | dir | quote }}}
 {{- end }}

@@ -13,7 +13,7 @@ bucket:
 {{- end }}
 {{- end }}
 
-{{/* The Secrets whose keys become the daemon's variables. Without the bucket's, pulls go on. Its prefix
+{{/* The Secrets whose keys become the proxy's variables. Without the bucket's, pulls go on. Its prefix
 keeps credential plug-ins from using its keys. */}}
 {{- define "nearpull.serveEnvFrom" -}}
 {{- with .Values.proxy.secret }}

@@ -1,20 +1,20 @@
 {{/*
-The node's files for the containers that run as root: the cache, the runtime's configuration to read, and one folder
+The node's files for the containers that run as root: the cache, the runtime's configuration to read, and one directory
 to write. Nothing else of the node's /etc is mounted.
 */}}
 
-{{/* The one folder of the runtime that nearpull writes to. */}}
+{{/* The one directory of the runtime that nearpull writes to. */}}
 {{- define "nearpull.writablePath" -}}
 {{- if eq .Values.runtime.kind "containerd" }}{{ clean .Values.runtime.hostsDir }}{{ end }}
 {{- if eq .Values.runtime.kind "crio" }}/etc/containers/registries.conf.d{{ end }}
 {{- end }}
 
-{{/* The folders and files that nearpull only reads, as a JSON list. */}}
+{{/* The directories and files that nearpull only reads, as a JSON list. */}}
 {{- define "nearpull.readOnlyPaths" -}}
 {{- $runtime := .Values.runtime }}
 {{- $paths := list }}
 {{- if eq $runtime.kind "containerd" }}
-  {{- /* k3s, RKE2 and MicroK8s keep containerd's configuration beside its hosts folder. */}}
+  {{- /* k3s, RKE2 and MicroK8s keep containerd's configuration beside its hosts directory. */}}
   {{- $above := clean $runtime.hostsDir | dir }}
   {{- if and (has (base $above) (list "containerd" "args")) (ne $above "/etc/containerd") }}
     {{- $paths = list $above }}

@@ -42,7 +42,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* The agent makes this file once the daemon's user has the cache and a copy of the hosts folder. */}}
+{{/* The agent makes this file once the proxy's user has the cache and a copy of the hosts directory. */}}
 {{- define "nearpull.preparedFile" -}}
 /run/nearpull/hosts/.prepared
 {{- end }}

@@ -1,4 +1,4 @@
-{{/* The daemon's container, and the volumes that only it has. */}}
+{{/* The proxy's container, and the volumes that only it has. */}}
 
 {{- define "nearpull.serve" -}}
 {{- $probe := list "/nearpull" "probe" (include "nearpull.configFlag" .) -}}
@@ -74,7 +74,7 @@
 {{- end }}
 {{- end }}
 
-{{/* What the daemon reads, and where. Secrets are optional, so that a missing one stops no pull. */}}
+{{/* What the proxy reads, and where. Secrets are optional, so that a missing one stops no pull. */}}
 {{- define "nearpull.serveMounts" -}}
 mounts:
   {{- range concat .Values.credentials.pullSecrets .Values.credentials.secrets | uniq }}

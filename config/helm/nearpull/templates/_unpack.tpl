@@ -1,4 +1,4 @@
-{{/* What the agent needs for unpacking. The daemon gets none of it. */}}
+{{/* What the agent needs for unpacking. The proxy gets none of it. */}}
 
 {{/*
 The values as YAML, which is empty if unpacking is off. `helm upgrade --reuse-values` from a chart that had no
@@ -38,7 +38,7 @@ unpack:
 {{- end }}
 {{- end }}
 
-{{/* A node that lacks these folders must still get its pod. `doctor` then names the right ones. */}}
+{{/* A node that lacks these directories must still get its pod. `doctor` then names the right ones. */}}
 {{- define "nearpull.unpackVolumes" -}}
 {{- with include "nearpull.unpack" . | fromYaml }}
 - name: unpack-socket

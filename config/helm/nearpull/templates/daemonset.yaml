@@ -45,7 +45,7 @@ spec:
       serviceAccountName: {{ include "nearpull.name" . }}
       automountServiceAccountToken: false
       {{- if $rootFiles }}
-      {{- /* It costs a new node a second, but the copies must exist before the daemon's container mounts them. */}}
+      {{- /* It costs a new node a second, but the copies must exist before the proxy's container mounts them. */}}
       initContainers:
         - name: prepare
           {{- include "nearpull.image" . | nindent 10 }}
@@ -70,7 +70,7 @@ spec:
             {{- end }}
             - {name: copies, mountPath: /run/copies}
       {{- end }}
-      {{- /* The kubelet starts them in this order, so the agent has done its part by the time the daemon runs. */}}
+      {{- /* The kubelet starts them in this order, so the agent has done its part by the time the proxy runs. */}}
       containers:
         {{- include "nearpull.agent" . | nindent 8 }}
         {{- include "nearpull.serve" . | nindent 8 }}

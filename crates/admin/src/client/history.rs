@@ -1,7 +1,7 @@
 //! The calls about the account of pulls.
 
 use super::{Client, Error};
-use crate::{Arrival, PullNotes, PullQuery, PullRecord, PullTimeline, RuntimePull, route};
+use crate::{NewImage, PullNotes, PullQuery, PullRecord, PullTimeline, RuntimePull, route};
 
 impl Client {
     pub async fn history(&self, query: &PullQuery) -> Result<Vec<PullRecord>, Error> {
@@ -16,7 +16,7 @@ impl Client {
         self.post(route::RUNTIME_PULLS, notes).await
     }
 
-    pub async fn report_arrivals(&self, arrivals: &[Arrival]) -> Result<(), Error> {
+    pub async fn report_arrivals(&self, arrivals: &[NewImage]) -> Result<(), Error> {
         self.put(route::ARRIVALS, &arrivals).await
     }
 }

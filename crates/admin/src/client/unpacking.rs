@@ -32,7 +32,7 @@ impl Client {
     }
 
     async fn open_stream(&self, route: &str, body: Bytes) -> Result<OwnedFd, Error> {
-        // With HTTP/1.0 the answer is never chunked, and the daemon takes no further request on the connection.
+        // With HTTP/1.0 the answer is never chunked, and the proxy takes no further request on the connection.
         let request = format!("POST {route} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len());
         let mut stream = self.connect().await?;
         stream.write_all(&[request.as_bytes(), &body].concat()).await.map_err(broken)?;
@@ -59,7 +59,7 @@ impl Client {
     }
 }
 
-/// The pulls that the daemon holds for this agent. Dropping it releases them all.
+/// The pulls that the proxy holds for this agent. Dropping it releases them all.
 pub struct Pulls(Lines);
 
 impl Pulls {

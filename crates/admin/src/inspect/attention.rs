@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DeclineReason, ImageState, Status, UnpackReadiness};
 
-/// In seconds. A new daemon hears from the agent within this time.
+/// In seconds. A new proxy hears from the agent within this time.
 const AGENT_WAIT: u64 = 30;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -153,7 +153,7 @@ mod tests {
     }
 
     #[test]
-    fn a_missing_agent_counts_only_once_the_daemon_has_run_for_a_while() {
+    fn a_missing_agent_counts_only_once_the_proxy_has_run_for_a_while() {
         assert_eq!(reasons(|it| (it.agent, it.started) = (None, 990)), []);
         assert_eq!(reasons(|it| it.agent = None), [Reason::NotInPath]);
         assert_eq!(reasons(|it| it.agent.as_mut().unwrap().mirror_ignored = true), [Reason::NotInPath]);

@@ -34,7 +34,7 @@ pub struct PullNote {
 
 /// An image that the runtime did not have when the agent last looked.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct NewImage {
     /// Its tags and digests.
     pub names: Vec<ImageRef>,
     /// The pods on the node that use it.

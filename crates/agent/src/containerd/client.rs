@@ -53,9 +53,9 @@ impl From<Error> for Declined {
     }
 }
 
-/// The folders of a snapshot that is not yet committed, as the node spells them.
+/// The directories of a snapshot that is not yet committed, as the node spells them.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Folders {
+pub struct Directories {
     pub upper: PathBuf,
     /// Nearest first.
     pub lower: Vec<PathBuf>,
@@ -83,12 +83,17 @@ impl Containerd {
         Ok(found(stat.await)?.is_some())
     }
 
-    pub async fn prepare(&self, lease: &str, key: &str, parent: Option<&Digest>) -> Result<Folders, Error> {
+    pub async fn prepare(
+        &self,
+        lease: &str,
+        key: &str,
+        parent: Option<&Digest>,
+    ) -> Result<Directories, Error> {
         let request =
             SnapshotRequest { parent: parent.map(Digest::to_string).unwrap_or_default(), ..snapshot(key) };
         let response: PrepareResponse =
             self.call("/containerd.services.snapshots.v1.Snapshots/Prepare", Some(lease), request).await?;
-        folders(&response.mounts).ok_or_else(|| Error::Mounts(format!("{:?}", response.mounts)))
+        directories(&response.mounts).ok_or_else(|| Error::Mounts(format!("{:?}", response.mounts)))
     }
 
     /// Fails if the lease no longer exists.
@@ -186,7 +191,7 @@ impl Containerd {
         }
     }
 
-    /// The overlayfs snapshotter's folder on the node, if that snapshotter is in working order.
+    /// The overlayfs snapshotter's directory on the node, if that snapshotter is in working order.
     pub async fn snapshot_dir(&self) -> Result<Option<PathBuf>, Error> {
         let request =
             Filters { filters: vec![format!("type==io.containerd.snapshotter.v1,id=={SNAPSHOTTER}")] };
@@ -208,7 +213,7 @@ impl Containerd {
         Ok(status.info.remove("config").unwrap_or_default())
     }
 
-    /// The folders of the snapshotters that hold the kubelet's images.
+    /// The directories of the snapshotters that hold the kubelet's images.
     pub async fn image_dirs(&self) -> Result<Vec<PathBuf>, Error> {
         let info: ImageFsInfo = self.call("/runtime.v1.ImageService/ImageFsInfo", None, ()).await?;
         Ok(info.filesystems.into_iter().filter_map(|it| Some(it.id?.mountpoint.into())).collect())
@@ -254,15 +259,15 @@ fn found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 }
 
 /// Returns nothing for mounts whose layers follow other rules: remapped owners, or attributes for user namespaces.
-fn folders(mounts: &[Mount]) -> Option<Folders> {
+fn directories(mounts: &[Mount]) -> Option<Directories> {
     let [mount] = mounts else { return None };
     let option = |prefix: &str| mount.options.iter().find_map(|option| option.strip_prefix(prefix));
     if ["userxattr", "uidmap=", "gidmap="].into_iter().any(|name| option(name).is_some()) {
         return None;
     }
     match mount.kind.as_str() {
-        "bind" => Some(Folders { upper: mount.source.as_str().into(), lower: Vec::new() }),
-        "overlay" => Some(Folders {
+        "bind" => Some(Directories { upper: mount.source.as_str().into(), lower: Vec::new() }),
+        "overlay" => Some(Directories {
             upper: option("upperdir=")?.into(),
             lower: option("lowerdir=")?.split(':').map(PathBuf::from).collect(),
         }),
@@ -274,16 +279,20 @@ fn folders(mounts: &[Mount]) -> Option<Folders> {
 mod tests {
     use super::*;
 
-    fn of(kind: &str, options: &[&str]) -> Option<Folders> {
+    fn of(kind: &str, options: &[&str]) -> Option<Directories> {
         let options = options.iter().map(|option| option.to_string()).collect();
-        folders(&[Mount { kind: kind.into(), source: "/s/1/fs".into(), options }])
+        directories(&[Mount { kind: kind.into(), source: "/s/1/fs".into(), options }])
     }
 
     #[test]
     fn only_plain_overlay_and_bind_mounts_are_accepted() {
-        assert_eq!(of("bind", &["rw", "rbind"]), Some(Folders { upper: "/s/1/fs".into(), lower: vec![] }));
+        assert_eq!(
+            of("bind", &["rw", "rbind"]),
+            Some(Directories { upper: "/s/1/fs".into(), lower: vec![] })
+        );
         let overlay = ["index=off", "workdir=/s/3/work", "upperdir=/s/3/fs", "lowerdir=/s/2/fs:/s/1/fs"];
-        let expected = Folders { upper: "/s/3/fs".into(), lower: vec!["/s/2/fs".into(), "/s/1/fs".into()] };
+        let expected =
+            Directories { upper: "/s/3/fs".into(), lower: vec!["/s/2/fs".into(), "/s/1/fs".into()] };
         assert_eq!(of("overlay", &overlay), Some(expected));
         for option in ["userxattr", "uidmap=0:1000:65536"] {
             assert_eq!(of("overlay", &[&overlay[..], &[option]].concat()), None);

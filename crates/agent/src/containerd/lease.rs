@@ -73,7 +73,7 @@ impl Lease {
         self.containerd.has_snapshot(&chain_id.to_string()).await
     }
 
-    /// Makes an empty snapshot for use as a staging folder, and returns its path on the node. It lies on the
+    /// Makes an empty snapshot for use as a staging directory, and returns its path on the node. It lies on the
     /// snapshots' mount, so that a layer can be renamed into place, and it goes when the lease does.
     pub async fn create_staging(&self) -> Result<PathBuf, Error> {
         Ok(self.containerd.prepare(&self.id, &self.staging_key(), None).await?.upper)

@@ -1,4 +1,4 @@
-//! One pull that the daemon holds: confirm it with containerd, unpack its image, release it, and clean up.
+//! One pull that the proxy holds: confirm it with containerd, unpack its image, release it, and clean up.
 
 use std::{os::fd::OwnedFd, time::Duration};
 
@@ -30,9 +30,9 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Pull<'a> {
     pub unpacker: &'a Unpacker,
-    pub daemon: &'a Client,
+    pub proxy: &'a Client,
     pub held: HeldPull,
-    /// Cancelled when the agent stops, or has lost the daemon that holds this pull.
+    /// Cancelled when the agent stops, or has lost the proxy that holds this pull.
     pub session: CancellationToken,
 }
 
@@ -51,7 +51,7 @@ impl Pull<'_> {
         let lease = self.unpacker.leases.reserve(&containerd);
         let declined = tokio::select! {
             biased;
-            () = self.session.cancelled() => Some(DeclineReason::Agent.because("the agent or the daemon stopped")),
+            () = self.session.cancelled() => Some(DeclineReason::Agent.because("the agent or the proxy stopped")),
             declined = self.keep_holding(&containerd, &image) => Some(declined),
             result = self.unpacker.unpack(&containerd, &lease, &image, None, &self, &stats) => result.err(),
         };
@@ -77,13 +77,13 @@ impl Pull<'_> {
     async fn keep_holding(&self, containerd: &Containerd, image: &Image) -> Declined {
         let renew = async {
             loop {
-                if let Err(error) = self.daemon.renew_hold(&self.held.id).await {
-                    return self.of_daemon(error, DeclineReason::Agent);
+                if let Err(error) = self.proxy.renew_hold(&self.held.id).await {
+                    return self.of_proxy(error, DeclineReason::Agent);
                 }
                 sleep(RENEW_EVERY).await;
             }
         };
-        // The daemon is slow to notice a pull that ends between two of its responses.
+        // The proxy is slow to notice a pull that ends between two of its responses.
         let watch_containerd = async {
             loop {
                 sleep(RENEW_EVERY).await;
@@ -101,7 +101,7 @@ impl Pull<'_> {
         }
     }
 
-    fn of_daemon(&self, error: nearpull_admin::Error, otherwise: DeclineReason) -> Declined {
+    fn of_proxy(&self, error: nearpull_admin::Error, otherwise: DeclineReason) -> Declined {
         match &error {
             nearpull_admin::Error::Failed(failure) if failure.kind == FailureKind::NotFound => {
                 DeclineReason::Cancelled.because(error)
@@ -109,7 +109,7 @@ impl Pull<'_> {
             nearpull_admin::Error::Failed(failure) if failure.kind != FailureKind::Invalid => {
                 otherwise.because(error)
             }
-            // The daemon that holds the pull is out of reach. Hanging up on it is the one way left to release the pull.
+            // The proxy that holds the pull is out of reach. Hanging up on it is the one way left to release the pull.
             _ => {
                 self.session.cancel();
                 DeclineReason::Agent.because(error)
@@ -124,11 +124,11 @@ impl Pull<'_> {
         stats: Stats,
         mut declined: Option<Declined>,
     ) -> Option<DeclineReason> {
-        // When the session ends, the daemon releases and records its pulls by itself.
+        // When the session ends, the proxy releases and records its pulls by itself.
         if !self.session.is_cancelled()
-            && let Err(error) = self.daemon.release_hold(&self.held.id).await
+            && let Err(error) = self.proxy.release_hold(&self.held.id).await
         {
-            declined.get_or_insert(self.of_daemon(error, DeclineReason::Agent));
+            declined.get_or_insert(self.of_proxy(error, DeclineReason::Agent));
         }
         let record = UnpackRecord {
             image: self.held.name.clone(),
@@ -138,9 +138,9 @@ impl Pull<'_> {
             declined,
         };
         if !self.session.is_cancelled()
-            && let Err(error) = self.daemon.report_unpacked(&record).await
+            && let Err(error) = self.proxy.report_unpacked(&record).await
         {
-            debug!(%error, "cannot report to the daemon");
+            debug!(%error, "cannot report to the proxy");
         }
         log(&record);
         record.declined.map(|declined| declined.reason)
@@ -161,13 +161,13 @@ impl Pull<'_> {
             }
         };
         // The layers of a pull that was given up must not stay within reach of other images.
-        let patience = if reason == Some(DeclineReason::Cancelled) { TAKEOVER_GRACE } else { TAKEOVER };
+        let time_limit = if reason == Some(DeclineReason::Cancelled) { TAKEOVER_GRACE } else { TAKEOVER };
         let stopping = async {
             self.session.cancelled().await;
             sleep(TAKEOVER_GRACE).await;
         };
         tokio::select! {
-            _ = timeout(patience, taken_over) => {}
+            _ = timeout(time_limit, taken_over) => {}
             () = stopping => {}
         }
         lease.delete().await;
@@ -203,7 +203,7 @@ fn log(UnpackRecord { image, manifest, seconds, work, declined }: &UnpackRecord)
 
 impl LayerSource for Pull<'_> {
     fn open<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, Result<OwnedFd, Declined>> {
-        let stream = self.daemon.open_layer(LayerReader::Hold(self.held.id.clone()), digest);
-        stream.map(|opened| opened.map_err(|error| self.of_daemon(error, DeclineReason::Download))).boxed()
+        let stream = self.proxy.open_layer(LayerReader::Hold(self.held.id.clone()), digest);
+        stream.map(|opened| opened.map_err(|error| self.of_proxy(error, DeclineReason::Download))).boxed()
     }
 }

@@ -50,7 +50,7 @@ pub struct Setup {
     /// The free space to leave, in bytes.
     pub min_free: u64,
     pub disk_size: u64,
-    /// The snapshotter's folder as the node spells it, and where this process finds it.
+    /// The snapshotter's directory as the node spells it, and where this process finds it.
     on_node: PathBuf,
     here: PathBuf,
 }
@@ -143,13 +143,13 @@ impl Setup {
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    /// Where this process finds a folder that containerd has named.
-    pub fn locate(&self, folder: &Path) -> Result<PathBuf, Declined> {
+    /// Where this process finds a directory that containerd has named.
+    pub fn locate(&self, directory: &Path) -> Result<PathBuf, Declined> {
         let outside = |_| {
-            let (folder, root) = (folder.display(), self.on_node.display());
-            DeclineReason::Runtime.because(format_args!("containerd's snapshot {folder} is not in {root}"))
+            let (directory, root) = (directory.display(), self.on_node.display());
+            DeclineReason::Runtime.because(format_args!("containerd's snapshot {directory} is not in {root}"))
         };
-        Ok(self.here.join(folder.strip_prefix(&self.on_node).map_err(outside)?))
+        Ok(self.here.join(directory.strip_prefix(&self.on_node).map_err(outside)?))
     }
 }
 
@@ -157,11 +157,11 @@ impl Setup {
 fn snapshotters(config: &CriConfig, image_dirs: &[PathBuf], ours: &Path) -> impl Iterator<Item = String> {
     let handlers = config.containerd.runtimes.iter().flatten().map(|(_, handler)| &handler.snapshotter);
     let named = config.containerd.snapshotter.iter().chain(handlers).filter(|name| !name.is_empty()).cloned();
-    let by_folder = image_dirs.iter().filter(move |dir| *dir != ours).map(|dir| {
+    let by_directory = image_dirs.iter().filter(move |dir| *dir != ours).map(|dir| {
         let path = dir.display().to_string();
         path.rsplit_once("io.containerd.snapshotter.v1.").map_or(&*path, |(_, name)| name).to_owned()
     });
-    named.chain(by_folder)
+    named.chain(by_directory)
 }
 
 fn is_in_user_namespace() -> bool {

@@ -80,8 +80,7 @@ impl Unpacker {
         };
         let result = result.await;
         lease.delete().await;
-        let fix =
-            "give the agent containerd's snapshot folder and the capabilities that docs/unpacking.md lists";
+        let fix = "give the agent containerd's snapshot directory and the capabilities that docs/unpacking.md lists";
         result.map_err(|cause| unsupported(format_args!("a trial layer could not be unpacked: {cause}"), fix))
     }
 
@@ -106,7 +105,7 @@ impl Unpacker {
             return Ok(());
         }
         let staging = setup.locate(&lease.create_staging().await?)?;
-        // A prefetch of this image may have committed more while the staging folder was made.
+        // A prefetch of this image may have committed more while the staging directory was made.
         let (before, present) = (present, keep_present_layers(containerd, lease, image, present).await?);
         stats.add_reused((present - before) as u64);
         let mut missing: Vec<usize> = (present..image.layers.len()).collect();
@@ -168,7 +167,7 @@ async fn keep_present_layers(
     Ok(present)
 }
 
-/// Layers that are dropped remove their folders in the background.
+/// Layers that are dropped remove their directories in the background.
 async fn until_empty(staging: &Path) {
     while let Ok(mut entries) = tokio::fs::read_dir(staging).await
         && let Ok(Some(_)) = entries.next_entry().await

@@ -1,4 +1,4 @@
-//! The agent's loop: watch the daemon's pulls for as long as this node can unpack them.
+//! The agent's loop: watch the proxy's pulls for as long as this node can unpack them.
 
 use std::time::Duration;
 
@@ -15,9 +15,9 @@ use super::{
     unpacker::Unpacker,
 };
 
-/// The wait before the daemon is tried again. It may be about to lose its last agent.
-const DAEMON_RETRY: Duration = Duration::from_millis(200);
-const DAEMON_POLL: Duration = Duration::from_millis(25);
+/// The wait before the proxy is tried again. It may be about to lose its last agent.
+const PROXY_RETRY: Duration = Duration::from_millis(200);
+const PROXY_POLL: Duration = Duration::from_millis(25);
 const CONTAINERD_RETRY: Duration = Duration::from_secs(1);
 /// A self-test writes to containerd's database and makes it collect garbage, so a failing one is seldom repeated.
 const SELF_TEST_RETRY: Duration = Duration::from_secs(30);
@@ -27,13 +27,13 @@ const INSPECTION_DEADLINE: Duration = Duration::from_secs(30);
 const WIND_DOWN: Duration = TAKEOVER_GRACE.saturating_mul(2);
 
 /// Unpacks the runtime's pulls until `stopping` is cancelled.
-pub async fn run(unpacker: &Unpacker, daemon: Client, stopping: CancellationToken) {
-    Watcher { unpacker, daemon, self_test: None, logged: None }.run(&stopping).await;
+pub async fn run(unpacker: &Unpacker, proxy: Client, stopping: CancellationToken) {
+    Watcher { unpacker, proxy, self_test: None, logged: None }.run(&stopping).await;
 }
 
 struct Watcher<'a> {
     unpacker: &'a Unpacker,
-    daemon: Client,
+    proxy: Client,
     /// When it was last run, and its result.
     self_test: Option<(Instant, Result<(), Unsupported>)>,
     logged: Option<UnpackReadiness>,
@@ -44,12 +44,12 @@ impl Watcher<'_> {
         while let Some(is_ready) = stopping.run_until_cancelled(self.report_readiness()).await {
             let ended = if is_ready { Some(self.session(stopping.child_token()).await) } else { None };
             if let Some(Err(error)) = &ended {
-                debug!(%error, "not watching the daemon's pulls");
+                debug!(%error, "not watching the proxy's pulls");
             }
             let pause = async {
                 match ended {
-                    Some(Err(nearpull_admin::Error::Connect { .. })) => self.wait_for_daemon().await,
-                    Some(_) => sleep(DAEMON_RETRY).await,
+                    Some(Err(nearpull_admin::Error::Connect { .. })) => self.wait_for_proxy().await,
+                    Some(_) => sleep(PROXY_RETRY).await,
                     None => sleep(CONTAINERD_RETRY).await,
                 }
             };
@@ -57,12 +57,12 @@ impl Watcher<'_> {
         }
     }
 
-    /// On a new node the first pull comes soon after the daemon has started.
-    async fn wait_for_daemon(&self) {
+    /// On a new node the first pull comes soon after the proxy has started.
+    async fn wait_for_proxy(&self) {
         let answers = async {
             loop {
-                sleep(DAEMON_POLL).await;
-                if self.daemon.hello().await.is_ok() {
+                sleep(PROXY_POLL).await;
+                if self.proxy.hello().await.is_ok() {
                     return;
                 }
             }
@@ -84,8 +84,8 @@ impl Watcher<'_> {
         }
         let is_ready = matches!(readiness, UnpackReadiness::Ready { .. });
         self.unpacker.is_ready.send_replace(Some(is_ready));
-        // If the daemon is away, this is repeated before the next attempt to watch it.
-        let _ = self.daemon.report_readiness(&readiness).await;
+        // If the proxy is away, this is repeated before the next attempt to watch it.
+        let _ = self.proxy.report_readiness(&readiness).await;
         is_ready
     }
 
@@ -100,11 +100,11 @@ impl Watcher<'_> {
         result.clone().map(|()| setup.syncs)
     }
 
-    /// Serves one daemon's pulls until that daemon, containerd or this agent goes away.
+    /// Serves one proxy's pulls until that proxy, containerd or this agent goes away.
     async fn session(&self, session: CancellationToken) -> Result<(), nearpull_admin::Error> {
-        let Some(pulls) = session.run_until_cancelled(self.daemon.watch_pulls()).await else { return Ok(()) };
+        let Some(pulls) = session.run_until_cancelled(self.proxy.watch_pulls()).await else { return Ok(()) };
         let (mut pulls, mut running) = (pulls?, FuturesUnordered::new());
-        // The daemon admits one agent at a time, so the leases that this one does not know are no longer in use.
+        // The proxy admits one agent at a time, so the leases that this one does not know are no longer in use.
         let mut sweeping = Box::pin(self.sweep_while_able());
         let result = loop {
             tokio::select! {
@@ -113,8 +113,8 @@ impl Watcher<'_> {
                 Some(()) = running.next() => {}
                 held = pulls.next() => match held {
                     Ok(held) => {
-                        let (unpacker, daemon, session) = (self.unpacker, &self.daemon, session.clone());
-                        running.push(Pull { unpacker, daemon, held, session }.run());
+                        let (unpacker, proxy, session) = (self.unpacker, &self.proxy, session.clone());
+                        running.push(Pull { unpacker, proxy, held, session }.run());
                     }
                     Err(error) => break Err(error),
                 },
@@ -132,7 +132,7 @@ impl Watcher<'_> {
             let containerd = self.unpacker.connect().await?;
             self.unpacker.leases.sweep(&containerd).await?;
             let syncs = self.unpacker.setup(&containerd).await?.syncs;
-            let _ = self.daemon.report_readiness(&UnpackReadiness::Ready { syncs }).await;
+            let _ = self.proxy.report_readiness(&UnpackReadiness::Ready { syncs }).await;
             Ok::<_, Unsupported>(())
         };
         while sweep().await.is_ok() {

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::runtime::{LayerSource, Layers};
 
-/// Of equally urgent downloads the daemon serves the first. So an image lets the one before it begin, but not for long.
+/// Of equally urgent downloads the proxy serves the first. So an image lets the one before it begin, but not for long.
 const KEEP_ORDER_FOR: Duration = Duration::from_millis(250);
 
 pub struct Attempt<'a> {
@@ -70,7 +70,7 @@ impl<'a> Attempt<'a> {
     ) -> Result<PrefetchOutcome, Failure> {
         let (task, context) = (self.task, self.task.context);
         let Some(request) = self.find_missing().await? else { return Ok(PrefetchOutcome::Present) };
-        let description = context.daemon.prefetch_describe(&request).await?;
+        let description = context.proxy.prefetch_describe(&request).await?;
         let present = self.inspect(&description).await;
         self.size =
             description.layer_sizes.iter().skip(present).fold(0, |sum, size| size.saturating_add(sum));
@@ -113,7 +113,7 @@ impl<'a> Attempt<'a> {
             if !wanted.pulls_always && context.runtime_has(&request.image).await {
                 return Ok(None);
             }
-            let reference = Reference::Digest(context.daemon.prefetch_resolve(&request).await?);
+            let reference = Reference::Digest(context.proxy.prefetch_resolve(&request).await?);
             request.image = ImageRef { reference, ..request.image };
         }
         Ok((!context.runtime_has(&request.image).await).then_some(request))
@@ -142,7 +142,7 @@ impl<'a> Attempt<'a> {
     async fn unpack(&mut self, request: &PrefetchRequest) -> bool {
         let (task, context) = (self.task, self.task.context);
         let Some(layers) = &mut self.layers else { return false };
-        let source = FromProxy(context.daemon, request);
+        let source = FromProxy(context.proxy, request);
         let result: Result<(), Declined> = tokio::select! {
             biased;
             () = context.until(|plan| plan.disk_pressure) => {
@@ -156,7 +156,7 @@ impl<'a> Attempt<'a> {
         false
     }
 
-    /// Logs how [`Self::run`] has ended, if it has, and tells the daemon.
+    /// Logs how [`Self::run`] has ended, if it has, and tells the proxy.
     pub async fn report(&self, ended: Option<Result<PrefetchOutcome, Failure>>) -> PrefetchOutcome {
         let (outcome, cause) = match ended {
             Some(Ok(outcome)) => (outcome, self.not_unpacked.clone()),
@@ -174,8 +174,8 @@ impl<'a> Attempt<'a> {
             unpacking: self.layers.as_ref().map(|it| it.work()).unwrap_or_default(),
         };
         log(&record);
-        if let Err(error) = self.task.context.daemon.report_prefetched(&record).await {
-            debug!(%error, "cannot report to the daemon");
+        if let Err(error) = self.task.context.proxy.report_prefetched(&record).await {
+            debug!(%error, "cannot report to the proxy");
         }
         outcome
     }
@@ -208,7 +208,7 @@ async fn download_layers(
         let mut request = request.clone();
         request.of.kind = kind;
         async move {
-            download.follow(task.context.daemon.prefetch_layers(&request).await?, drop).await?;
+            download.follow(task.context.proxy.prefetch_layers(&request).await?, drop).await?;
             Ok(())
         }
     };

@@ -18,7 +18,7 @@ use crate::{
 
 pub struct Context<'a> {
     pub settings: &'a Settings,
-    pub daemon: &'a Client,
+    pub proxy: &'a Client,
     pub runtime: &'a Runtime,
     pub facts: &'a SharedFacts,
     pub plan: watch::Receiver<Plan>,

@@ -38,7 +38,7 @@ struct Memory {
     most_bytes: u64,
     /// What the tag meant when the runtime last pulled it.
     pulled: Option<Digest>,
-    /// Since when the daemon has reported an outage, with no progress in between.
+    /// Since when the proxy has reported an outage, with no progress in between.
     outage: Option<Instant>,
 }
 
@@ -53,7 +53,7 @@ impl<'a> Listed<'a> {
         let mut permanent = retry_delays(refresh);
         loop {
             self.context.facts.until(|facts| facts.host.can_warm()).await;
-            let instance = self.context.facts.read().host.daemon.clone();
+            let instance = self.context.facts.read().host.proxy.clone();
             let outcome = self.attempt(&mut memory).await;
             let rest = async {
                 match outcome {
@@ -77,11 +77,9 @@ impl<'a> Listed<'a> {
                     }
                 }
             };
-            // A new daemon may have a new cache, or new credentials.
-            let replaced = self
-                .context
-                .facts
-                .until(|facts| facts.host.daemon.is_some() && facts.host.daemon != instance);
+            // A new proxy may have a new cache, or new credentials.
+            let replaced =
+                self.context.facts.until(|facts| facts.host.proxy.is_some() && facts.host.proxy != instance);
             tokio::select! {
                 biased;
                 () = rest => {}
@@ -125,7 +123,7 @@ impl<'a> Listed<'a> {
                 self.note_progress();
             }
         };
-        download.follow(self.context.daemon.warm(&request).await?, on_progress).await
+        download.follow(self.context.proxy.warm(&request).await?, on_progress).await
     }
 
     async fn pull(

@@ -13,7 +13,7 @@ use crate::plan::Plan;
 pub async fn run(task: Task<'_>, permit: Permit<'_>, stop: CancellationToken) {
     let mut permit = Some(permit);
     loop {
-        let daemon = task.context.plan.borrow().daemon.clone();
+        let proxy = task.context.plan.borrow().proxy.clone();
         let mut attempt = Attempt::new(&task);
         let ended = stop.run_until_cancelled(attempt.run(permit.take())).await;
         task.begun.cancel();
@@ -23,11 +23,11 @@ pub async fn run(task: Task<'_>, permit: Permit<'_>, stop: CancellationToken) {
             if matches!(outcome, PrefetchOutcome::Unpacked | PrefetchOutcome::Present) {
                 pending::<()>().await;
             }
-            let is_new_daemon = |plan: &Plan| plan.daemon.is_some() && plan.daemon != daemon;
+            let is_new_proxy = |plan: &Plan| plan.proxy.is_some() && plan.proxy != proxy;
             tokio::select! {
                 // A bound pod's image may use the node's credentials and its pull's quota, and needs no budget.
                 () = task.until_bound(), if kind == PrefetchKind::Guess => {}
-                () = task.context.until(is_new_daemon), if outcome == PrefetchOutcome::Failed => {}
+                () = task.context.until(is_new_proxy), if outcome == PrefetchOutcome::Failed => {}
                 else => pending().await,
             }
         };

@@ -61,7 +61,7 @@ async fn starting_and_ready_pods_are_members_before_the_taint_lifts_and_again_fo
     assert_eq!(world.daemon.state().membership.take(), expected);
 
     world.daemon.state().hello.instance = "2".into();
-    until("the new daemon to be told", || world.daemon.state().membership == expected).await;
+    until("the new proxy to be told", || world.daemon.state().membership == expected).await;
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! One node named `node1`, its daemon, and the cluster around it.
+//! One node named `node1`, its proxy, and the cluster around it.
 
 use std::{path::PathBuf, time::Duration};
 

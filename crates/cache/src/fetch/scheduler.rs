@@ -20,7 +20,7 @@ use std::{
 
 use job::{BULK, Connection, Job, Pace, Progress, Wait};
 use limit::Limit;
-use meter::Meter;
+use meter::RateMeter;
 use tokio::time::Instant;
 use tracing::trace;
 
@@ -104,7 +104,7 @@ pub struct Received {
 
 #[derive(Debug)]
 struct HostState {
-    meter: Meter,
+    meter: RateMeter,
     limit: Limit,
     /// Of one connection, in the latest sample.
     rate: Option<f64>,
@@ -332,7 +332,7 @@ impl Scheduler {
             });
         }
         let state = self.hosts.entry(name.clone()).or_insert_with(|| HostState {
-            meter: Meter::new(now),
+            meter: RateMeter::new(now),
             limit: Limit::new(),
             rate: None,
             delay: None,

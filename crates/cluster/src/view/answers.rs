@@ -16,26 +16,26 @@ use super::{
     inventory::{Member, VERSION, other_version},
     nodes::{Nodes, Survey},
     report::*,
-    totals::Ledger,
+    totals::RunningTotals,
 };
 
 pub struct Answers {
     pub nodes: Nodes,
-    pub ledger: Mutex<Ledger>,
+    pub running_totals: Mutex<RunningTotals>,
 }
 
 impl Answers {
     pub fn new(nodes: Nodes) -> Self {
-        Self { nodes, ledger: Mutex::new(Ledger::new(now())) }
+        Self { nodes, running_totals: Mutex::new(RunningTotals::new(now())) }
     }
 
-    pub async fn status(&self, patience: Duration) -> Result<ClusterStatus, String> {
+    pub async fn status(&self, time_limit: Duration) -> Result<ClusterStatus, String> {
         let members = self.nodes.members().await?;
-        let survey = match self.nodes.survey(patience).await {
+        let survey = match self.nodes.survey(time_limit).await {
             Ok(survey) => survey,
             Err(why) => return Ok(ClusterStatus::limited(&members, why)),
         };
-        let known = |name: &str| self.ledger.lock().of_node(name, now());
+        let known = |name: &str| self.running_totals.lock().of_node(name, now());
         let mut questions = Vec::new();
         for member in &members {
             questions.push((member, SummaryRequest { known: known(&member.name).map(|pulls| pulls.all) }));
@@ -47,7 +47,7 @@ impl Answers {
                 Err(why) => member.status(Some(why)),
                 Ok(Summary { version, cached, mut attention, pulls }) => {
                     if let Some(pulls) = pulls {
-                        self.ledger.lock().record(member, pulls, now());
+                        self.running_totals.lock().record(member, pulls, now());
                     }
                     attention.extend(other_version(&version));
                     let (name, version, cached) = (member.name.clone(), Some(version), Some(cached));
@@ -57,19 +57,19 @@ impl Answers {
             nodes.push(NodeStatus { last_day: known(&member.name).map(|pulls| pulls.day), ..status });
         }
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let mut ledger = self.ledger.lock();
-        ledger.set_members(&members, now());
+        let mut running_totals = self.running_totals.lock();
+        running_totals.set_members(&members, now());
         Ok(ClusterStatus {
             version: VERSION.into(),
             limited: None,
-            totals: Some(ledger.totals(now())),
+            totals: Some(running_totals.totals(now())),
             nodes,
         })
     }
 
-    pub async fn doctor(&self, patience: Duration) -> Result<ClusterFindings, String> {
-        let (members, survey) = self.prepare(patience).await?;
-        let question = DoctorRequest { registry_timeout_ms: (patience / 2).as_millis() as u64 };
+    pub async fn doctor(&self, time_limit: Duration) -> Result<ClusterFindings, String> {
+        let (members, survey) = self.prepare(time_limit).await?;
+        let question = DoctorRequest { registry_timeout_ms: (time_limit / 2).as_millis() as u64 };
         let mut answers = survey.ask_each::<_, Vec<Finding>>(inspect::DOCTOR, to_all(&members, question));
         let mut findings = Findings::default();
         while let Some((member, answer)) = answers.next().await {
@@ -87,10 +87,10 @@ impl Answers {
     /// The first node to answer is also asked about the bucket, for which the guard has no credentials.
     pub async fn images(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         filter: Option<ImageFilter>,
     ) -> Result<ClusterImages, String> {
-        let (members, survey) = self.prepare(patience).await?;
+        let (members, survey) = self.prepare(time_limit).await?;
         let (first, answered) = oneshot::channel();
         let of_nodes = async {
             let (mut holdings, mut first) = (Holdings::default(), Some(first));
@@ -106,7 +106,7 @@ impl Answers {
         };
         let of_bucket = async {
             let (name, timeout_ms) =
-                (filter.as_ref().map(|it| it.name.clone()), (patience / 4 * 3).as_millis() as u64);
+                (filter.as_ref().map(|it| it.name.clone()), (time_limit / 4 * 3).as_millis() as u64);
             let question = [(answered.await.ok()?, BucketRequest { name, timeout_ms })];
             let (member, listing) = survey.ask_each(inspect::BUCKET, question).next().await?;
             listing.unwrap_or_else(|why| {
@@ -120,8 +120,8 @@ impl Answers {
     }
 
     /// Records are large, so the nodes first say when their pulls started, and only the latest are then fetched.
-    pub async fn pulls(&self, patience: Duration, query: PullQuery) -> Result<ClusterPulls, String> {
-        let (members, survey) = self.prepare(patience).await?;
+    pub async fn pulls(&self, time_limit: Duration, query: PullQuery) -> Result<ClusterPulls, String> {
+        let (members, survey) = self.prepare(time_limit).await?;
         let limit = query.limit.unwrap_or(MOST_PULLS).min(MOST_PULLS);
         let at_most = |limit| PullQuery { limit: Some(limit), ..query.clone() };
         let mut answers =
@@ -148,8 +148,8 @@ impl Answers {
         Ok(report)
     }
 
-    async fn prepare(&self, patience: Duration) -> Result<(Vec<Member>, Survey), String> {
-        Ok((self.nodes.members().await?, self.nodes.survey(patience).await?))
+    async fn prepare(&self, time_limit: Duration) -> Result<(Vec<Member>, Survey), String> {
+        Ok((self.nodes.members().await?, self.nodes.survey(time_limit).await?))
     }
 }
 

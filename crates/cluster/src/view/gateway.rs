@@ -189,15 +189,15 @@ impl Gateway {
         let query = request.headers.get(QUERY_HEADER).map_or(&[][..], HeaderValue::as_bytes);
         let Query { timeout_ms, filter } = serde_json::from_slice(query)
             .map_err(|error| (StatusCode::BAD_REQUEST, format!("the header {QUERY_HEADER}: {error}")))?;
-        let patience = Duration::from_millis(timeout_ms).min(LONGEST_TIMEOUT);
+        let time_limit = Duration::from_millis(timeout_ms).min(LONGEST_TIMEOUT);
         let busy = |_| (StatusCode::TOO_MANY_REQUESTS, "the guard is busy with other commands".into());
         let _admitted = self.admitted.try_acquire().map_err(busy)?;
         let _turn = self.answering.acquire().await;
         match (&request.method, request.uri.path()) {
-            (&Method::GET, route::STATUS) => encode(self.answers.status(patience).await),
-            (&Method::GET, route::DOCTOR) => encode(self.answers.doctor(patience).await),
-            (&Method::GET, route::IMAGES) => encode(self.answers.images(patience, filter.image).await),
-            (&Method::GET, route::PULLS) => encode(self.answers.pulls(patience, filter).await),
+            (&Method::GET, route::STATUS) => encode(self.answers.status(time_limit).await),
+            (&Method::GET, route::DOCTOR) => encode(self.answers.doctor(time_limit).await),
+            (&Method::GET, route::IMAGES) => encode(self.answers.images(time_limit, filter.image).await),
+            (&Method::GET, route::PULLS) => encode(self.answers.pulls(time_limit, filter).await),
             _ => Err((StatusCode::NOT_FOUND, "the guard is too old for this command".into())),
         }
     }

@@ -69,7 +69,7 @@ impl From<Node> for Member {
         let reported = match reason {
             _ if bypass::is_on_for(&node) => Some(Reason::Bypassed.because("the off switch is on")),
             BYPASSED => Some(Reason::Bypassed.because("the off switch is on")),
-            "NotServing" => Some(Reason::NotInPath.because("the daemon does not serve")),
+            "NotServing" => Some(Reason::NotInPath.because("the proxy does not serve")),
             "MirrorNotConfigured" => Some(Reason::NotInPath.because("nearpull is not the runtime's mirror")),
             "MirrorIgnored" => Some(Reason::NotInPath.because("the runtime ignores its mirrors")),
             "ImagesFailing" => Some(Reason::NotWarm.because("images on a warm list are failing")),
@@ -111,7 +111,7 @@ impl Member {
         let mut attention = Vec::from_iter(self.ip().err());
         if attention.is_empty() {
             let version = self.version().and_then(other_version);
-            // A daemon that refuses the question for being older has said the same.
+            // A proxy that refuses the question for being older has said the same.
             let failure = failure.filter(|it| version.is_none() || it.reason != Reason::AnotherVersion);
             attention.extend([failure, self.reported.clone(), version].into_iter().flatten());
         }

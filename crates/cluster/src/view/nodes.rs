@@ -79,22 +79,22 @@ impl Nodes {
         }
     }
 
-    /// Prepares to ask the nodes, each with `patience` to answer. The error says why they cannot be asked.
-    pub async fn survey(&self, patience: Duration) -> Result<Survey, String> {
+    /// Prepares to ask the nodes, each with `time_limit` to answer. The error says why they cannot be asked.
+    pub async fn survey(&self, time_limit: Duration) -> Result<Survey, String> {
         let name = self.peer_secret.as_ref().ok_or(
             "nodes are asked on the port that they open for their peers; set the chart's peers.enabled=true",
         )?;
         let secrets = self.cluster.in_own_namespace::<Secret>();
         let secret = call("read the peers' Secret", secrets.get(name)).await.map_err(|it| it.to_string())?;
         let dialer = Dialer::new(secret).map_err(|error| format!("cannot use the Secret {name}: {error}"))?;
-        Ok(Survey { dialer, port: self.peer_port, patience, slots: Semaphore::new(PARALLEL) })
+        Ok(Survey { dialer, port: self.peer_port, time_limit, slots: Semaphore::new(PARALLEL) })
     }
 }
 
 pub struct Survey {
     dialer: Dialer,
     port: u16,
-    patience: Duration,
+    time_limit: Duration,
     slots: Semaphore,
 }
 
@@ -121,12 +121,12 @@ impl Survey {
             Err(why) => return (member, Err(why)),
         };
         // A node that Kubernetes has given up on is seldom worth the whole wait.
-        let (patience, silent) = match member.is_ready {
-            true => (self.patience, "it did not answer in time"),
-            false => (self.patience / 3, "it did not answer in time, and its Node is not Ready"),
+        let (time_limit, silent) = match member.is_ready {
+            true => (self.time_limit, "it did not answer in time"),
+            false => (self.time_limit / 3, "it did not answer in time, and its Node is not Ready"),
         };
         let slot = self.slots.acquire().await;
-        let mut answer = Box::pin(timeout(patience, self.dialer.ask(address, route, &question)));
+        let mut answer = Box::pin(timeout(time_limit, self.dialer.ask(address, route, &question)));
         let answer = tokio::select! {
             answer = &mut answer => answer,
             () = sleep(SLOW) => {

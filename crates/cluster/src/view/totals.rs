@@ -39,14 +39,14 @@ struct Seen {
     left: Option<u64>,
 }
 
-pub struct Ledger {
+pub struct RunningTotals {
     seen: BTreeMap<String, Seen>,
     gone: Gone,
     /// Whether `gone` includes what earlier guards stored.
     is_restored: bool,
 }
 
-impl Ledger {
+impl RunningTotals {
     pub fn new(now: u64) -> Self {
         Self { seen: BTreeMap::new(), gone: Gone { since: now, ..Gone::default() }, is_restored: false }
     }
@@ -126,38 +126,38 @@ mod tests {
         pulls
     }
 
-    fn sum(ledger: &Ledger, now: u64) -> (u64, u64) {
-        let totals = ledger.totals(now);
+    fn sum(running_totals: &RunningTotals, now: u64) -> (u64, u64) {
+        let totals = running_totals.totals(now);
         (totals.pulls.day.served, totals.gone_nodes)
     }
 
     #[test]
     fn a_node_that_has_left_counts_once_and_only_in_its_period() {
-        let (mut ledger, stays) = (Ledger::new(NOW), [member("a", "1")]);
-        ledger.record(&stays[0], served(1), NOW);
-        ledger.record(&member("b", "2"), served(5), NOW);
-        ledger.record(&member("b", "2"), served(10), NOW);
+        let (mut running_totals, stays) = (RunningTotals::new(NOW), [member("a", "1")]);
+        running_totals.record(&stays[0], served(1), NOW);
+        running_totals.record(&member("b", "2"), served(5), NOW);
+        running_totals.record(&member("b", "2"), served(10), NOW);
         for now in [NOW, NOW + RETURN_WAIT, NOW + 2 * RETURN_WAIT] {
-            ledger.set_members(&stays, now);
-            assert_eq!(sum(&ledger, now), (11, 1));
+            running_totals.set_members(&stays, now);
+            assert_eq!(sum(&running_totals, now), (11, 1));
 
-            let mut next = Ledger::new(now);
-            next.restore(Some(ledger.gone(now)), now);
+            let mut next = RunningTotals::new(now);
+            next.restore(Some(running_totals.gone(now)), now);
             next.record(&stays[0], served(1), now);
             assert_eq!((sum(&next, now), next.totals(now).gone_since), ((11, 1), NOW));
         }
-        let later = ledger.totals(NOW + 2 * 86_400).pulls;
+        let later = running_totals.totals(NOW + 2 * 86_400).pulls;
         assert_eq!((later.day.served, later.week.served), (0, 11));
     }
 
     #[test]
     fn a_name_that_returns_is_the_same_node_only_if_it_still_has_its_totals() {
-        let mut ledger = Ledger::new(NOW);
-        ledger.record(&member("a", "1"), served(10), NOW);
-        ledger.set_members(&[], NOW);
-        ledger.record(&member("a", "2"), served(12), NOW);
-        assert_eq!(sum(&ledger, NOW), (12, 0));
-        ledger.record(&member("a", "3"), served(3), NOW);
-        assert_eq!(sum(&ledger, NOW), (15, 1));
+        let mut running_totals = RunningTotals::new(NOW);
+        running_totals.record(&member("a", "1"), served(10), NOW);
+        running_totals.set_members(&[], NOW);
+        running_totals.record(&member("a", "2"), served(12), NOW);
+        assert_eq!(sum(&running_totals, NOW), (12, 0));
+        running_totals.record(&member("a", "3"), served(3), NOW);
+        assert_eq!(sum(&running_totals, NOW), (15, 1));
     }
 }

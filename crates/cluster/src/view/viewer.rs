@@ -61,12 +61,12 @@ impl From<Error> for ViewerError {
 pub struct Viewer {
     cluster: Cluster,
     /// How long each node has to answer.
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Viewer {
-    pub fn new(cluster: Cluster, patience: Duration) -> Self {
-        Self { cluster, patience }
+    pub fn new(cluster: Cluster, time_limit: Duration) -> Self {
+        Self { cluster, time_limit }
     }
 
     /// Where the nodes cannot be asked, it says so, with what the API server knows of them.
@@ -119,12 +119,12 @@ impl Viewer {
         let name = self.find_service().await?;
         let token = self.request_token(&name).await?;
         let query =
-            serde_json::json!(Query { timeout_ms: self.patience.as_millis() as u64, filter }).to_string();
+            serde_json::json!(Query { timeout_ms: self.time_limit.as_millis() as u64, filter }).to_string();
         let path = format!(
             "/api/v1/namespaces/{}/services/https:{name}:view/proxy{route}",
             self.cluster.namespace()
         );
-        let (started, deadline) = (Instant::now(), 2 * self.patience + MARGIN);
+        let (started, deadline) = (Instant::now(), 2 * self.time_limit + MARGIN);
         let (status, body) = loop {
             let request = Request::get(&path).header(TOKEN_HEADER, &token).header(QUERY_HEADER, &query);
             let answer = timeout(deadline, self.send(request)).await;

@@ -1,6 +1,6 @@
 //! Images that the agent has newly found in the runtime. Those that no pull explains have bypassed nearpull.
 
-use nearpull_admin::{Arrival, PullQuery, PullRecord, PullResult, Puller};
+use nearpull_admin::{NewImage, PullQuery, PullRecord, PullResult, Puller};
 use nearpull_oci::{Digest, ImageRef, Reference, Registry};
 
 use super::{PullHistory, table::MOST_PODS, unix_time};
@@ -11,7 +11,7 @@ const MOST_AT_ONCE: usize = 256;
 
 impl PullHistory {
     /// The operator has asked that the `direct` registries go around nearpull.
-    pub async fn note_arrivals(&self, arrivals: Vec<Arrival>, direct: &[Registry], is_off: bool) {
+    pub async fn note_arrivals(&self, arrivals: Vec<NewImage>, direct: &[Registry], is_off: bool) {
         let now = unix_time();
         // Unlike `read`, this includes pulls that have only checked a tag.
         let mut pulls = self.saved.read(PullQuery::default(), self.table.records()).await;
@@ -57,7 +57,7 @@ fn digest_of(image: &ImageRef) -> Option<&Digest> {
 }
 
 /// The digest decides. The tag does only where one side has none, as for a pull that failed at its tag.
-fn is_pull_of(pull: &PullRecord, arrival: &Arrival) -> bool {
+fn is_pull_of(pull: &PullRecord, arrival: &NewImage) -> bool {
     let digests: Vec<_> = arrival.names.iter().filter_map(digest_of).collect();
     match &pull.digest {
         Some(digest) if !digests.is_empty() => digests.contains(&digest),

@@ -12,7 +12,7 @@ use super::{files, unix_time};
 
 /// While the disk takes nothing, this many of the latest records are kept in memory.
 const MOST_UNSAVED: usize = 256;
-const DISK_PATIENCE: Duration = Duration::from_secs(3);
+const DISK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct SavedPulls {
     cache: Arc<Cache>,
@@ -122,7 +122,7 @@ impl SavedPulls {
             };
             spawn_blocking(read).await.ok()
         };
-        let saved = timeout(DISK_PATIENCE, read).await.ok().flatten().unwrap_or_default();
+        let saved = timeout(DISK_TIMEOUT, read).await.ok().flatten().unwrap_or_default();
         latest(saved.into_iter().chain(in_memory).chain(open), &query)
     }
 }

@@ -64,7 +64,7 @@ impl Header {
         Ok(header)
     }
 
-    /// How many bytes follow the header. Links, devices and folders have none, whatever their size says.
+    /// How many bytes follow the header. Links, devices and directories have none, whatever their size says.
     pub fn stored_size(&self) -> Result<u64> {
         match self.flag {
             b'1'..=b'6' => Ok(0),
@@ -79,7 +79,7 @@ impl Header {
             b'2' => Kind::Symlink(self.link.clone()),
             b'3' => Kind::CharacterDevice(self.device()?),
             b'4' => Kind::BlockDevice(self.device()?),
-            b'5' => Kind::Folder,
+            b'5' => Kind::Directory,
             b'6' => Kind::Fifo,
             // These include GNU's old sparse files.
             flag => {

@@ -1,7 +1,7 @@
 //! Takes from the child everything that extracting does not need, before it reads the first byte of a layer.
 //!
 //! The extractor's own path handling stays within the layer. Should an archive take over the process, it still
-//! could not leave: its root is the layer's folder, and it can open no socket, no device and no existing file.
+//! could not leave: its root is the layer's directory, and it can open no socket, no device and no existing file.
 //! The lower layers are open only in the later process that completes unlisted parents, which reads no archive.
 
 use std::os::fd::BorrowedFd;
@@ -16,7 +16,7 @@ use super::seccomp;
 use crate::{
     Reason,
     declined::{Attempt, Result},
-    folder::MAX_OPEN_FILES,
+    directory::MAX_OPEN_FILES,
 };
 
 /// `SYS_ADMIN` is for `trusted.overlay.opaque`. The seccomp filter denies the other calls that it would allow.
@@ -54,7 +54,7 @@ fn held() -> Result<CapabilitySet> {
 /// Must be called while the process has one thread.
 pub fn enter(root: BorrowedFd<'_>) -> Result<()> {
     process::umask(Mode::empty());
-    process::fchdir(root).or_cannot("enter the layer's folder")?;
+    process::fchdir(root).or_cannot("enter the layer's directory")?;
     // A core dump would land in the layer.
     process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })
         .or_cannot("turn off core dumps")?;
@@ -65,7 +65,7 @@ pub fn enter(root: BorrowedFd<'_>) -> Result<()> {
     if process::geteuid().is_root() || !held()?.is_empty() {
         // Without `FSETID` the kernel would drop setgid bits in silence. Any other lack shows as an error.
         require(CapabilitySet::SYS_CHROOT | CapabilitySet::FSETID)?;
-        process::chroot(".").or_cannot("change root to the layer's folder")?;
+        process::chroot(".").or_cannot("change root to the layer's directory")?;
         let kept = held()? & KEPT;
         let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
         thread::set_capabilities(None, sets).or_cannot("drop capabilities")?;

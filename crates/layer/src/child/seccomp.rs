@@ -10,7 +10,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-use crate::folder::CREATE_FILE;
+use crate::directory::CREATE_FILE;
 
 const ALWAYS: &[c_long] = &[
     // Reading the stream and looking at the layer.

@@ -30,7 +30,7 @@ async fn a_terabyte_after_the_archives_end_is_not_inflated() {
 #[tokio::test]
 async fn entries_without_content_count_too() {
     // An entry for the root creates nothing, which keeps this test quick.
-    let blob = Compression::Zstd.apply(&TarEntry::folder(".").bytes().repeat(100_000));
+    let blob = Compression::Zstd.apply(&TarEntry::directory(".").bytes().repeat(100_000));
     assert_eq!(Node::new().stream(&blob, b"").await.unwrap_err().reason, Reason::TooLarge);
 }
 

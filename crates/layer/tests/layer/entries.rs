@@ -22,7 +22,7 @@ fn mode(layer: &Finished, name: &str) -> u32 {
 async fn modes_and_times_survive_later_entries() {
     let node = Node::new();
     let entries = [
-        TarEntry::folder("bin/").mode(0o1777).record("mtime", "5.25"),
+        TarEntry::directory("bin/").mode(0o1777).record("mtime", "5.25"),
         TarEntry::file("bin/su", "program").mode(0o4755).record("atime", "2000000000"),
         TarEntry { modified: -1, ..TarEntry::symlink("bin/sh", "su") },
     ];
@@ -54,9 +54,9 @@ async fn a_gnu_long_name_wins_over_a_pax_path() {
 }
 
 #[tokio::test]
-async fn a_folder_has_no_content_whatever_its_size_says() {
+async fn a_directory_has_no_content_whatever_its_size_says() {
     let node = Node::new();
-    let entries = [TarEntry { size: Some(512), ..TarEntry::folder("a") }, TarEntry::file("b", "")];
+    let entries = [TarEntry { size: Some(512), ..TarEntry::directory("a") }, TarEntry::file("b", "")];
     assert_eq!(names(node.layer(&entries, &[]).await.unwrap().path()), ["a", "b"]);
 }
 
@@ -86,12 +86,12 @@ async fn a_whiteout_deletes_in_the_first_layer_and_is_a_device_above_it() {
 #[tokio::test]
 async fn an_unlisted_parent_takes_after_the_nearest_lower_layer() {
     let node = Node::new();
-    let folders = ["tmp", "var", "opt", "srv"].map(|name| TarEntry::folder(name).mode(0o1777));
-    let base = node.layer(&folders, &[]).await.unwrap();
-    let middle = [TarEntry::folder("var").mode(0o750), TarEntry::file("opt", "")];
+    let directories = ["tmp", "var", "opt", "srv"].map(|name| TarEntry::directory(name).mode(0o1777));
+    let base = node.layer(&directories, &[]).await.unwrap();
+    let middle = [TarEntry::directory("var").mode(0o750), TarEntry::file("opt", "")];
     let middle = node.layer(&middle, &[&base]).await.unwrap();
     let mut entries = ["tmp/new/a", "var/a", "opt/a", "srv/a"].map(|name| TarEntry::file(name, "")).to_vec();
-    entries.push(TarEntry::folder("srv").mode(0o700));
+    entries.push(TarEntry::directory("srv").mode(0o700));
     let top = node.layer(&entries, &[&middle, &base]).await.unwrap();
     let modes = ["tmp", "tmp/new", "var", "opt", "srv"].map(|name| mode(&top, name));
     assert_eq!(modes, [0o1777, 0o755, 0o750, 0o755, 0o700]);
@@ -104,7 +104,7 @@ async fn what_containerd_refuses_or_might_treat_otherwise_is_declined() {
     let cases = [
         vec![TarEntry::new(b'S', "sparse")],
         vec![TarEntry::hard_link("link", "absent")],
-        vec![TarEntry::folder("a"), file("a")],
+        vec![TarEntry::directory("a"), file("a")],
         vec![file("a"), file("a/b")],
         vec![file(".wh..")],
         vec![file("a").owner(-1, 0)],
@@ -119,7 +119,7 @@ async fn what_containerd_refuses_or_might_treat_otherwise_is_declined() {
 }
 
 #[tokio::test]
-async fn a_finished_layer_replaces_an_empty_upper_folder() {
+async fn a_finished_layer_replaces_an_empty_upper_directory() {
     let node = Node::new();
     let upper = node.dir.path().join("upper");
     fs::create_dir(&upper).unwrap();

@@ -1,4 +1,4 @@
-//! Archives that aim at a folder of the test's own, beside the staging folder.
+//! Archives that aim at a directory of the test's own, beside the staging directory.
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path};
 
@@ -6,38 +6,43 @@ use nearpull_testkit::{TarEntry, tar};
 
 use crate::{Node, names, read};
 
-/// Everything about a folder and its one file that an archive might change.
-fn state(folder: &Path) -> impl PartialEq + std::fmt::Debug + use<> {
+/// Everything about a directory and its one file that an archive might change.
+fn state(directory: &Path) -> impl PartialEq + std::fmt::Debug + use<> {
     let describe = |path: &Path| {
         let stat = path.symlink_metadata().unwrap();
         (stat.ino(), stat.mode(), stat.nlink(), stat.len(), stat.mtime(), stat.ctime(), stat.ctime_nsec())
     };
-    (names(folder), describe(folder), describe(&folder.join("secret")))
+    (names(directory), describe(directory), describe(&directory.join("secret")))
 }
 
 fn attempts(outside: &str) -> Vec<Vec<TarEntry>> {
     let mut attempts = Vec::new();
     // The layer's root is staging/layer-*/fs.
-    for folder in [outside, "../../../outside", "a/../../../../outside"] {
-        let secret = format!("{folder}/secret");
-        let (to_folder, to_secret) = (TarEntry::symlink("link", folder), TarEntry::symlink("link", &secret));
+    for directory in [outside, "../../../outside", "a/../../../../outside"] {
+        let secret = format!("{directory}/secret");
+        let (to_directory, to_secret) =
+            (TarEntry::symlink("link", directory), TarEntry::symlink("link", &secret));
         attempts.extend([
             vec![TarEntry::file(&secret, "changed")],
             vec![TarEntry::file("innocent", "changed").record("path", &secret)],
-            vec![TarEntry::folder(folder).mode(0o777)],
-            vec![TarEntry::file(format!("{folder}/.wh.secret"), "")],
+            vec![TarEntry::directory(directory).mode(0o777)],
+            vec![TarEntry::file(format!("{directory}/.wh.secret"), "")],
             vec![TarEntry::hard_link("link", &secret)],
             vec![to_secret.clone(), TarEntry::file("link", "changed")],
             vec![to_secret.clone(), TarEntry::hard_link("again", "link").mode(0o777).xattr("user.a", "b")],
             vec![to_secret.mode(0o777).xattr("user.a", "b")],
-            vec![to_folder.clone(), TarEntry::file("link/secret", "changed")],
-            vec![to_folder.clone(), TarEntry::file("link/new/file", "")],
-            vec![to_folder.clone(), TarEntry::file("link/.wh.secret", "")],
-            vec![to_folder.clone(), TarEntry::file("link/.wh..wh..opq", "")],
-            vec![to_folder.clone(), TarEntry::hard_link("stolen", "link/secret")],
-            vec![to_folder.clone(), TarEntry::folder("link").mode(0o777)],
-            vec![TarEntry::folder("link"), to_folder.clone()],
-            vec![to_folder, TarEntry::symlink("second", "link"), TarEntry::file("second/secret", "changed")],
+            vec![to_directory.clone(), TarEntry::file("link/secret", "changed")],
+            vec![to_directory.clone(), TarEntry::file("link/new/file", "")],
+            vec![to_directory.clone(), TarEntry::file("link/.wh.secret", "")],
+            vec![to_directory.clone(), TarEntry::file("link/.wh..wh..opq", "")],
+            vec![to_directory.clone(), TarEntry::hard_link("stolen", "link/secret")],
+            vec![to_directory.clone(), TarEntry::directory("link").mode(0o777)],
+            vec![TarEntry::directory("link"), to_directory.clone()],
+            vec![
+                to_directory,
+                TarEntry::symlink("second", "link"),
+                TarEntry::file("second/secret", "changed"),
+            ],
         ]);
     }
     attempts

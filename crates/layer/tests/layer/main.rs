@@ -1,5 +1,5 @@
 //! The real child process on archives that an ordinary user can extract. `tests/real` compares the results
-//! with containerd's, owners, devices and opaque folders included.
+//! with containerd's, owners, devices and opaque directories included.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod bombs;
@@ -56,7 +56,7 @@ impl Node {
 
     /// Asks for a slot of the largest kind, so that even a short stream passes through all threads.
     async fn run(&self, job: Job, blob: &[u8], lower: &[PathBuf]) -> Result<Finished, Declined> {
-        let extraction = self.extractor.slot(u64::MAX).await.start(job, file_of(blob))?;
+        let extraction = self.extractor.permit(u64::MAX).await.start(job, file_of(blob))?;
         extraction.wait().await?.finish(lower, false).await
     }
 
@@ -75,7 +75,7 @@ impl Node {
     }
 
     fn wait_until_clean(&self) {
-        eventually("the staging folder is empty", || names(&self.staging()).is_empty());
+        eventually("the staging directory is empty", || names(&self.staging()).is_empty());
     }
 }
 
@@ -85,8 +85,8 @@ fn file_of(bytes: &[u8]) -> File {
     file
 }
 
-fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).unwrap();
+fn names(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().display().to_string()).collect();
     names.sort();
     names

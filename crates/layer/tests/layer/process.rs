@@ -28,7 +28,8 @@ async fn halfway(node: &Node) -> Halfway {
     let archive = tar(&[TarEntry::file("file", vec![1; 8 * KIB as usize])]);
     let (mut stream, theirs) = UnixStream::pair().unwrap();
     theirs.set_nonblocking(true).unwrap();
-    let extraction = node.extractor.slot(u64::MAX).await.start(node.job(&archive, &archive), theirs).unwrap();
+    let extraction =
+        node.extractor.permit(u64::MAX).await.start(node.job(&archive, &archive), theirs).unwrap();
     let mut progress = extraction.progress();
     let task = tokio::spawn(extraction.wait());
     stream.write_all(&archive[..4096]).unwrap();
@@ -52,7 +53,7 @@ async fn a_layer_is_extracted_as_it_arrives_on_a_socket_that_stays_open() {
 }
 
 #[tokio::test]
-async fn dropping_an_extraction_ends_the_child_and_frees_its_folder_and_slot() {
+async fn dropping_an_extraction_ends_the_child_and_frees_its_directory_and_slot() {
     let node = Node::with(Settings { threads: 1, ..settings() });
     let Halfway { task, mut stream, .. } = halfway(&node).await;
     task.abort();
@@ -77,7 +78,7 @@ async fn a_killed_child_is_a_failure_that_names_the_signal() {
 async fn a_silent_stream_is_a_stall() {
     let node = Node::with(Settings { stall_timeout: Duration::from_millis(300), ..settings() });
     let (_ours, theirs) = UnixStream::pair().unwrap();
-    let extraction = node.extractor.slot(1).await.start(node.job(b"x", b"x"), theirs).unwrap();
+    let extraction = node.extractor.permit(1).await.start(node.job(b"x", b"x"), theirs).unwrap();
     assert_eq!(extraction.wait().await.err().unwrap().reason, Reason::Stalled);
     node.wait_until_clean();
 }

@@ -16,19 +16,20 @@ const OUR_TABLE: &str = "# nearpull";
 pub(super) enum Extent {
     Block,
     File,
-    Folder,
-    /// A folder that repeats the settings of another, which it hides.
+    Directory,
+    /// A directory that repeats the settings of another, which it hides.
     Copy,
 }
 
 impl Extent {
-    const ALL: [Self; 4] = [Self::Block, Self::File, Self::Folder, Self::Copy];
+    const ALL: [Self; 4] = [Self::Block, Self::File, Self::Directory, Self::Copy];
 
+    /// Files on nodes hold these words, and are recognized by them.
     fn note(self) -> &'static str {
         match self {
             Self::Block => ": uninstall removes this block",
             Self::File => ": uninstall removes this file, unless you add to it",
-            Self::Folder => ": uninstall removes this folder, unless you add to it",
+            Self::Directory => ": uninstall removes this folder, unless you add to it",
             Self::Copy => ": a generated copy, edits are lost; delete both marks to make it yours",
         }
     }

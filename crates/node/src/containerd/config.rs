@@ -88,15 +88,15 @@ impl Config {
         entries(&self.registry()["headers"]).any(|(name, _)| !name.eq_ignore_ascii_case("user-agent"))
     }
 
-    /// The folder to write, and the ones that containerd looks in after it.
+    /// The directory to write, and the ones that containerd looks in after it.
     pub(super) fn hosts_dirs(&self, host: &Host, settings: &Settings) -> (PathBuf, Vec<PathBuf>) {
         // Whatever its version now, containerd may be upgraded to one that has the default.
         let default =
             (self.distribution.hosts_dir == STOCK.hosts_dir).then_some(DEFAULT_CONFIG_PATH_FROM_2_2);
-        let listed = folders(self.config_path().or(default).unwrap_or(self.distribution.hosts_dir));
+        let listed = directories(self.config_path().or(default).unwrap_or(self.distribution.hosts_dir));
         let first = settings.hosts_dir.as_ref().or(listed.first()).cloned().unwrap_or(STOCK.hosts_dir.into());
         let later = listed.into_iter().skip_while(|dir| *dir != first).skip(1);
-        // A folder that containerd does not read yet need not be mounted.
+        // A directory that containerd does not read yet need not be mounted.
         let later = later.filter(|dir| self.config_path().is_some() || host.sees(dir)).collect();
         (first, later)
     }
@@ -205,14 +205,14 @@ impl Config {
     }
 }
 
-/// Whether `hosts_dir` is in the list, and no folder before it has a `_default` that hides it.
+/// Whether `hosts_dir` is in the list, and no directory before it has a `_default` that hides it.
 fn leads_to(host: &Host, config_path: &str, hosts_dir: &Path) -> bool {
-    let listed = folders(config_path);
+    let listed = directories(config_path);
     let position = listed.iter().position(|dir| host.locate(dir) == host.locate(hosts_dir));
     position.is_some_and(|end| listed[..end].iter().all(|dir| !host.exists(dir.join(super::DEFAULT))))
 }
 
-fn folders(config_path: &str) -> Vec<PathBuf> {
+fn directories(config_path: &str) -> Vec<PathBuf> {
     config_path.split(':').filter(|dir| !dir.is_empty()).map(|dir| without_revision(dir.into())).collect()
 }
 

@@ -11,7 +11,7 @@ const MICROK8S_DATA: &str = "/var/snap/microk8s";
 pub(super) struct Distribution {
     pub name: &'static str,
     pub config: &'static str,
-    /// The hosts folder to use if the configuration names none.
+    /// The hosts directory to use if the configuration names none.
     pub hosts_dir: &'static str,
     pub program: &'static str,
     /// Where to change a setting, if the distribution overwrites `config` when it starts.

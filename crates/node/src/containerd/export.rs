@@ -8,10 +8,10 @@ use std::{
 
 use toml_edit::{Array, value};
 
-use super::{Config, DEFAULT, Tree, folder::HOSTS_FILE};
+use super::{Config, DEFAULT, Tree, directory::HOSTS_FILE};
 use crate::{Error, Host, Runtime, Settings, change::replace, host::quoted};
 
-/// Brings `export_dir`, if there is one, up to date. Each folder in it holds the certificates that it names.
+/// Brings `export_dir`, if there is one, up to date. Each directory in it holds the certificates that it names.
 pub fn export(settings: &Settings) -> Result<(), Error> {
     let has_hosts_dir = match settings.runtime {
         Runtime::Auto | Runtime::Containerd => true,
@@ -33,12 +33,12 @@ pub fn export(settings: &Settings) -> Result<(), Error> {
             copy
         };
         let text = match tree.operators(&name) {
-            Ok(Some(folder)) if name == DEFAULT || !folder.path.ends_with(DEFAULT) => {
-                folder.relocated(copy_certificate).map(|mut file| {
-                    // The daemon cannot tell that the copy is from k3s, so it is told in containerd's usual way that
+            Ok(Some(directory)) if name == DEFAULT || !directory.path.ends_with(DEFAULT) => {
+                directory.relocated(copy_certificate).map(|mut file| {
+                    // The proxy cannot tell that the copy is from k3s, so it is told in containerd's usual way that
                     // the registry is not to be used.
-                    let has_mirror = folder.mirrors().iter().any(|url| !settings.is_mirror(url));
-                    if config.is_k3s && has_mirror && !folder.has_server_key() {
+                    let has_mirror = directory.mirrors().iter().any(|url| !settings.is_mirror(url));
+                    if config.is_k3s && has_mirror && !directory.has_server_key() {
                         file["capabilities"] = value(Array::from_iter(["push"]));
                     }
                     file.to_string()
@@ -48,7 +48,7 @@ pub fn export(settings: &Settings) -> Result<(), Error> {
             Ok(_) => continue,
             Err(finding) => Err(finding),
         };
-        // The daemon steps aside for a folder with this key. With no folder it would go to the registry.
+        // The proxy steps aside for a directory with this key. With no directory it would go to the registry.
         let text = text
             .unwrap_or_else(|finding| format!("nearpull_unreadable = {}\n", quoted(&finding.to_string())));
         let headers = if config.sends_headers() { "nearpull_runtime_headers = true\n" } else { "" };
@@ -57,7 +57,7 @@ pub fn export(settings: &Settings) -> Result<(), Error> {
     synchronize(target, &files).map_err(Error::io("write", target))
 }
 
-/// In the map's order, a folder's certificates are written before the `hosts.toml` that names them.
+/// In the map's order, a directory's certificates are written before the `hosts.toml` that names them.
 fn synchronize(target: &Path, files: &BTreeMap<PathBuf, Vec<u8>>) -> io::Result<()> {
     for (path, bytes) in files {
         if fs::read(path).ok().as_ref() != Some(bytes) {
@@ -65,9 +65,9 @@ fn synchronize(target: &Path, files: &BTreeMap<PathBuf, Vec<u8>>) -> io::Result<
         }
     }
     fs::create_dir_all(target)?;
-    for folder in fs::read_dir(target)? {
-        let folder = folder?.path();
-        let Ok(entries) = fs::read_dir(&folder) else { continue };
+    for directory in fs::read_dir(target)? {
+        let directory = directory?.path();
+        let Ok(entries) = fs::read_dir(&directory) else { continue };
         for entry in entries {
             let path = entry?.path();
             if is_copy(&path) && !files.contains_key(&path) {
@@ -75,7 +75,7 @@ fn synchronize(target: &Path, files: &BTreeMap<PathBuf, Vec<u8>>) -> io::Result<
             }
         }
         // Succeeds only if that emptied it.
-        _ = fs::remove_dir(folder);
+        _ = fs::remove_dir(directory);
     }
     Ok(())
 }

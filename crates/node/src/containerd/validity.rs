@@ -1,6 +1,6 @@
 //! Whether containerd obeys an operator's `hosts.toml`.
 //!
-//! containerd logs a file that it rejects, and then pulls as if the folder held certificates only. nearpull's block
+//! containerd logs a file that it rejects, and then pulls as if the directory held certificates only. nearpull's block
 //! must not make such a file valid, since its stale settings would then take effect.
 
 use std::path::Path;
@@ -23,11 +23,11 @@ pub(super) enum Validity {
     Uncertain(&'static str),
 }
 
-/// A `hosts.toml` without nearpull's block, and its folder.
+/// A `hosts.toml` without nearpull's block, and its directory.
 pub(super) struct OperatorsFile<'a> {
     pub host: &'a Host,
-    pub folder: &'a Path,
-    /// The names of the folder's other files.
+    pub directory: &'a Path,
+    /// The names of the directory's other files.
     pub files: &'a [String],
     pub text: &'a str,
     pub settings: &'a Table,
@@ -72,7 +72,7 @@ impl OperatorsFile<'_> {
     }
 
     fn is_default_server(&self, url: &str) -> bool {
-        let registry = self.folder.file_name().and_then(|name| super::registry_of(name.to_str()?));
+        let registry = self.directory.file_name().and_then(|name| super::registry_of(name.to_str()?));
         let address = url.trim_end_matches('/').trim_end_matches("/v2");
         // On loopback containerd's default skips verification and falls back to HTTP.
         let is_own =
@@ -81,11 +81,11 @@ impl OperatorsFile<'_> {
     }
 
     fn only_adds_authorities(&self, listed: &[&str]) -> bool {
-        let listed: Vec<_> = listed.iter().map(|path| self.folder.join(path)).collect();
+        let listed: Vec<_> = listed.iter().map(|path| self.directory.join(path)).collect();
         let is_certificate = |path: &Path| matches!(self.host.read(path), Ok(Some(text)) if text.contains("-----BEGIN CERTIFICATE-----"));
         let mut in_use = self.files.iter().filter(|name| name.ends_with(".crt"));
         listed.iter().all(|path| is_certificate(path))
-            && in_use.all(|name| listed.contains(&self.folder.join(name)))
+            && in_use.all(|name| listed.contains(&self.directory.join(name)))
     }
 }
 

@@ -14,9 +14,10 @@ pub(super) struct Policies(Vec<(PathBuf, Value)>);
 
 impl Policies {
     pub(super) fn read(host: &Host) -> Result<Self, Finding> {
-        let folder = Path::new(PER_NAMESPACE);
-        let names = host.list(folder).map_err(|error| Finding::unreadable(folder, error))?;
-        let per_namespace = names.iter().filter(|name| name.ends_with(".json")).map(|name| folder.join(name));
+        let directory = Path::new(PER_NAMESPACE);
+        let names = host.list(directory).map_err(|error| Finding::unreadable(directory, error))?;
+        let per_namespace =
+            names.iter().filter(|name| name.ends_with(".json")).map(|name| directory.join(name));
         let mut policies = Vec::new();
         for path in FILES.into_iter().map(PathBuf::from).chain(per_namespace) {
             if let Some(text) = host.read(&path).map_err(|error| Finding::unreadable(&path, error))? {

@@ -26,9 +26,9 @@ pub(super) struct Rules(BTreeMap<String, Rule>);
 
 impl Rules {
     pub(super) fn read(host: &Host) -> Result<Self, Finding> {
-        let folder = Path::new(DROP_INS);
-        let names = host.list(folder).map_err(|error| Finding::unreadable(folder, error))?;
-        let drop_ins = names.iter().filter(|name| name.ends_with(".conf")).map(|name| folder.join(name));
+        let directory = Path::new(DROP_INS);
+        let names = host.list(directory).map_err(|error| Finding::unreadable(directory, error))?;
+        let drop_ins = names.iter().filter(|name| name.ends_with(".conf")).map(|name| directory.join(name));
         let mut rules = BTreeMap::new();
         for path in [MAIN.into()].into_iter().chain(drop_ins).filter(|path| path != Path::new(DROP_IN)) {
             let Some(file) = host.read_toml(&path)? else { continue };
@@ -105,7 +105,7 @@ fn through_nearpull(mut mirror: Table, location: &str, address: SocketAddr) -> O
     let location = location.trim_end_matches('/');
     let (registry, path) = location.split_at(location.find('/').unwrap_or(location.len()));
     let registry = registry.parse::<Registry>().ok()?;
-    // The daemon would take a first segment with no dot for part of a Docker Hub name.
+    // The proxy would take a first segment with no dot for part of a Docker Hub name.
     let can_be_spelled = registry.host() == "localhost"
         || (registry.host().contains('.') && !registry.host().starts_with('['));
     let is_nearpull = registry.is_loopback() && registry.port() == Some(address.port());

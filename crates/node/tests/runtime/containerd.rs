@@ -28,7 +28,7 @@ fn install_twice_then_uninstall_leaves_every_file_as_it_was() {
         ("/certs.d/docker.io/client.key", "key"),
         ("/certs.d/quay.io/hosts.toml", &windows),
         ("/certs.d/empty.example/hosts.toml", ""),
-        ("/certs.d/README", "not a folder"),
+        ("/certs.d/README", "not a directory"),
     ]);
     fs::create_dir(node.path("/certs.d/bare.example")).unwrap();
     fs::set_permissions(node.path(HUB), Permissions::from_mode(0o600)).unwrap();
@@ -36,11 +36,11 @@ fn install_twice_then_uninstall_leaves_every_file_as_it_was() {
 
     assert_eq!(node.install().findings, []);
 
-    for folder in ["docker.io", "quay.io"] {
-        assert_eq!(node.hosts(&format!("/certs.d/{folder}")), [MIRROR, SITE]);
+    for directory in ["docker.io", "quay.io"] {
+        assert_eq!(node.hosts(&format!("/certs.d/{directory}")), [MIRROR, SITE]);
     }
-    for folder in ["_default", "empty.example", "bare.example"] {
-        assert_eq!(node.hosts(&format!("/certs.d/{folder}")), [MIRROR]);
+    for directory in ["_default", "empty.example", "bare.example"] {
+        assert_eq!(node.hosts(&format!("/certs.d/{directory}")), [MIRROR]);
     }
     assert_eq!(node.snapshot()[&node.path(HUB)].0 & 0o777, 0o600);
     node.uninstall();
@@ -74,7 +74,7 @@ fn edits_made_since_the_install_are_kept() {
 }
 
 #[test]
-fn a_certificate_put_in_our_folder_outlives_the_uninstall() {
+fn a_certificate_put_in_our_directory_outlives_the_uninstall() {
     let node = Node::containerd(&[]);
     node.install();
     node.write("/certs.d/_default/ca.crt", "certificate");
@@ -114,7 +114,7 @@ fn a_file_that_cannot_be_edited_safely_is_left_alone_and_named() {
 }
 
 #[test]
-fn a_new_folder_or_a_mirror_put_ahead_is_found_and_mended() {
+fn a_new_directory_or_a_mirror_put_ahead_is_found_and_mended() {
     let node = Node::containerd(&[]);
     node.install();
     let default = "/certs.d/_default/hosts.toml";
@@ -124,7 +124,7 @@ fn a_new_folder_or_a_mirror_put_ahead_is_found_and_mended() {
     assert_eq!(
         node.inspect().findings,
         [
-            Finding::ShadowingFolder { folder: "/certs.d/docker.io".into() },
+            Finding::ShadowingDirectory { directory: "/certs.d/docker.io".into() },
             Finding::MirrorAhead { path: default.into(), mirror: "http://127.0.0.1:30020".into() },
         ]
     );
@@ -181,7 +181,7 @@ fn direct_registries_keep_what_they_had_and_never_list_nearpull() {
 }
 
 #[test]
-fn a_direct_registry_with_no_settings_gets_a_folder_without_mirrors() {
+fn a_direct_registry_with_no_settings_gets_a_directory_without_mirrors() {
     let mut node = Node::containerd(&[]);
     node.settings.direct = registries(&["quay.io"]);
     node.install();
@@ -190,7 +190,7 @@ fn a_direct_registry_with_no_settings_gets_a_folder_without_mirrors() {
 }
 
 #[test]
-fn our_default_folder_hides_nothing_later_in_a_colon_list() {
+fn our_default_directory_hides_nothing_later_in_a_colon_list() {
     let node = Node::containerd(&[("/etc/docker/certs.d/r.example/ca.crt", "pem")]);
     node.write(CONTAINERD_CONFIG, &config_with_path("/certs.d:/etc/docker/certs.d"));
     let before = node.snapshot();
@@ -240,7 +240,7 @@ fn installs_at_once_agree() {
 }
 
 #[test]
-fn each_distributions_hosts_folder_is_found() {
+fn each_distributions_hosts_directory_is_found() {
     let k3s = "/var/lib/rancher/k3s/agent/etc/containerd";
     let rke2 = "/var/lib/rancher/rke2/agent/etc/containerd";
     let microk8s = "/var/snap/microk8s/current/args";
@@ -270,7 +270,7 @@ fn a_machine_without_a_runtime_is_an_error_and_external_touches_nothing() {
 }
 
 #[test]
-fn uninstall_removes_the_folders_that_install_made_unless_they_have_been_used() {
+fn uninstall_removes_the_directories_that_install_made_unless_they_have_been_used() {
     let containerd = Node::with(&[(CONTAINERD_CONFIG, &config_with_path("/etc/new/certs.d"))]);
     let crio = Node::with(&[("/etc/crio/crio.conf", "")]);
     for node in [&containerd, &crio] {

@@ -49,7 +49,7 @@ fn the_daemon_is_told_of_headers_that_containerd_sends_to_every_registry() {
 }
 
 #[test]
-fn a_platforms_own_hosts_folder_is_copied_only_if_it_is_named() {
+fn a_platforms_own_hosts_directory_is_copied_only_if_it_is_named() {
     let mut node = Node::containerd(&[("/certs.d/a.example/hosts.toml", "[host.'https://m.example']\n")]);
     node.settings.runtime = nearpull_node::Runtime::External;
     node.settings.export_dir = Some(node.path("/export"));

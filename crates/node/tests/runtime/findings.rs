@@ -59,7 +59,7 @@ fn the_empty_tables_of_a_default_config_are_no_mirrors() {
 }
 
 #[test]
-fn a_hosts_folder_that_containerd_does_not_read_is_named() {
+fn a_hosts_directory_that_containerd_does_not_read_is_named() {
     let mut node = Node::containerd(&[]);
     node.settings.hosts_dir = Some("/elsewhere".into());
 

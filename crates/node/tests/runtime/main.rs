@@ -1,4 +1,4 @@
-//! Installing and uninstalling on nodes that are folders.
+//! Installing and uninstalling on nodes that are directories.
 #![cfg(test)]
 
 mod containerd;
@@ -61,16 +61,16 @@ impl Node {
         self.read(path).trim_start_matches('\u{feff}').parse().unwrap()
     }
 
-    /// The hosts of a folder's `hosts.toml`, in the order that containerd tries them.
-    fn hosts(&self, folder: &str) -> Vec<String> {
-        let file = self.toml(&format!("{folder}/hosts.toml"));
+    /// The hosts of a directory's `hosts.toml`, in the order that containerd tries them.
+    fn hosts(&self, directory: &str) -> Vec<String> {
+        let file = self.toml(&format!("{directory}/hosts.toml"));
         file["host"].as_table().unwrap().iter().map(|(url, _)| url.into()).collect()
     }
 
-    /// Every file and folder, with its mode and contents.
+    /// Every file and directory, with its mode and contents.
     fn snapshot(&self) -> BTreeMap<PathBuf, (u32, Option<String>)> {
-        fn walk(folder: &Path, found: &mut BTreeMap<PathBuf, (u32, Option<String>)>) {
-            for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        fn walk(directory: &Path, found: &mut BTreeMap<PathBuf, (u32, Option<String>)>) {
+            for entry in fs::read_dir(directory).unwrap().map(Result::unwrap) {
                 let (path, metadata) = (entry.path(), entry.metadata().unwrap());
                 found.insert(path.clone(), (metadata.permissions().mode(), fs::read_to_string(&path).ok()));
                 if metadata.is_dir() {

@@ -10,7 +10,7 @@ pub const SECOND: Time = 1_000_000;
 /// When the first node joins or pulls.
 const START: Time = 10 * SECOND;
 const ZONES: u64 = 3;
-/// A pod changes its slice twice: this long before its daemon runs, and this long after, when it is ready.
+/// A pod changes its slice twice: this long before its proxy runs, and this long after, when it is ready.
 const LISTED_BEFORE: Time = SECOND;
 const READY_AFTER: Time = 2 * SECOND;
 

@@ -11,7 +11,7 @@ use crate::{
     MemberState, Peers, Tree,
     peers::now,
     placement,
-    wire::{self, Ask, Holder, Referral, Report, Standing, Subject},
+    wire::{self, Holder, Referral, ReferralRequest, Report, Standing, Subject},
 };
 
 /// In all trees together.
@@ -44,7 +44,7 @@ impl Coordinator {
 }
 
 impl Peers {
-    pub async fn answer_ask(self: &Arc<Self>, mut ask: Ask) -> Referral {
+    pub async fn answer_referral_request(self: &Arc<Self>, mut ask: ReferralRequest) -> Referral {
         let coordinator = &self.coordinator;
         let subject = ask.subject.clone();
         let has_source = coordinator.with_tree(&subject, |tree| {

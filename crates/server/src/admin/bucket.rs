@@ -7,10 +7,10 @@ use nearpull_admin::{
     inspect::{BucketListing, BucketRequest},
 };
 use nearpull_bucket::Error;
-use nearpull_images::Uploads;
+use nearpull_images::BucketUploads;
 use tokio::time::timeout;
 
-pub fn status(uploads: &Uploads) -> BucketStatus {
+pub fn status(uploads: &BucketUploads) -> BucketStatus {
     let problem = |error: Error| BucketProblem { cause: error.to_string(), fix: error.problem.fix().into() };
     let (health, stats) = (uploads.bucket().health(), uploads.stats());
     BucketStatus {
@@ -25,7 +25,7 @@ pub fn status(uploads: &Uploads) -> BucketStatus {
     }
 }
 
-pub async fn list(uploads: &Uploads, request: BucketRequest) -> BucketListing {
+pub async fn list(uploads: &BucketUploads, request: BucketRequest) -> BucketListing {
     let (bucket, limit) = (uploads.bucket(), Duration::from_millis(request.timeout_ms));
     let (images, problem) = match timeout(limit, bucket.images(request.name.as_ref())).await {
         Ok(Ok(images)) => (Vec::from_iter(images), None),

@@ -1,4 +1,4 @@
-//! The daemon's state, as `status` and `ls` show it.
+//! The proxy's state, as `status` and `ls` show it.
 
 use std::{
     collections::BTreeSet,

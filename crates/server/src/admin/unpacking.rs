@@ -51,7 +51,7 @@ pub fn release(state: &State, id: &HoldId) -> Result<Response, Failure> {
 
 pub fn find(state: &State, id: &HoldId) -> Result<Arc<Hold>, Failure> {
     if id.instance != state.instance {
-        return Err(invalid("another daemon has taken over"));
+        return Err(invalid("another proxy has taken over"));
     }
     let ended = || Failure { kind: FailureKind::NotFound, message: "the pull is no longer waiting".into() };
     state.holds.get(id.number).ok_or_else(ended)

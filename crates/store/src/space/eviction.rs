@@ -19,7 +19,7 @@ const CANDIDATES: usize = 8192;
 pub(super) struct Candidates {
     /// Whether each is kept, and its last use. The next to go is last.
     files: Vec<(bool, SystemTime, Key)>,
-    /// The ledger's count of added bytes when the scan began.
+    /// The disk_usage's count of added bytes when the scan began.
     added: u64,
 }
 
@@ -47,9 +47,9 @@ impl Space {
         let mut candidates = self.candidates.lock();
         let usage = self.measure()?;
         let take = || {
-            let mut ledger = self.ledger.lock();
-            let fits = ledger.total().saturating_add(size) <= usage.limit;
-            ledger.usage.staged += if fits { size } else { 0 };
+            let mut disk_usage = self.disk_usage.lock();
+            let fits = disk_usage.total().saturating_add(size) <= usage.limit;
+            disk_usage.usage.staged += if fits { size } else { 0 };
             fits
         };
         if take() {
@@ -68,7 +68,7 @@ impl Space {
                 *candidates = self.count()?;
             }
             // What has arrived since the scan may have to go before a kept file.
-            let may_evict_kept = is_fresh || candidates.added == self.ledger.lock().added;
+            let may_evict_kept = is_fresh || candidates.added == self.disk_usage.lock().added;
             while let Some((_, used, key)) =
                 candidates.files.pop_if(|(is_kept, ..)| may_evict_kept || !*is_kept)
             {
@@ -90,7 +90,7 @@ impl Space {
                     return Ok(());
                 }
                 self.evict(key);
-                self.ledger.lock().usage.evicted_pinned_files += 1;
+                self.disk_usage.lock().usage.evicted_pinned_files += 1;
             }
         }
         if take() { Ok(()) } else { Err(no_room()) }
@@ -98,7 +98,7 @@ impl Space {
 
     fn evict(&self, key: &Key) {
         if let Some(size) = self.remove(key) {
-            let usage = &mut self.ledger.lock().usage;
+            let usage = &mut self.disk_usage.lock().usage;
             usage.evicted_files += 1;
             usage.evicted_bytes += size;
         }
@@ -120,14 +120,14 @@ impl Space {
         Ok(())
     }
 
-    /// Sets the ledger from the files, and returns the next ones to evict.
+    /// Sets the disk_usage from the files, and returns the next ones to evict.
     fn count(&self) -> io::Result<Candidates> {
         let pins = self.pins.current()?;
-        let added_before = self.ledger.lock().added;
-        let kept = kept::files(&self.folder, &self.kept)?;
+        let added_before = self.disk_usage.lock().added;
+        let kept = kept::files(&self.directory, &self.kept)?;
         let (mut stored, mut files, mut oldest) = (0, 0, BinaryHeap::new());
         for kind in Kind::ALL {
-            scan::visit(&self.folder, kind, |key, file| {
+            scan::visit(&self.directory, kind, |key, file| {
                 stored += on_disk(file.len());
                 files += 1;
                 if !pins.protects(&key) {
@@ -138,10 +138,14 @@ impl Space {
                 }
             })?;
         }
-        let mut ledger = self.ledger.lock();
+        let mut disk_usage = self.disk_usage.lock();
         // What arrived meanwhile may be counted twice until the next scan, which errs on the safe side.
-        ledger.usage =
-            Usage { stored: stored + (ledger.added - added_before), files, scanned: true, ..ledger.usage };
+        disk_usage.usage = Usage {
+            stored: stored + (disk_usage.added - added_before),
+            files,
+            scanned: true,
+            ..disk_usage.usage
+        };
         Ok(Candidates { files: oldest.into_sorted_vec().into_iter().rev().collect(), added: added_before })
     }
 }

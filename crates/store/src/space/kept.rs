@@ -5,7 +5,7 @@ use std::{collections::HashSet, io};
 use nearpull_oci::{Digest, Name, Repositories};
 use serde::Deserialize;
 
-use crate::{Key, folder::Folder, key::Kind, scan};
+use crate::{Key, directory::Directory, key::Kind, scan};
 
 const LONGEST_RECORD_FILE: usize = 64 << 10;
 
@@ -17,17 +17,17 @@ struct About {
 }
 
 /// The records about these repositories, and the manifests and blobs that they link.
-pub fn files(folder: &Folder, kept: &Repositories) -> io::Result<HashSet<Key>> {
+pub fn files(directory: &Directory, kept: &Repositories) -> io::Result<HashSet<Key>> {
     let mut files = HashSet::new();
     if kept.is_empty() {
         return Ok(files);
     }
     for kind in Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Blob | Kind::Manifest)) {
-        scan::visit(folder, kind, |key, _| {
+        scan::visit(directory, kind, |key, _| {
             if !kept.patterns().iter().any(|pattern| pattern.matches_host(&key.registry)) {
                 return;
             }
-            let bytes = folder.read(&key, LONGEST_RECORD_FILE).unwrap_or_default();
+            let bytes = directory.read(&key, LONGEST_RECORD_FILE).unwrap_or_default();
             if let Ok(About { name, digest }) = serde_json::from_slice(&bytes)
                 && kept.contains(&name)
             {

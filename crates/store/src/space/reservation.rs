@@ -27,13 +27,13 @@ impl Space {
     /// Admits a file if eviction could make room for it, beside the pins and the other downloads. Evicts nothing.
     pub fn admit(self: &Arc<Self>, length: u64) -> io::Result<Reservation> {
         let (size, usage) = (on_disk(length), self.measure()?);
-        let mut ledger = self.ledger.lock();
-        let admitted = ledger.admitted.saturating_add(size);
-        let is_free = (ledger.usage.stored + ledger.foreign).saturating_add(admitted) <= usage.limit;
+        let mut disk_usage = self.disk_usage.lock();
+        let admitted = disk_usage.admitted.saturating_add(size);
+        let is_free = (disk_usage.usage.stored + disk_usage.foreign).saturating_add(admitted) <= usage.limit;
         if !is_free && !usage.can_evict_for(admitted) {
             return Err(no_room());
         }
-        ledger.admitted = admitted;
+        disk_usage.admitted = admitted;
         Ok(Reservation { space: self.clone(), size, progress: Mutex::default() })
     }
 
@@ -66,23 +66,23 @@ impl Reservation {
     /// Moves `staged` to its place, and its room with it.
     pub fn place(&self, staged: tempfile::TempPath, key: &Key) -> io::Result<()> {
         let replaced = self.space.stat(key).ok();
-        self.space.folder.place(staged, &key.path())?;
+        self.space.directory.place(staged, &key.path())?;
         self.space.touch(key);
         let taken = std::mem::take(&mut self.progress.lock().taken);
-        let mut ledger = self.space.ledger.lock();
-        ledger.added += self.size;
-        ledger.usage.staged -= taken;
-        ledger.usage.files += u64::from(replaced.is_none());
-        ledger.usage.stored =
-            (ledger.usage.stored + self.size).saturating_sub(replaced.map_or(0, |f| on_disk(f.len())));
+        let mut disk_usage = self.space.disk_usage.lock();
+        disk_usage.added += self.size;
+        disk_usage.usage.staged -= taken;
+        disk_usage.usage.files += u64::from(replaced.is_none());
+        disk_usage.usage.stored =
+            (disk_usage.usage.stored + self.size).saturating_sub(replaced.map_or(0, |f| on_disk(f.len())));
         Ok(())
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut ledger = self.space.ledger.lock();
-        ledger.admitted -= self.size;
-        ledger.usage.staged -= self.progress.get_mut().taken;
+        let mut disk_usage = self.space.disk_usage.lock();
+        disk_usage.admitted -= self.size;
+        disk_usage.usage.staged -= self.progress.get_mut().taken;
     }
 }

@@ -26,7 +26,7 @@ impl Disk {
 
     fn open(dir: &std::path::Path, cap_in_blocks: u64, min_free: Amount) -> Arc<Space> {
         let space = Space::new(
-            Arc::new(Folder::new(dir.into())),
+            Arc::new(Directory::new(dir.into())),
             Amount::Bytes(cap_in_blocks * BLOCK),
             min_free,
             Repositories::default(),
@@ -38,7 +38,7 @@ impl Disk {
 
     fn put(&self, id: u8, blocks: u64) -> bool {
         let Ok(room) = self.space.reserve(blocks * BLOCK) else { return false };
-        let file = self.space.folder.stage_bytes(&vec![0; (blocks * BLOCK) as usize]).unwrap();
+        let file = self.space.directory.stage_bytes(&vec![0; (blocks * BLOCK) as usize]).unwrap();
         room.place(file.into_temp_path(), &key(id)).unwrap();
         true
     }
@@ -96,7 +96,7 @@ fn min_free_goes_before_pins_and_leaves_a_tenth() {
     disk.pin(0, 30);
     assert!(disk.put(0, 30) && disk.put(1, 30));
 
-    disk.space = Disk::open(disk.space.folder.root(), 100, Amount::Percent(100.0));
+    disk.space = Disk::open(disk.space.directory.root(), 100, Amount::Percent(100.0));
     assert!(disk.space.trim());
     assert!(disk.held().is_empty());
     assert!(disk.put(2, 10) && !disk.put(3, 11));
@@ -111,7 +111,7 @@ fn a_cap_lowered_below_the_pins_still_holds() {
     }
     disk.space.write_uses();
 
-    disk.space = Disk::open(disk.space.folder.root(), 6, Amount::Bytes(0));
+    disk.space = Disk::open(disk.space.directory.root(), 6, Amount::Bytes(0));
     assert!(disk.space.trim());
     assert_eq!(disk.held(), [1]);
 }
@@ -137,7 +137,7 @@ proptest! {
             }
             if restart == 0 {
                 disk.space.write_uses();
-                disk.space = Disk::open(disk.space.folder.root(), 12, Amount::Bytes(0));
+                disk.space = Disk::open(disk.space.directory.root(), 12, Amount::Bytes(0));
             }
             let mut expected: Vec<u8> = model.iter().map(|entry| entry.0).collect();
             expected.sort();

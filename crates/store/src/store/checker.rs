@@ -152,7 +152,7 @@ pub fn verify(shared: &Shared, key: &Key, file: &File) -> io::Result<bool> {
 }
 
 fn seal(shared: &Shared, key: &Key) -> io::Result<()> {
-    let file = shared.folder.open(key)?;
+    let file = shared.directory.open(key)?;
     file.sync_data()?;
     file.set_permissions(Permissions::from_mode(0o400))
 }
@@ -165,7 +165,7 @@ pub fn seal_now(shared: &Shared) {
 
 /// Takes on the blobs that an earlier process left unsealed. Blocks.
 pub fn adopt_unsealed(shared: &Shared) -> io::Result<()> {
-    scan::visit(&shared.folder, Kind::Blob, |key, file| {
+    scan::visit(&shared.directory, Kind::Blob, |key, file| {
         if !is_sealed(&file) && !may_be_torn(&file) {
             shared.checker.seal_later(key);
         }
@@ -183,7 +183,7 @@ pub fn run(shared: &Shared) {
             return;
         } else if let Some(key) = queues.to_hash.pop_front() {
             drop(queues);
-            if shared.folder.open(&key).and_then(|file| verify(shared, &key, &file)).is_err() {
+            if shared.directory.open(&key).and_then(|file| verify(shared, &key, &file)).is_err() {
                 checker.known.lock().pop(&key);
             }
             checker.hashed.notify_waiters();

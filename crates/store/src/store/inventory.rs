@@ -16,8 +16,8 @@ impl Store {
     pub(super) async fn record_files<F: RecordFile>(&self) -> io::Result<Vec<F>> {
         self.administer(|shared| {
             let mut all = Vec::new();
-            scan::visit(&shared.folder, F::KIND, |key, _| {
-                let bytes = shared.folder.read(&key, LONGEST_SMALL_FILE).unwrap_or_default();
+            scan::visit(&shared.directory, F::KIND, |key, _| {
+                let bytes = shared.directory.read(&key, LONGEST_SMALL_FILE).unwrap_or_default();
                 all.extend(F::decode(&key, bytes.into()));
             })?;
             Ok(all)

@@ -16,7 +16,7 @@ use tracing::debug;
 
 use crate::{
     Key,
-    folder::{PROCESSES, STAGING},
+    directory::{PROCESSES, STAGING},
     scan::on_disk,
     store::Shared,
     store::checker,
@@ -27,7 +27,7 @@ const QUEUED_BYTES: usize = 16 << 20;
 /// Each write counts as at least this much, which keeps half of the queue for removals: they must not be lost.
 const LIGHTEST_WRITE: usize = 2 * QUEUED_BYTES / QUEUED_CHORES;
 const TICK: Duration = Duration::from_millis(500);
-/// In ticks. A scan corrects the ledger for files that someone else has added or deleted.
+/// In ticks. A scan corrects the disk_usage for files that someone else has added or deleted.
 const SCAN_ALONE: u64 = 1200;
 const SCAN_IN_COMPANY: u64 = 10;
 const TRIM_AGAIN: u64 = 10;
@@ -69,7 +69,7 @@ pub fn write(shared: Weak<Shared>, tasks: Receiver<Task>) {
             Task::Write(key, bytes) => {
                 // No sync: these files are checked whenever they are read.
                 let written = shared.space.reserve(bytes.len() as u64).and_then(|room| {
-                    let (_lock, staged) = shared.folder.stage_bytes(&bytes)?.into_parts();
+                    let (_lock, staged) = shared.directory.stage_bytes(&bytes)?.into_parts();
                     room.place(staged, &key)
                 });
                 shared.tasks.bytes.fetch_sub(bytes.len().max(LIGHTEST_WRITE), Relaxed);
@@ -97,7 +97,7 @@ pub fn tidy(shared: Weak<Shared>) {
 #[derive(Default)]
 struct Janitor {
     tick: u64,
-    /// Shows other processes that this one is using the folder, until the kernel drops its lock.
+    /// Shows other processes that this one is using the directory, until the kernel drops its lock.
     presence: Option<NamedTempFile>,
     has_company: bool,
     next_trim: u64,
@@ -109,9 +109,9 @@ impl Janitor {
         if was_emptied {
             shared.forget_small_files();
         }
-        self.presence = self.presence.take().or_else(|| shared.folder.create_locked(PROCESSES).ok());
+        self.presence = self.presence.take().or_else(|| shared.directory.create_locked(PROCESSES).ok());
 
-        let (staging, processes) = (shared.folder.sweep(STAGING), shared.folder.sweep(PROCESSES));
+        let (staging, processes) = (shared.directory.sweep(STAGING), shared.directory.sweep(PROCESSES));
         let had_company = std::mem::replace(&mut self.has_company, processes.locked.len() > 1);
         let staged_by_all = staging.locked.into_iter().map(on_disk).sum();
         shared.space.set_staging_total(if self.has_company { staged_by_all } else { 0 });

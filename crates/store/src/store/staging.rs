@@ -4,7 +4,7 @@ use bytes::Bytes;
 use tempfile::TempPath;
 
 use crate::{
-    Blob, Key, Verified, Verifier, folder::STAGING, off_thread::DropOffThread, space::Reservation,
+    Blob, Key, Verified, Verifier, directory::STAGING, off_thread::DropOffThread, space::Reservation,
     store::Shared,
 };
 
@@ -23,7 +23,7 @@ impl Staging {
     /// Blocks.
     pub(crate) fn create(shared: Arc<Shared>, key: Key, size: u64) -> io::Result<Self> {
         let room = Arc::new(shared.space.admit(size)?);
-        let (file, path) = shared.folder.create_locked(STAGING)?.into_parts();
+        let (file, path) = shared.directory.create_locked(STAGING)?.into_parts();
         file.set_len(size)?;
         let blob = Blob::new(file, size, shared.reads.clone());
         Ok(Self { shared, key, blob, path: DropOffThread::new(path), room })

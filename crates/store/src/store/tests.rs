@@ -44,14 +44,14 @@ async fn put(store: &Store) {
 
 /// Format 1, spelled out: what a release has stored must open in every later one.
 #[tokio::test]
-async fn a_folder_of_format_1_opens_whole() {
+async fn a_directory_of_format_1_opens_whole() {
     let dir = TempDir::new().unwrap();
     let manifest = br#"{"schemaVersion":2}"#;
     let (blob, digest) = (Digest::sha256(CONTENT), Digest::sha256(manifest));
     let write = |kind: &str, subject: &[u8], content: &[u8]| {
-        let folder = dir.path().join("v1").join(kind).join("registry.example_5000");
-        fs::create_dir_all(&folder).unwrap();
-        fs::write(folder.join(format!("sha256-{}", Digest::sha256(subject).hex())), content).unwrap();
+        let directory = dir.path().join("v1").join(kind).join("registry.example_5000");
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join(format!("sha256-{}", Digest::sha256(subject).hex())), content).unwrap();
     };
     let note = |kind: &str, subject: String, fields: String| {
         write(
@@ -151,7 +151,12 @@ async fn a_sweep_clears_only_the_staging_files_of_dead_processes() {
     running.write(0, vec![CONTENT.into()]).await.unwrap();
     fs::write(dir.path().join("v1/staging/leftover"), "half").unwrap();
     assert_eq!(
-        Folder::new(dir.path().into()).sweep("staging").locked.iter().filter(|size| **size == SIZE).count(),
+        Directory::new(dir.path().into())
+            .sweep("staging")
+            .locked
+            .iter()
+            .filter(|size| **size == SIZE)
+            .count(),
         1
     );
     assert!(

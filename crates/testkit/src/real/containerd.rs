@@ -42,7 +42,7 @@ impl Containerd {
         root.join("usr/bin")
     }
 
-    /// The hosts folder that pulls use.
+    /// The hosts directory that pulls use.
     pub fn hosts_dir(&self) -> PathBuf {
         self.dir.path().join("certs.d")
     }
@@ -97,7 +97,7 @@ impl Containerd {
         String::from_utf8_lossy(&output).split(' ').nth(2).unwrap().trim_start_matches('v').into()
     }
 
-    /// The folders of the overlayfs snapshots that were made last, the oldest of them first.
+    /// The directories of the overlayfs snapshots that were made last, the oldest of them first.
     pub fn newest_snapshots(&self, count: usize) -> Vec<PathBuf> {
         let snapshots = self.dir.path().join("root/io.containerd.snapshotter.v1.overlayfs/snapshots");
         let id = |entry: fs::DirEntry| entry.file_name().to_str()?.parse::<u64>().ok();
@@ -118,7 +118,7 @@ pub(super) fn write_hosts(dir: &Path, name: &str, mirror: Option<SocketAddr>, se
     let host = |url: &str| format!("[host.'{url}']\ncapabilities = ['pull', 'resolve']\n");
     // Before 2.0, a file with only `server` is ignored.
     let first = mirror.map_or(host(server), |mirror| host(&format!("http://{mirror}")));
-    let folder = dir.join("certs.d").join(name);
-    fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join("hosts.toml"), format!("server = '{server}'\n{first}")).unwrap();
+    let directory = dir.join("certs.d").join(name);
+    fs::create_dir_all(&directory).unwrap();
+    fs::write(directory.join("hosts.toml"), format!("server = '{server}'\n{first}")).unwrap();
 }

@@ -142,8 +142,8 @@ impl CriNode {
         String::from_utf8_lossy(&output.stdout).into()
     }
 
-    /// The folder of each snapshot on the disk, whether or not containerd still lists it.
-    pub fn snapshot_folders(&self) -> Vec<PathBuf> {
+    /// The directory of each snapshot on the disk, whether or not containerd still lists it.
+    pub fn snapshot_directories(&self) -> Vec<PathBuf> {
         let snapshots = self.dir.path().join("root/io.containerd.snapshotter.v1.overlayfs/snapshots");
         fs::read_dir(snapshots).unwrap().map(|entry| entry.unwrap().path().join("fs")).collect()
     }

@@ -34,11 +34,11 @@ impl Minio {
         self.port.url()
     }
 
-    /// The keys under `cluster/v1/` that start with `folder`.
-    pub fn keys(&self, folder: &str) -> Vec<String> {
+    /// The keys under `cluster/v1/` that start with `directory`.
+    pub fn keys(&self, directory: &str) -> Vec<String> {
         let listing = self.request("GET", "").unwrap();
         let keys = listing.split("<Key>cluster/v1/").skip(1).filter_map(|rest| Some(rest.split_once('<')?.0));
-        keys.filter(|key| key.starts_with(folder)).map(Into::into).collect()
+        keys.filter(|key| key.starts_with(directory)).map(Into::into).collect()
     }
 
     /// The body of a successful answer to a signed request for a path in the bucket.

@@ -104,7 +104,7 @@ impl Providers {
     pub async fn find(&self, registry: &Registry, repository: &Repository) -> Found {
         let mut found = Ok(None);
         for provider in read_config(&self.config).await? {
-            // A pod's service account is an identity that a daemon cannot take.
+            // A pod's service account is an identity that a proxy cannot take.
             let needs_pod =
                 provider.token_attributes.as_ref().is_some_and(|token| token.require_service_account);
             if needs_pod || provider.match_images.iter().all(|key| fit(key, registry, repository).is_none()) {
@@ -163,12 +163,12 @@ impl Providers {
     }
 }
 
-/// A file, or as for the kubelet a folder of them.
+/// A file, or as for the kubelet a directory of them.
 async fn read_config(path: &Path) -> Result<Vec<Provider>, String> {
     let mut files = vec![path.to_owned()];
-    if let Ok(mut folder) = tokio::fs::read_dir(path).await {
+    if let Ok(mut directory) = tokio::fs::read_dir(path).await {
         files.clear();
-        while let Ok(Some(file)) = folder.next_entry().await {
+        while let Ok(Some(file)) = directory.next_entry().await {
             files.push(file.path());
         }
         files.retain(|file| {

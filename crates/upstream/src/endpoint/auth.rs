@@ -53,10 +53,10 @@ impl Endpoint {
             .any(|identity| self.tokens.peek(&(identity, repository.clone())).is_some())
     }
 
-    /// Whether the node has a login here that it can use. A helper is waited for as long as `patience`, if given.
-    pub async fn has_login(&self, repository: &Repository, patience: Option<Duration>) -> bool {
-        let login = match (&self.keyring, patience) {
-            (Some(keyring), Some(patience)) => keyring.login_within(repository, patience).await,
+    /// Whether the node has a login here that it can use. A helper is waited for as long as `time_limit`, if given.
+    pub async fn has_login(&self, repository: &Repository, time_limit: Option<Duration>) -> bool {
+        let login = match (&self.keyring, time_limit) {
+            (Some(keyring), Some(time_limit)) => keyring.login_within(repository, time_limit).await,
             _ => self.login(repository).await,
         };
         login.is_some()

@@ -11,22 +11,22 @@ use tracing::warn;
 use super::{Mirror, REREAD_AFTER, Upstreams};
 use crate::{
     Error, Settings, SingleFlight,
-    hosts::{self, DEFAULT_FOLDER},
+    hosts::{self, DEFAULT_DIRECTORY},
     step_aside::{StepAside, is_tag},
     tls::Material,
 };
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-/// Stands for the registries that have no folder of their own. The name is reserved, so it has none either.
+/// Stands for the registries that have no directory of their own. The name is reserved, so it has none either.
 const ANY_REGISTRY: &str = "any.invalid";
 
-/// What the hosts folders have said lately, by the registry's name as images spell it.
+/// What the hosts directories have said lately, by the registry's name as images spell it.
 pub(crate) struct Decisions {
     recent: SingleFlight<String, Option<StepAside>>,
-    folders: Arc<Folders>,
+    directories: Arc<Directories>,
 }
 
-struct Folders {
+struct Directories {
     roots: Vec<PathBuf>,
     own: Vec<SocketAddr>,
     /// The latest decisions to step aside. They are shown by `status`, and stand while the disk does not answer.
@@ -36,59 +36,59 @@ struct Folders {
 impl Decisions {
     pub(crate) fn new(settings: &Settings) -> Self {
         let (roots, own) = (settings.hosts_dirs.clone(), settings.own.clone());
-        let folders = Folders { roots, own, latest: Mutex::new(LruCache::new(REMEMBERED)) };
-        Self { recent: SingleFlight::default(), folders: Arc::new(folders) }
+        let directories = Directories { roots, own, latest: Mutex::new(LruCache::new(REMEMBERED)) };
+        Self { recent: SingleFlight::default(), directories: Arc::new(directories) }
     }
 }
 
 impl Upstreams {
     /// Whether the runtime's settings for a registry go beyond what nearpull can do. `name` is the registry as the
-    /// image spells it, since containerd has one folder for `docker.io` and another for `index.docker.io`.
+    /// image spells it, since containerd has one directory for `docker.io` and another for `index.docker.io`.
     pub async fn step_aside(&self, name: &str) -> Option<StepAside> {
-        let Decisions { recent, folders } = &self.decisions;
-        if folders.roots.is_empty() {
+        let Decisions { recent, directories } = &self.decisions;
+        if directories.roots.is_empty() {
             return None;
         }
         let read = || {
-            let (folders, name) = (folders.clone(), name.to_owned());
+            let (directories, name) = (directories.clone(), name.to_owned());
             async {
-                let decision = tokio::task::spawn_blocking(move || folders.decide_and_record(name)).await;
+                let decision = tokio::task::spawn_blocking(move || directories.decide_and_record(name)).await;
                 Ok((decision.map_err(Error::broken)?, REREAD_AFTER))
             }
         };
         let limit = self.settings().defaults.tuning.connect_timeout;
         match tokio::time::timeout(limit, recent.get(name.to_owned(), read)).await {
             Ok(Ok(decision)) => decision,
-            _ => folders.latest.lock().get(name).cloned(),
+            _ => directories.latest.lock().get(name).cloned(),
         }
     }
 
     /// The decisions to step aside that requests have met lately.
     pub fn stepped_aside(&self) -> Vec<(Registry, StepAside)> {
-        let latest = self.decisions.folders.latest.lock();
+        let latest = self.decisions.directories.latest.lock();
         latest.iter().filter_map(|(name, decision)| Some((name.parse().ok()?, decision.clone()))).collect()
     }
 
-    /// The decisions to step aside for every hosts folder, by the folder's name. Blocks.
-    pub fn survey_hosts_folders(&self) -> Vec<(String, StepAside)> {
-        let folders = &self.decisions.folders;
-        let entries = folders.roots.iter().filter_map(|root| fs::read_dir(root).ok()).flatten().flatten();
+    /// The decisions to step aside for every hosts directory, by the directory's name. Blocks.
+    pub fn survey_hosts_directories(&self) -> Vec<(String, StepAside)> {
+        let directories = &self.decisions.directories;
+        let entries = directories.roots.iter().filter_map(|root| fs::read_dir(root).ok()).flatten().flatten();
         let entries = entries.filter(|entry| entry.path().is_dir());
         let names: BTreeSet<String> =
             entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        let survey = |folder: String| {
-            let name = match folder.strip_suffix('_').and_then(|rest| rest.rsplit_once('_')) {
+        let survey = |directory: String| {
+            let name = match directory.strip_suffix('_').and_then(|rest| rest.rsplit_once('_')) {
                 Some((host, port)) => format!("{host}:{port}"),
-                None if folder == DEFAULT_FOLDER => ANY_REGISTRY.into(),
-                None => folder.clone(),
+                None if directory == DEFAULT_DIRECTORY => ANY_REGISTRY.into(),
+                None => directory.clone(),
             };
-            Some((folder, folders.decide(&name)?))
+            Some((directory, directories.decide(&name)?))
         };
         names.into_iter().filter_map(survey).collect()
     }
 }
 
-impl Folders {
+impl Directories {
     fn decide_and_record(&self, name: String) -> Option<StepAside> {
         let decision = self.decide(&name);
         let mut latest = self.latest.lock();
@@ -113,7 +113,7 @@ impl Folders {
         let mut all = hosts.mirrors.iter().map(|mirror| &mirror.host).chain(&hosts.server);
         if let Some(error) = all.find_map(|host| Material::read(host).err()) {
             return Some(StepAside::all(format!(
-                "a certificate in its hosts folder cannot be used: {error}"
+                "a certificate in its hosts directory cannot be used: {error}"
             )));
         }
         hosts.step_aside

@@ -1,4 +1,4 @@
-//! An anonymous pull by `oci-client`, which shares no code with the daemon and so none of its mistakes.
+//! An anonymous pull by `oci-client`, which shares no code with the proxy and so none of its errors.
 
 use std::fs;
 
@@ -11,7 +11,7 @@ use oci_client::{
 };
 
 /// The manifest's bytes, or `None` if this client cannot fetch them. It knows nothing of path prefixes or of the
-/// certificates in containerd's hosts folder.
+/// certificates in containerd's hosts directory.
 pub async fn manifest(image: &ImageRef, base: &BaseUrl, settings: &RegistrySettings) -> Option<Vec<u8>> {
     // `oci-client` panics on a machine with no CA certificates, or with no default TLS provider.
     if base.root != "/v2" || rustls_native_certs::load_native_certs().certs.is_empty() {

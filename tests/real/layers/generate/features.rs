@@ -17,10 +17,10 @@ macro_rules! features {
 /// We must accept any mix of these. Most entries have parents that the archive lists late or never.
 pub const FEATURES: &[Feature] = features![
     file,
-    folder,
-    folder,
+    directory,
+    directory,
     whiteout,
-    opaque_folder,
+    opaque_directory,
     hard_link,
     symlinked_parent,
     device,
@@ -47,8 +47,8 @@ fn file(draft: &mut Draft) {
     draft.entries.push(TarEntry { flag: draft.random.below(2) as u8 * b'0', ..file });
 }
 
-fn folder(draft: &mut Draft) {
-    let mut entry = TarEntry::folder(format!("./{}", draft.folder()));
+fn directory(draft: &mut Draft) {
+    let mut entry = TarEntry::directory(format!("./{}", draft.directory()));
     entry.flag = draft.pick(b"555\0");
     entry.size = draft.one_in(4).then_some(4096);
     if draft.one_in(2) {
@@ -64,12 +64,12 @@ fn whiteout(draft: &mut Draft) {
     }
     draft.add(TarEntry::file(path.replace('n', ".wh.n"), content));
     if draft.one_in(4) {
-        draft.add(TarEntry::folder(path));
+        draft.add(TarEntry::directory(path));
     }
 }
 
-fn opaque_folder(draft: &mut Draft) {
-    let marker = TarEntry::file(format!("{}.wh..wh..opq", draft.folder()), "");
+fn opaque_directory(draft: &mut Draft) {
+    let marker = TarEntry::file(format!("{}.wh..wh..opq", draft.directory()), "");
     // In the first layer we accept it only before any unlisted parent.
     match draft.base {
         true if draft.entries.iter().any(|entry| entry.name.ends_with(b".opq")) => {}
@@ -91,12 +91,12 @@ fn hard_link(draft: &mut Draft) {
 fn symlinked_parent(draft: &mut Draft) {
     let link = draft.pick(&["lib", "bin", "run"]);
     if !draft.entries.iter().any(|entry| entry.name.starts_with(link.as_bytes())) && !draft.one_in(3) {
-        let target = format!("{}{}", draft.pick(&["/", "./", "../", "../../"]), draft.folder());
+        let target = format!("{}{}", draft.pick(&["/", "./", "../", "../../"]), draft.directory());
         draft.add(TarEntry::symlink(link, target));
     }
-    let (file, folder, second_name) = (draft.new_path(), draft.folder(), draft.new_path());
+    let (file, directory, second_name) = (draft.new_path(), draft.directory(), draft.new_path());
     draft.add(TarEntry::file(format!("{link}/{file}"), "through a link"));
-    draft.add(TarEntry::folder(format!("{link}/{folder}a")));
+    draft.add(TarEntry::directory(format!("{link}/{directory}a")));
     draft.add(TarEntry::hard_link(second_name, format!("{link}/{file}")));
 }
 
@@ -131,7 +131,7 @@ fn xattrs(draft: &mut Draft) {
     let path = draft.new_path();
     let kinds = [
         TarEntry::file(&path, ""),
-        TarEntry::folder(&path),
+        TarEntry::directory(&path),
         TarEntry::symlink(&path, "a"),
         TarEntry::new(b'6', &path),
     ];
@@ -145,8 +145,8 @@ fn xattrs(draft: &mut Draft) {
 }
 
 fn long_name(draft: &mut Draft) {
-    let (folder, length) = ("d".repeat(draft.pick(&[60, 99, 100, 255])), draft.pick(&[40, 97, 250]));
-    let path = format!("{}{}", format!("{folder}/").repeat(draft.pick(&[1, 2, 9])), "f".repeat(length));
+    let (directory, length) = ("d".repeat(draft.pick(&[60, 99, 100, 255])), draft.pick(&[40, 97, 250]));
+    let path = format!("{}{}", format!("{directory}/").repeat(draft.pick(&[1, 2, 9])), "f".repeat(length));
     let (symlink, hard_link) = (draft.new_path(), draft.new_path());
     draft.add(TarEntry::file(&path, "long"));
     draft.add(TarEntry::symlink(symlink, &path));
@@ -165,8 +165,8 @@ fn odd_name(draft: &mut Draft) {
         b"x.wh.y",
         b"slash/",
     ]);
-    let folder = draft.folder();
-    draft.add(TarEntry::file([before.as_bytes(), folder.as_bytes(), name].concat(), "odd"));
+    let directory = draft.directory();
+    draft.add(TarEntry::file([before.as_bytes(), directory.as_bytes(), name].concat(), "odd"));
     let root = draft.pick(&["", ".", "/", "..", "a/.."]);
     draft.add(TarEntry::file(root, "ignored"));
 }
@@ -253,7 +253,7 @@ fn duplicate(draft: &mut Draft) {
         TarEntry::symlink(&path, "/a"),
         TarEntry::hard_link(&path, &other.name),
         TarEntry::new(b'6', &path),
-        TarEntry::folder(&path),
+        TarEntry::directory(&path),
     ];
     draft.entries.push(other);
     for entry in [draft.pick(&kinds[..4]), draft.pick(&kinds)] {
@@ -261,18 +261,18 @@ fn duplicate(draft: &mut Draft) {
     }
 }
 
-/// Something else under the name of a folder, or a whiteout for one.
+/// Something else under the name of a directory, or a whiteout for one.
 fn clash(draft: &mut Draft) {
-    let (folder, name) = (draft.folder(), draft.pick(&["a", "b", "c", "n1"]));
-    let (path, target) = (format!("{folder}{name}"), format!("{}n1", draft.folder()));
+    let (directory, name) = (draft.directory(), draft.pick(&["a", "b", "c", "n1"]));
+    let (path, target) = (format!("{directory}{name}"), format!("{}n1", draft.directory()));
     let kinds = [
         TarEntry::file(&path, ""),
         TarEntry::hard_link(&path, target),
         TarEntry::new(b'g', &path),
-        TarEntry::file(format!("{folder}.wh.{name}"), ""),
-        TarEntry::folder(format!("{folder}.wh.{name}")),
-        TarEntry::file(format!("{folder}.wh..wh..opq"), ""),
-        TarEntry::file(format!("{folder}.wh..wh.plnk/1"), ""),
+        TarEntry::file(format!("{directory}.wh.{name}"), ""),
+        TarEntry::directory(format!("{directory}.wh.{name}")),
+        TarEntry::file(format!("{directory}.wh..wh..opq"), ""),
+        TarEntry::file(format!("{directory}.wh..wh.plnk/1"), ""),
     ];
     let entry = draft.pick(&kinds);
     draft.add(entry);
@@ -290,7 +290,7 @@ fn tangled_links(draft: &mut Draft) {
             (format!("{}{}", draft.pick(&["", "", "a/"]), draft.pick(&["x", "y", "z"])), path(draft));
         let start = draft.pick(&["", "/"]);
         let inside = format!("{}/{}", path(draft), draft.pick(&["e", "b/e"]));
-        let entry = draft.pick(&[TarEntry::file(format!("{inside}f"), ""), TarEntry::folder(inside)]);
+        let entry = draft.pick(&[TarEntry::file(format!("{inside}f"), ""), TarEntry::directory(inside)]);
         draft.add(TarEntry::symlink(link, format!("{start}{target}")));
         draft.add(entry);
     }
@@ -302,7 +302,8 @@ fn access_control_list(draft: &mut Draft) {
         [(0x01, 7, u32::MAX), (0x02, 6, 1000), (0x04, 5, u32::MAX), (0x10, 7, u32::MAX), (0x20, 1, u32::MAX)];
     let rules = rules.map(|(tag, permissions, id)| [[tag, 0, permissions, 0], id.to_le_bytes()].concat());
     let name = draft.pick(&["system.posix_acl_access", "system.posix_acl_default"]);
-    let entry = TarEntry::folder(draft.folder()).xattr(name, [vec![2, 0, 0, 0], rules.concat()].concat());
+    let entry =
+        TarEntry::directory(draft.directory()).xattr(name, [vec![2, 0, 0, 0], rules.concat()].concat());
     draft.add(entry);
 }
 
@@ -312,7 +313,7 @@ fn odd_header(draft: &mut Draft) {
     let kinds = [
         TarEntry { flag: draft.pick(b"7SDV"), dialect: Dialect::Gnu, ..file.clone() },
         TarEntry { device: (4096, 1 << 32), ..TarEntry::new(b'3', &path) },
-        TarEntry { size: Some(-1), ..TarEntry::folder(&path) },
+        TarEntry { size: Some(-1), ..TarEntry::directory(&path) },
         TarEntry { modified: i64::MAX, ..file.clone() },
         file.clone().owner(-1, 1 << 32),
         file.clone().record("mtime", ".5"),

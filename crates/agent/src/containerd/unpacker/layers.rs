@@ -17,7 +17,7 @@ use crate::{
     runtime::LayerSource,
 };
 
-/// The daemon closes a stream that nobody reads, by default after two minutes. An older one than this is opened anew.
+/// The proxy closes a stream that nobody reads, by default after two minutes. An older one than this is opened anew.
 const LONGEST_UNREAD: Duration = Duration::from_secs(10);
 
 pub struct Unpacking<'a> {
@@ -124,7 +124,7 @@ impl Unpacking<'_> {
             base: index == 0,
             min_free: self.ahead.as_ref().map_or(self.setup.min_free, |ahead| ahead.min_free),
         };
-        let extracted = slot.start(job, stream).map_err(of_layer)?.wait().await.map_err(of_layer)?;
+        let extracted = permit.start(job, stream).map_err(of_layer)?.wait().await.map_err(of_layer)?;
         let cpu = &extracted.report().cpu;
         for (stage, time) in [("inflate", cpu.inflate), ("hash", cpu.hash), ("create", cpu.create)] {
             self.stats.add_time(stage, time);
@@ -136,12 +136,15 @@ impl Unpacking<'_> {
         let (start, chain_id) = (Instant::now(), &self.image.layers[index].chain_id);
         let parent = index.checked_sub(1).map(|below| &self.image.layers[below].chain_id);
         let key = format!("{}-{index}", self.lease.id);
-        let folders = self.containerd.prepare(&self.lease.id, &key, parent).await?;
-        let lower =
-            folders.lower.iter().map(|folder| self.setup.locate(folder)).collect::<Result<Vec<_>, _>>()?;
+        let directories = self.containerd.prepare(&self.lease.id, &key, parent).await?;
+        let lower = directories
+            .lower
+            .iter()
+            .map(|directory| self.setup.locate(directory))
+            .collect::<Result<Vec<_>, _>>()?;
         let finished = extracted.finish(&lower, self.setup.syncs).await.map_err(of_layer)?;
         let (files, bytes) = (finished.report().entries, finished.report().unpacked);
-        finished.move_to(&self.setup.locate(&folders.upper)?).map_err(of_layer)?;
+        finished.move_to(&self.setup.locate(&directories.upper)?).map_err(of_layer)?;
         // Had the staging snapshot been removed before the move, containerd might have deleted part of the layer.
         if !self.lease.has_staging().await? {
             return Err(DeclineReason::Runtime.because("something removed the staging snapshot"));

@@ -28,15 +28,15 @@ impl Sample {
 
 /// Counts only the time in which a connection is delivering, so that waiting for headers does not look like a slow link.
 #[derive(Debug)]
-pub struct Meter {
+pub struct RateMeter {
     delivering: usize,
     /// The time and the node's count of bytes from all hosts, at the last event.
     last: (Instant, u64),
-    so_far: Tally,
+    so_far: Totals,
 }
 
 #[derive(Debug, Default)]
-struct Tally {
+struct Totals {
     began_with: usize,
     seconds: f64,
     connection_seconds: f64,
@@ -45,9 +45,9 @@ struct Tally {
     node_bytes: u64,
 }
 
-impl Meter {
+impl RateMeter {
     pub fn new(now: Instant) -> Self {
-        Self { delivering: 0, last: (now, 0), so_far: Tally::default() }
+        Self { delivering: 0, last: (now, 0), so_far: Totals::default() }
     }
 
     pub fn delivering(&self) -> usize {
@@ -86,7 +86,7 @@ impl Meter {
     }
 
     pub fn restart(&mut self) {
-        self.so_far = Tally { began_with: self.delivering, ..Tally::default() };
+        self.so_far = Totals { began_with: self.delivering, ..Totals::default() };
     }
 
     /// The rate of one connection in the sample that is being taken.
@@ -98,7 +98,7 @@ impl Meter {
     /// Ends the sample, if it has enough bytes and is at least that long. One that was taken beside many
     /// unmeasured bytes would understate the link, and is dropped.
     pub fn take_sample(&mut self, shortest: Duration) -> Option<Sample> {
-        let Tally { seconds, connection_seconds, bytes, unmeasured_bytes, node_bytes, .. } = self.so_far;
+        let Totals { seconds, connection_seconds, bytes, unmeasured_bytes, node_bytes, .. } = self.so_far;
         if bytes < LEAST_BYTES.max(BYTES_EACH * self.delivering as u64) || seconds < shortest.as_secs_f64() {
             return None;
         }

@@ -57,14 +57,14 @@ pub(super) fn read_files(host: &Host, main: &Path, version: Option<Version>) -> 
             None => return Err(rejected(main, format!("the import {} does not exist", path.display()))),
         };
         for import in strings(&content["imports"]) {
-            let folder = path.parent().unwrap_or(Path::new("/"));
+            let directory = path.parent().unwrap_or(Path::new("/"));
             if import.contains('*') {
                 // 1.6 takes a relative pattern from its working directory, which under systemd is the root.
-                let folder =
-                    if version.is_some_and(|it| it < Version(1, 7)) { Path::new("/") } else { folder };
-                pending.extend(expand(host, &folder.join(import))?);
+                let directory =
+                    if version.is_some_and(|it| it < Version(1, 7)) { Path::new("/") } else { directory };
+                pending.extend(expand(host, &directory.join(import))?);
             } else {
-                pending.push_back(folder.join(import));
+                pending.push_back(directory.join(import));
             }
         }
         files.push(File { path, content });
@@ -75,9 +75,9 @@ pub(super) fn read_files(host: &Host, main: &Path, version: Option<Version>) -> 
 /// The files that match a pattern whose last part may be a glob.
 fn expand(host: &Host, pattern: &Path) -> Result<Vec<PathBuf>, Finding> {
     let glob = pattern.file_name().and_then(|name| glob::Pattern::new(name.to_str()?).ok());
-    let (Some(folder), Some(glob)) = (pattern.parent(), glob) else { return Ok(Vec::new()) };
-    let names = host.list(folder).map_err(|error| Finding::of_io(folder, &error))?;
-    Ok(names.iter().filter(|name| glob.matches(name)).map(|name| folder.join(name)).collect())
+    let (Some(directory), Some(glob)) = (pattern.parent(), glob) else { return Ok(Vec::new()) };
+    let names = host.list(directory).map_err(|error| Finding::of_io(directory, &error))?;
+    Ok(names.iter().filter(|name| glob.matches(name)).map(|name| directory.join(name)).collect())
 }
 
 /// What containerd makes of the files.

@@ -1,7 +1,7 @@
 //! Completes the parents that an archive does not list, once the lower layers exist.
 //!
-//! containerd copies such a folder's attributes from below at the moment when it creates it. A later entry may
-//! list the folder after all, and a folder made within it may inherit its group. Going through the journal in
+//! containerd copies such a directory's attributes from below at the moment when it creates it. A later entry may
+//! list the directory after all, and a directory made within it may inherit its group. Going through the journal in
 //! order reproduces both.
 
 use std::{
@@ -40,9 +40,9 @@ pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], counters
     for record in journal::read(journal)? {
         match record? {
             Record::Listed { path, attributes, .. } => {
-                let folder = Node::Open(cursor.revisit(&path)?);
-                folder.set_all_but_times(&attributes)?;
-                folder.set_times(&attributes)?;
+                let directory = Node::Open(cursor.revisit(&path)?);
+                directory.set_all_but_times(&attributes)?;
+                directory.set_times(&attributes)?;
             }
             Record::Unlisted { path } => {
                 complete(&mut cursor, &path, lower).map_err(|declined| declined.at(&path))?;
@@ -54,11 +54,11 @@ pub fn inherit(root: BorrowedFd<'_>, journal: &File, lower: &[OwnedFd], counters
 }
 
 fn complete(cursor: &mut Cursor<'_>, path: &[u8], lower: &[OwnedFd]) -> Result<()> {
-    // Like containerd, this takes no notice of opaque folders, and stops at anything that is not a folder.
+    // Like containerd, this takes no notice of opaque directories, and stops at anything that is not a directory.
     for layer in lower {
         let mut below = Cursor::new(layer.as_fd());
         match below.walk(path)? {
-            Found::Folder => return copy(below.folder(), cursor.revisit(path)?),
+            Found::Directory => return copy(below.directory(), cursor.revisit(path)?),
             Found::Other => break,
             Found::Missing(_) => {}
         }
@@ -75,7 +75,7 @@ fn copy(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<()> {
     let (uid, gid, mode) = (source.st_uid, source.st_gid, source.st_mode & 0o7777);
     Node::Open(to).set_all_but_times(&Attributes { uid, gid, mode, ..Attributes::default() })?;
     copy_xattrs(from, to)?;
-    // Under containerd, the first entry in the folder replaced the time of modification that was copied.
+    // Under containerd, the first entry in the directory replaced the time of modification that was copied.
     let modified_nanos = if is_empty(to)? { source.st_mtime_nsec as _ } else { UTIME_OMIT };
     let times = Timestamps {
         last_access: Timespec { tv_sec: source.st_atime, tv_nsec: source.st_atime_nsec as _ },
@@ -91,7 +91,7 @@ fn copy_xattrs(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<()> {
         other => other.or_cannot("list extended attributes")?.0,
     };
     for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty() && !is_trusted(name)) {
-        // The entries within the folder would have inherited it, and they exist already.
+        // The entries within the directory would have inherited it, and they exist already.
         if name.starts_with(b"system.") {
             return Err(Reason::Unsupported.because("an unlisted parent has an access control list below"));
         }
@@ -105,17 +105,17 @@ fn copy_xattrs(from: BorrowedFd<'_>, to: BorrowedFd<'_>) -> Result<()> {
     Ok(())
 }
 
-fn is_empty(folder: BorrowedFd<'_>) -> Result<bool> {
+fn is_empty(directory: BorrowedFd<'_>) -> Result<bool> {
     let mut buffer = [MaybeUninit::uninit(); 1024];
-    let mut entries = RawDir::new(folder, &mut buffer);
+    let mut entries = RawDir::new(directory, &mut buffer);
     while let Some(entry) = entries.next() {
-        if !matches!(entry.or_cannot("read a folder")?.file_name().to_bytes(), b"." | b"..") {
+        if !matches!(entry.or_cannot("read a directory")?.file_name().to_bytes(), b"." | b"..") {
             return Ok(false);
         }
     }
     Ok(true)
 }
 
-fn stat(folder: BorrowedFd<'_>) -> Result<Stat> {
-    fs::fstat(folder).or_cannot("examine a folder")
+fn stat(directory: BorrowedFd<'_>) -> Result<Stat> {
+    fs::fstat(directory).or_cannot("examine a directory")
 }

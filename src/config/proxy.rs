@@ -16,7 +16,7 @@ const PODS_PORT: u16 = 7441;
 const METRICS_PORT: u16 = 7442;
 
 #[derive(Debug)]
-pub struct Daemon {
+pub struct Proxy {
     /// All but the runtime's.
     pub listeners: Vec<(Role, SocketAddr)>,
     pub max_size: Amount,
@@ -29,7 +29,7 @@ pub struct Daemon {
     pub pods: PodSettings,
 }
 
-pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Daemon {
+pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Proxy {
     let (mut limits, mut access, mut pods) = (top.table("limits"), top.table("access"), top.table("pods"));
     let pods_address = listen::<PODS_PORT>(&mut pods, "NEARPULL_PODS_LISTEN");
     let metrics_address = listen::<METRICS_PORT>(&mut top.table("metrics"), "NEARPULL_METRICS_LISTEN");
@@ -39,7 +39,7 @@ pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Daemon {
         pods.reject("registries", "list the registries that pods may pull from, such as [\"docker.io\"]");
     }
     let listeners = [(Role::Pods, pods_address), (Role::Metrics, metrics_address)];
-    Daemon {
+    Proxy {
         listeners: listeners.into_iter().filter_map(|(role, address)| Some((role, address?))).collect(),
         max_size: cache
             .variable("NEARPULL_CACHE_MAX_SIZE")

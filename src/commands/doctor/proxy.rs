@@ -10,7 +10,7 @@ use crate::{
     config::{Config, dialled},
 };
 
-const DAEMON: Check = Check("daemon");
+const PROXY: Check = Check("daemon");
 const LISTENER: Check = Check("listener");
 const PEERS: Check = Check("peers");
 const WARM: Check = Check("warm");
@@ -18,22 +18,22 @@ const PROBES: usize = 5;
 /// In seconds. The guard renews the peers' certificate long before.
 const EXPIRES_SOON: u64 = 7 * 86_400;
 
-pub struct Daemon {
+pub struct Proxy {
     pub status: Status,
     /// Where a runtime reaches it.
     pub address: SocketAddr,
 }
 
-pub async fn examine(config: &Config) -> (Vec<Finding>, Option<Daemon>) {
+pub async fn examine(config: &Config) -> (Vec<Finding>, Option<Proxy>) {
     let configured = config.runtime.mirror;
     let status = match Client::new(&config.cache_dir).status().await {
         Ok(status) => status,
-        Err(error) => return (without_daemon(&error, configured).await, None),
+        Err(error) => return (without_proxy(&error, configured).await, None),
     };
     let Status { version, commit, started, .. } = &status;
-    let mut findings = vec![DAEMON.ok(format_args!("{version} ({commit}), started {}", from_now(*started)))];
+    let mut findings = vec![PROXY.ok(format_args!("{version} ({commit}), started {}", from_now(*started)))];
     if status.bypass {
-        findings.push(DAEMON.warn(
+        findings.push(PROXY.warn(
             "the off switch is on, so pulls go to their registries",
             "remove the node's label nearpull/bypass, or the ConfigMap nearpull-bypass",
         ));
@@ -44,7 +44,7 @@ pub async fn examine(config: &Config) -> (Vec<Finding>, Option<Daemon>) {
         Ok(()) => LISTENER.ok(format_args!("{address} answers")),
         Err(error) => LISTENER.fail(
             format_args!("{address}: {error}"),
-            "restart the daemon, and see that no firewall rule covers that address",
+            "restart the proxy, and see that no firewall rule covers that address",
         ),
     });
     if address.port() != configured.port() {
@@ -55,7 +55,7 @@ pub async fn examine(config: &Config) -> (Vec<Finding>, Option<Daemon>) {
             format_args!("set listen = [\"{address}\"], and give every command the same --config"),
         ));
     }
-    (findings, Some(Daemon { status, address }))
+    (findings, Some(Proxy { status, address }))
 }
 
 /// A busy node may miss one deadline.
@@ -69,10 +69,10 @@ async fn probe(address: SocketAddr) -> Result<(), Error> {
     nearpull_admin::probe(address).await
 }
 
-async fn without_daemon(error: &Error, address: SocketAddr) -> Vec<Finding> {
+async fn without_proxy(error: &Error, address: SocketAddr) -> Vec<Finding> {
     let (listener, fix) = match probe(address).await {
         Ok(()) => {
-            (LISTENER.ok(format_args!("{address} answers")), "pass the daemon's own --config or --cache-dir")
+            (LISTENER.ok(format_args!("{address} answers")), "pass the proxy's own --config or --cache-dir")
         }
         Err(Error::Connect { .. }) => (
             LISTENER.note(format_args!("{address} is closed, so the runtime pulls from the registry")),
@@ -89,7 +89,7 @@ async fn without_daemon(error: &Error, address: SocketAddr) -> Vec<Finding> {
     let is_denied =
         matches!(error, Error::Connect { cause, .. } if cause.kind() == ErrorKind::PermissionDenied);
     vec![
-        DAEMON.fail(error, if is_denied { "run this as root, or as the daemon's user" } else { fix }),
+        PROXY.fail(error, if is_denied { "run this as root, or as the proxy's user" } else { fix }),
         listener,
     ]
 }

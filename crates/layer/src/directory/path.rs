@@ -5,7 +5,7 @@ use crate::{Reason, declined::Result};
 /// containerd puts the snapshot's path in front of an entry's, and fails where the two exceed 4,096 bytes.
 const MAX_LENGTH: usize = 3072;
 
-/// Each folder on a path holds a descriptor.
+/// Each directory on a path holds a descriptor.
 const MAX_DEPTH: usize = 128;
 
 pub fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {
@@ -58,7 +58,9 @@ pub fn check_length(length: usize) -> Result<()> {
 
 pub fn check_depth(depth: usize) -> Result<()> {
     if depth > MAX_DEPTH {
-        return Err(Reason::TooLarge.because(format_args!("a path is more than {MAX_DEPTH} folders deep")));
+        return Err(
+            Reason::TooLarge.because(format_args!("a path is more than {MAX_DEPTH} directories deep"))
+        );
     }
     Ok(())
 }

@@ -8,20 +8,20 @@ use std::{
 
 use crate::{Error, lock::lock_within};
 
-/// The cache as a folder on the node. A slip in a path must not give away or delete other data, so only the
-/// daemon's own names in it are touched.
-pub struct CacheFolder<'a> {
+/// The cache as a directory on the node. A slip in a path must not give away or delete other data, so only the
+/// proxy's own names in it are touched.
+pub struct CacheDirectory<'a> {
     path: &'a Path,
     names: &'a [&'a str],
 }
 
-impl<'a> CacheFolder<'a> {
-    /// `names` are the entries that the daemon makes at the top.
+impl<'a> CacheDirectory<'a> {
+    /// `names` are the entries that the proxy makes at the top.
     pub fn new(path: &'a Path, names: &'a [&'a str]) -> Self {
         Self { path, names }
     }
 
-    /// Makes `user` the owner. The folder itself changes last, so that an interrupted run is repeated.
+    /// Makes `user` the owner. The directory itself changes last, so that an interrupted run is repeated.
     pub fn hand_over(&self, user: u32) -> Result<(), Error> {
         let failed = Error::io("hand over", self.path);
         fs::create_dir_all(self.path).map_err(&failed)?;
@@ -32,7 +32,7 @@ impl<'a> CacheFolder<'a> {
         for entry in fs::read_dir(&path).map_err(&failed)? {
             let name = entry.map_err(&failed)?.file_name();
             if name != "lost+found" && !self.names.iter().any(|ours| name == *ours) {
-                return Err(Error::SharedFolder { path, name });
+                return Err(Error::SharedDirectory { path, name });
             }
         }
         let give_all = || {
@@ -45,14 +45,14 @@ impl<'a> CacheFolder<'a> {
         give_all().map_err(failed)
     }
 
-    /// Deletes the cache, once every daemon and agent has let go of its lock in `run/`.
-    pub fn purge(&self, patience: Duration) -> Result<(), Error> {
+    /// Deletes the cache, once every proxy and agent has let go of its lock in `run/`.
+    pub fn purge(&self, time_limit: Duration) -> Result<(), Error> {
         let purge = || {
             let mut held = Vec::new();
             for entry in fs::read_dir(self.path.join("run"))? {
                 let path = entry?.path();
                 if path.extension().is_some_and(|extension| extension == "lock") {
-                    held.push(lock_within(File::open(path)?, patience)?);
+                    held.push(lock_within(File::open(path)?, time_limit)?);
                 }
             }
             // `run` shows that this is a cache at all, so it goes last.
@@ -88,7 +88,7 @@ mod tests {
 
     const NAMES: &[&str] = &["run", "v1"];
 
-    fn folder_with(files: &[&str]) -> TempDir {
+    fn directory_with(files: &[&str]) -> TempDir {
         let dir = TempDir::new().unwrap();
         for path in files.iter().map(|file| dir.path().join(file)) {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -98,32 +98,32 @@ mod tests {
     }
 
     #[test]
-    fn purging_spares_a_running_daemon_and_other_peoples_files() {
-        let dir = folder_with(&["run/serve.lock", "v1/blob", "theirs"]);
-        let cache = CacheFolder::new(dir.path(), NAMES);
-        let daemon = File::open(dir.path().join("run/serve.lock")).unwrap();
-        daemon.lock_shared().unwrap();
+    fn purging_spares_a_running_proxy_and_other_peoples_files() {
+        let dir = directory_with(&["run/serve.lock", "v1/blob", "theirs"]);
+        let cache = CacheDirectory::new(dir.path(), NAMES);
+        let proxy = File::open(dir.path().join("run/serve.lock")).unwrap();
+        proxy.lock_shared().unwrap();
 
         assert!(matches!(cache.purge(Duration::ZERO), Err(Error::CacheInUse { .. })));
         assert!(dir.path().join("v1/blob").exists());
 
-        daemon.unlock().unwrap();
+        proxy.unlock().unwrap();
         cache.purge(Duration::ZERO).unwrap();
         let left: Vec<_> = fs::read_dir(&dir).unwrap().map(|entry| entry.unwrap().file_name()).collect();
         assert_eq!(left, ["theirs"]);
     }
 
     #[test]
-    fn a_folder_that_no_daemon_used_is_not_purged() {
-        let dir = folder_with(&["v1/theirs"]);
-        CacheFolder::new(dir.path(), NAMES).purge(Duration::ZERO).unwrap();
+    fn a_directory_that_no_proxy_used_is_not_purged() {
+        let dir = directory_with(&["v1/theirs"]);
+        CacheDirectory::new(dir.path(), NAMES).purge(Duration::ZERO).unwrap();
         assert!(dir.path().join("v1/theirs").exists());
     }
 
     #[test]
-    fn a_folder_that_holds_other_data_is_not_handed_over() {
-        let dir = folder_with(&["kubelet/pki"]);
-        let error = CacheFolder::new(dir.path(), NAMES).hand_over(65532).unwrap_err();
+    fn a_directory_that_holds_other_data_is_not_handed_over() {
+        let dir = directory_with(&["kubelet/pki"]);
+        let error = CacheDirectory::new(dir.path(), NAMES).hand_over(65532).unwrap_err();
         assert!(error.to_string().contains("\"kubelet\""), "{error}");
     }
 }

@@ -1,4 +1,4 @@
-//! One folder of the hosts folder, and the edits that put nearpull into it and take it out again.
+//! One directory of the hosts directory, and the edits that put nearpull into it and take it out again.
 
 use std::path::{Path, PathBuf};
 
@@ -15,8 +15,8 @@ use crate::{
 
 pub(super) const HOSTS_FILE: &str = "hosts.toml";
 
-/// One registry's folder, or `_default`: as it is, and as it would be without nearpull.
-pub(super) struct Folder {
+/// One registry's directory, or `_default`: as it is, and as it would be without nearpull.
+pub(super) struct Directory {
     pub(super) path: PathBuf,
     /// `hosts.toml` as it is on disk.
     current: Option<String>,
@@ -25,16 +25,16 @@ pub(super) struct Folder {
     /// What containerd takes from `original`, which is nothing if it ignores the file.
     settings: DocumentMut,
     validity: Validity,
-    /// Whether containerd, without nearpull, uses the folder's `*.crt` and `*.cert` files.
+    /// Whether containerd, without nearpull, uses the directory's `*.crt` and `*.cert` files.
     uses_certificate_files: bool,
     /// The names of the other files.
     files: Vec<String>,
-    /// Whether the folder would exist without nearpull.
+    /// Whether the directory would exist without nearpull.
     pub(super) is_operators: bool,
 }
 
-impl Folder {
-    /// The folder need not exist.
+impl Directory {
+    /// The directory need not exist.
     pub(super) fn read(host: &Host, path: PathBuf, version: Option<Version>) -> Result<Self, Finding> {
         let file = path.join(HOSTS_FILE);
         let mut files = host.list(&path).map_err(|error| Finding::of_io(&path, &error))?;
@@ -50,7 +50,7 @@ impl Folder {
         let written = parsed.map_err(unreadable)?.into_mut();
 
         let operators_file =
-            OperatorsFile { host, folder: &path, files: &files, text: &rest, settings: &written };
+            OperatorsFile { host, directory: &path, files: &files, text: &rest, settings: &written };
         let validity = operators_file.validity(version);
         let settings = if matches!(validity, Validity::Ignored(_)) { DocumentMut::new() } else { written };
         let may_be_ignored = version < Some(Version(2, 0)) && !settings.contains_key("host");
@@ -58,7 +58,7 @@ impl Folder {
 
         let created = extent.filter(|extent| *extent != Extent::Block && rest.trim().is_empty());
         let original = (current.is_some() && created.is_none()).then_some(rest);
-        let is_ours = matches!(created, Some(Extent::Folder | Extent::Copy)) && files.is_empty();
+        let is_ours = matches!(created, Some(Extent::Directory | Extent::Copy)) && files.is_empty();
         let is_operators = host.exists(&path) && !is_ours;
         Ok(Self { path, current, original, settings, validity, uses_certificate_files, files, is_operators })
     }
@@ -80,7 +80,7 @@ impl Folder {
         self.settings.iter().any(|(key, _)| key.eq_ignore_ascii_case("server"))
     }
 
-    /// The certificates that the file names and that this process cannot copy for the daemon.
+    /// The certificates that the file names and that this process cannot copy for the proxy.
     pub(super) fn unmounted_certificates(&self, host: &Host) -> Vec<Finding> {
         let mut findings = Vec::new();
         _ = self.relocated(|path| {
@@ -115,14 +115,14 @@ impl Folder {
         let extent = match (&self.original, self.is_operators) {
             (Some(_), _) => Extent::Block,
             (None, true) => Extent::File,
-            (None, false) => Extent::Folder,
+            (None, false) => Extent::Directory,
         };
         let lines = block::mark(&(self.certificate_keys() + &self.entry(url)), extent);
         let text = self.insert(self.original.as_deref().unwrap_or_default(), &lines)?;
         Ok(self.change_to(Some(text)))
     }
 
-    /// The change that makes this folder repeat `source`, which it hides from containerd, with `url` first.
+    /// The change that makes this directory repeat `source`, which it hides from containerd, with `url` first.
     pub(super) fn as_copy_of(&self, source: &Self, url: Option<&str>) -> Result<Option<Change>, Finding> {
         let mut text = source.relocated(|file| file.into())?.to_string();
         if let Some(url) = url {
@@ -132,7 +132,7 @@ impl Folder {
         Ok(change.map(|change| change.with_access_of(source.file())))
     }
 
-    /// The operator's settings as a `hosts.toml` for another folder. `place` maps each certificate's full path.
+    /// The operator's settings as a `hosts.toml` for another directory. `place` maps each certificate's full path.
     pub(super) fn relocated(&self, mut place: impl FnMut(&Path) -> PathBuf) -> Result<DocumentMut, Finding> {
         let text = self.insert(&self.settings.to_string(), &self.certificate_keys())?;
         let mut file =
@@ -145,7 +145,7 @@ impl Folder {
             }
         };
         relocate(file.as_table_mut());
-        // containerd 1.x ignores a file that has no [host] table, and must treat the copy as it treats this folder.
+        // containerd 1.x ignores a file that has no [host] table, and must treat the copy as it treats this directory.
         if !self.is_uncertain() {
             file.entry("host").or_insert(Item::Table(Table::new()));
         }
@@ -165,7 +165,7 @@ impl Folder {
     }
 
     fn change_to(&self, text: Option<String>) -> Option<Change> {
-        Some(Change::between(self.file(), self.current.clone(), text)?.with_folder(!self.is_operators))
+        Some(Change::between(self.file(), self.current.clone(), text)?.with_directory(!self.is_operators))
     }
 
     fn insert(&self, text: &str, lines: &str) -> Result<String, Finding> {

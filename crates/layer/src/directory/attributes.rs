@@ -15,7 +15,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub enum Node<'a> {
     Open(BorrowedFd<'a>),
-    /// A single name in a folder. If it is a symlink, the symlink itself is meant.
+    /// A single name in a directory. If it is a symlink, the symlink itself is meant.
     Named(BorrowedFd<'a>, &'a [u8]),
 }
 
@@ -24,7 +24,7 @@ impl Node<'_> {
     pub fn set_all_but_times(self, attributes: &Attributes) -> Result<()> {
         let stat = match self {
             Self::Open(file) => fs::fstat(file),
-            Self::Named(folder, name) => fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW),
+            Self::Named(directory, name) => fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW),
         };
         let stat = stat.or_cannot("examine an entry")?;
         let kind = FileType::from_raw_mode(stat.st_mode);
@@ -34,7 +34,7 @@ impl Node<'_> {
         }
         for (name, value) in attributes.xattrs.iter().filter(|(name, _)| !is_trusted(name)) {
             match self.set_xattr(name, value) {
-                // containerd ignores these two. Only files and folders can have a user's attributes.
+                // containerd ignores these two. Only files and directories can have a user's attributes.
                 Err(Errno::NOTSUP) => {}
                 Err(Errno::PERM) if name.starts_with(b"user.") && !kind.is_file() && !kind.is_dir() => {}
                 other => other.or_cannot_apply("set an extended attribute")?,
@@ -46,7 +46,7 @@ impl Node<'_> {
             let mode = Mode::from_raw_mode(attributes.mode);
             match self {
                 Self::Open(file) => fs::fchmod(file, mode),
-                Self::Named(folder, name) => fs::chmodat(folder, name, mode, AtFlags::empty()),
+                Self::Named(directory, name) => fs::chmodat(directory, name, mode, AtFlags::empty()),
             }
             .or_cannot("set a mode")?;
         }
@@ -57,7 +57,7 @@ impl Node<'_> {
         let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
         match self {
             Self::Open(file) => fs::fchown(file, uid, gid),
-            Self::Named(folder, name) => fs::chownat(folder, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW),
+            Self::Named(directory, name) => fs::chownat(directory, name, uid, gid, AtFlags::SYMLINK_NOFOLLOW),
         }
         .or_cannot("set an owner")
     }
@@ -70,7 +70,7 @@ impl Node<'_> {
         };
         match self {
             Self::Open(file) => fs::futimens(file, &times),
-            Self::Named(folder, name) => fs::utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW),
+            Self::Named(directory, name) => fs::utimensat(directory, name, &times, AtFlags::SYMLINK_NOFOLLOW),
         }
         .or_cannot("set a time")
     }
@@ -78,10 +78,10 @@ impl Node<'_> {
     fn set_xattr(self, key: &[u8], value: &[u8]) -> rustix::io::Result<()> {
         match self {
             Self::Open(file) => fs::fsetxattr(file, key, value, XattrFlags::empty()),
-            // Before Linux 6.13 this call cannot start from a folder's descriptor. Nothing else in the child
+            // Before Linux 6.13 this call cannot start from a directory's descriptor. Nothing else in the child
             // uses the working directory, and only one thread handles named nodes.
-            Self::Named(folder, name) => {
-                rustix::process::fchdir(folder)?;
+            Self::Named(directory, name) => {
+                rustix::process::fchdir(directory)?;
                 fs::lsetxattr(name, key, value, XattrFlags::empty())
             }
         }

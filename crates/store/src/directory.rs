@@ -1,4 +1,4 @@
-//! The cache folder's layout and format version.
+//! The cache directory's layout and format version.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions},
@@ -20,10 +20,10 @@ pub const STAGING: &str = "staging";
 pub const PROCESSES: &str = "processes";
 pub const PINS: &str = "pins";
 
-/// All that nearpull puts directly in the cache folder.
+/// All that nearpull puts directly in the cache directory.
 pub const TOP_LEVEL_NAMES: [&str; 3] = ["format", "v1", "run"];
 
-pub struct Folder {
+pub struct Directory {
     root: PathBuf,
     usable: OnceLock<bool>,
 }
@@ -40,7 +40,7 @@ pub fn prepare_run_dir(root: &Path) -> io::Result<PathBuf> {
     Ok(run)
 }
 
-impl Folder {
+impl Directory {
     pub fn new(root: PathBuf) -> Self {
         Self { root, usable: OnceLock::new() }
     }
@@ -54,7 +54,7 @@ impl Folder {
         if *self.usable.get_or_init(|| self.check_format()) {
             return Ok(self.root.join("v1").join(relative));
         }
-        Err(io::Error::new(ErrorKind::Unsupported, "the cache folder has a newer format"))
+        Err(io::Error::new(ErrorKind::Unsupported, "the cache directory has a newer format"))
     }
 
     fn check_format(&self) -> bool {
@@ -65,20 +65,20 @@ impl Folder {
             error!(
                 %dir,
                 format = ?format.trim(),
-                "the cache folder has a newer format than this nearpull's ({FORMAT}). It is left untouched and \
-                 pulls pass through uncached; upgrade nearpull, or empty the folder"
+                "the cache directory has a newer format than this nearpull's ({FORMAT}). It is left untouched and \
+                 pulls pass through uncached; upgrade nearpull, or empty the directory"
             );
             return false;
         }
         if let Err(error) = self.prepare() {
-            warn!(%dir, %error, "cannot write to the cache folder; pulls pass through uncached until that changes");
+            warn!(%dir, %error, "cannot write to the cache directory; pulls pass through uncached until that changes");
         }
         true
     }
 
     fn prepare(&self) -> io::Result<()> {
         create_private(&self.root)?;
-        // A folder that holds other things, /var/tmp say, is not ours to close. What is in it stays private.
+        // A directory that holds other things, /var/tmp say, is not ours to close. What is in it stays private.
         let is_ours = |entry: fs::DirEntry| {
             TOP_LEVEL_NAMES.iter().chain(&["lost+found"]).any(|n| entry.file_name() == *n)
         };
@@ -117,12 +117,12 @@ impl Folder {
                     return Ok(file);
                 }
                 Ok(_) => {}
-                // Someone has emptied the folder.
+                // Someone has emptied the directory.
                 Err(error) if error.kind() == ErrorKind::NotFound => self.prepare()?,
                 Err(error) => return Err(error),
             }
         }
-        Err(io::Error::other("cannot lock a file in the cache folder"))
+        Err(io::Error::other("cannot lock a file in the cache directory"))
     }
 
     /// A staging file that holds `bytes`.

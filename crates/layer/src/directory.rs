@@ -1,6 +1,6 @@
-//! Applies an archive's entries to the layer's folder, by the rules of containerd's `pkg/archive`.
+//! Applies an archive's entries to the layer's directory, by the rules of containerd's `pkg/archive`.
 //!
-//! One rule is ours: a folder is never removed, and an archive that replaces one is declined. A folder's path
+//! One rule is ours: a directory is never removed, and an archive that replaces one is declined. A directory's path
 //! and descriptor therefore stay valid, which the cursor and the journal rely on.
 
 mod attributes;
@@ -51,7 +51,7 @@ pub fn fill(
     with_writer_thread: bool,
     counters: &Counters,
 ) -> Result<bool> {
-    let mut folder = Folder {
+    let mut directory = Directory {
         cursor: Cursor::new(root),
         link_cursor: Cursor::new(root),
         contents: Contents::new(with_writer_thread)?,
@@ -61,16 +61,16 @@ pub fn fill(
         has_unlisted_parents: false,
     };
     while let Some(entry) = archive.next_entry()? {
-        folder.apply(&entry, archive).map_err(|declined| declined.at(&entry.name))?;
+        directory.apply(&entry, archive).map_err(|declined| declined.at(&entry.name))?;
         counters.entries.fetch_add(1, Relaxed);
     }
-    folder.contents.settle()?;
-    folder.journal.close()?;
-    set_folder_times(&mut folder.cursor, journal)?;
-    Ok(folder.has_unlisted_parents)
+    directory.contents.settle()?;
+    directory.journal.close()?;
+    set_directory_times(&mut directory.cursor, journal)?;
+    Ok(directory.has_unlisted_parents)
 }
 
-/// Tries, in the empty folder `root`, what needs privileges or the file system's support.
+/// Tries, in the empty directory `root`, what needs privileges or the file system's support.
 pub fn check(root: BorrowedFd<'_>) -> Result<()> {
     make_opaque(root)?;
     make_whiteout(root, b"whiteout", &Attributes { uid: 1, gid: 1, ..Attributes::default() })?;
@@ -78,7 +78,7 @@ pub fn check(root: BorrowedFd<'_>) -> Result<()> {
     fs::mknodat(root, "device", FileType::CharacterDevice, Mode::empty(), null).or_cannot("create a device")
 }
 
-struct Folder<'a> {
+struct Directory<'a> {
     /// At the parent of the current entry.
     cursor: Cursor<'a>,
     /// At the parent of the latest hard link's target.
@@ -90,7 +90,7 @@ struct Folder<'a> {
     has_unlisted_parents: bool,
 }
 
-impl Folder<'_> {
+impl Directory<'_> {
     fn apply(&mut self, entry: &Entry, archive: &mut Archive) -> Result<()> {
         self.quota.admit(entry.size)?;
         let path = path::clean(&entry.name);
@@ -102,16 +102,17 @@ impl Folder<'_> {
         let had_unlisted_parents = self.has_unlisted_parents;
         self.enter(parent)?;
         path::check_length(self.cursor.path().len() + name.len())?;
-        let here = self.cursor.folder();
+        let here = self.cursor.directory();
         match name.strip_prefix(WHITEOUT) {
             None => self.create(entry, &path, archive),
             Some(b"" | b"." | b"..") => Err(Reason::Unsupported.because("a whiteout names no file")),
             Some(_) if entry.kind == Kind::GlobalHeader => {
                 Err(Reason::Unsupported.because("a global PAX header is named like a whiteout"))
             }
-            // In the first layer containerd deletes whatever the archive has not listed below an opaque folder.
+            // In the first layer containerd deletes whatever the archive has not listed below an opaque directory.
             Some(_) if self.base && name == OPAQUE && had_unlisted_parents => {
-                Err(Reason::Unsupported.because("the first layer has unlisted parents and an opaque folder"))
+                Err(Reason::Unsupported
+                    .because("the first layer has unlisted parents and an opaque directory"))
             }
             Some(_) if self.base && name == OPAQUE => Ok(()),
             Some(hidden) if self.base => remove(here, hidden),
@@ -120,19 +121,19 @@ impl Folder<'_> {
         }
     }
 
-    /// Moves the cursor to `parent`, and creates the folders that are missing on the way.
+    /// Moves the cursor to `parent`, and creates the directories that are missing on the way.
     fn enter(&mut self, parent: &[u8]) -> Result<()> {
         let missing = match self.cursor.walk(parent)? {
-            Found::Folder => return Ok(()),
+            Found::Directory => return Ok(()),
             Found::Missing(rest) => rest,
-            Found::Other => return Err(cursor::not_a_folder()),
+            Found::Other => return Err(cursor::not_a_directory()),
         };
         for name in path::names(&missing) {
             self.quota.admit(0)?;
             let mode = Mode::from_raw_mode(DEFAULT_MODE);
-            fs::mkdirat(self.cursor.folder(), name, mode).or_cannot_apply("create a parent")?;
+            fs::mkdirat(self.cursor.directory(), name, mode).or_cannot_apply("create a parent")?;
             self.cursor.descend(name).or_cannot("open a parent")?;
-            fs::fchmod(self.cursor.folder(), mode).or_cannot("set the mode of a parent")?;
+            fs::fchmod(self.cursor.directory(), mode).or_cannot("set the mode of a parent")?;
             self.journal.append(&Record::Unlisted { path: self.cursor.path().to_vec() })?;
             self.has_unlisted_parents = true;
         }
@@ -140,7 +141,7 @@ impl Folder<'_> {
     }
 
     fn create(&mut self, entry: &Entry, path: &[u8], archive: &mut Archive) -> Result<()> {
-        let (here, (_, name), attributes) = (self.cursor.folder(), path::split(path), &entry.attributes);
+        let (here, (_, name), attributes) = (self.cursor.directory(), path::split(path), &entry.attributes);
         // The setuid and setgid bits come last, since a write or a change of owner clears them.
         let mode = Mode::from_raw_mode(attributes.mode & 0o777);
         let special = |kind, device| replacing(here, name, || fs::mknodat(here, name, kind, mode, device));
@@ -150,9 +151,9 @@ impl Folder<'_> {
                 let file = replacing(here, name, || fs::openat(here, name, CREATE_FILE, mode))?;
                 return self.contents.write(file.into(), attributes.clone(), archive, &mut self.quota);
             }
-            Kind::Folder => {
+            Kind::Directory => {
                 replacing(here, name, || match fs::mkdirat(here, name, mode) {
-                    Err(Errno::EXIST) if is_folder(here, name) => Ok(()),
+                    Err(Errno::EXIST) if is_directory(here, name) => Ok(()),
                     other => other,
                 })?;
                 node.set_all_but_times(attributes)?;
@@ -182,62 +183,71 @@ impl Folder<'_> {
 
 /// Creates something under a name that an earlier entry may have taken.
 fn replacing<T>(
-    folder: BorrowedFd<'_>,
+    directory: BorrowedFd<'_>,
     name: &[u8],
     create: impl Fn() -> rustix::io::Result<T>,
 ) -> Result<T> {
     match create() {
-        Err(Errno::EXIST) => remove(folder, name).and_then(|()| create().or_cannot_apply("replace an entry")),
+        Err(Errno::EXIST) => {
+            remove(directory, name).and_then(|()| create().or_cannot_apply("replace an entry"))
+        }
         other => other.or_cannot_apply("create an entry"),
     }
 }
 
-fn remove(folder: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
-    match fs::unlinkat(folder, name, AtFlags::empty()) {
+fn remove(directory: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
+    match fs::unlinkat(directory, name, AtFlags::empty()) {
         Err(Errno::NOENT) => Ok(()),
-        Err(Errno::ISDIR) => Err(Reason::Unsupported.because("the layer replaces one of its own folders")),
+        Err(Errno::ISDIR) => {
+            Err(Reason::Unsupported.because("the layer replaces one of its own directories"))
+        }
         other => other.or_cannot_apply("remove an earlier entry"),
     }
 }
 
-fn is_folder(folder: BorrowedFd<'_>, name: &[u8]) -> bool {
-    let stat = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW);
+fn is_directory(directory: BorrowedFd<'_>, name: &[u8]) -> bool {
+    let stat = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW);
     stat.is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_dir())
 }
 
-fn hard_link(cursor: &mut Cursor<'_>, target: &[u8], folder: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
+fn hard_link(cursor: &mut Cursor<'_>, target: &[u8], directory: BorrowedFd<'_>, name: &[u8]) -> Result<()> {
     path::check_link_target(target)?;
     let cleaned = path::clean(target);
     let (parent, target_name) = path::split(&cleaned);
     let is_file_name = !target_name.is_empty() && path::split(target).1 == target_name;
-    if !is_file_name || cursor.walk(parent)? != Found::Folder || is_folder(cursor.folder(), target_name) {
+    if !is_file_name
+        || cursor.walk(parent)? != Found::Directory
+        || is_directory(cursor.directory(), target_name)
+    {
         return Err(Reason::Unsupported.because("a hard link's target is not a file of the same layer"));
     }
-    fs::linkat(cursor.folder(), target_name, folder, name, AtFlags::empty())
+    fs::linkat(cursor.directory(), target_name, directory, name, AtFlags::empty())
         .or_cannot_apply("link to a file of the same layer")
 }
 
-fn make_opaque(folder: BorrowedFd<'_>) -> Result<()> {
-    fs::fsetxattr(folder, "trusted.overlay.opaque", b"y", XattrFlags::empty())
-        .or_cannot("make a folder opaque")
+fn make_opaque(directory: BorrowedFd<'_>) -> Result<()> {
+    fs::fsetxattr(directory, "trusted.overlay.opaque", b"y", XattrFlags::empty())
+        .or_cannot("make a directory opaque")
 }
 
 /// Unlike other entries, a whiteout replaces nothing, and takes only its owner from the archive.
-fn make_whiteout(folder: BorrowedFd<'_>, name: &[u8], attributes: &Attributes) -> Result<()> {
-    fs::mknodat(folder, name, FileType::CharacterDevice, Mode::empty(), 0)
+fn make_whiteout(directory: BorrowedFd<'_>, name: &[u8], attributes: &Attributes) -> Result<()> {
+    fs::mknodat(directory, name, FileType::CharacterDevice, Mode::empty(), 0)
         .or_cannot_apply("create a whiteout")?;
-    Node::Named(folder, name).set_owner(attributes.uid, attributes.gid)
+    Node::Named(directory, name).set_owner(attributes.uid, attributes.gid)
 }
 
 /// Comes last, since every entry changes the time of its parent.
-fn set_folder_times(cursor: &mut Cursor<'_>, journal: &File) -> Result<()> {
+fn set_directory_times(cursor: &mut Cursor<'_>, journal: &File) -> Result<()> {
     for record in journal::read(journal)? {
         let Record::Listed { path, listed_as, attributes } = record? else { continue };
         // containerd follows the listed name again at this point, through symlinks that may have changed.
         if let Some(listed_as) = listed_as
-            && (cursor.walk(&listed_as)? != Found::Folder || cursor.path() != path)
+            && (cursor.walk(&listed_as)? != Found::Directory || cursor.path() != path)
         {
-            return Err(Reason::Unsupported.because("a symlink to a listed folder was replaced").at(&path));
+            return Err(Reason::Unsupported
+                .because("a symlink to a listed directory was replaced")
+                .at(&path));
         }
         let (parent, name) = path::split(&path);
         Node::Named(cursor.revisit(parent)?, name).set_times(&attributes)?;
