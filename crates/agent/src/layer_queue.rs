@@ -189,9 +189,9 @@ impl<'a> Ticket<'a> {
         };
         tokio::select! {
             biased;
-            slot = self.image.queue.extractor.permit(layer_size) => {
+            permit = self.image.queue.extractor.permit(layer_size) => {
                 self.enter(Stage::Running);
-                Ok(slot)
+                Ok(permit)
             }
             () = kept_waiting => Err(DeclineReason::Busy.because("other images are using every extractor")),
         }

@@ -105,11 +105,11 @@ impl Unpacking<'_> {
                 permit,
             )))
         };
-        let slot = async {
+        let permit = async {
             ticket.admitted().await;
             self.stats.timed("queue", ticket.extractor(layer.size, self.size)).await
         };
-        let (slot, early) = tokio::try_join!(slot, open_early)?;
+        let (permit, early) = tokio::try_join!(permit, open_early)?;
         let stream = match early.map(|(stream, opened, _permit)| (stream, opened.elapsed() < LONGEST_UNREAD))
         {
             Some((stream, true)) => stream,
