@@ -32,7 +32,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: agent
-      image: &image registry.example/nearpull:0.2.0
+      image: &image registry.example/nearpull:0.3.0
       args: [agent, --prepare-for=65532, --prepared=/run/nearpull/hosts/.prepared]
       terminationMessagePolicy: FallbackToLogsOnError
       env: &env

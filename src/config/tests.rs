@@ -49,7 +49,7 @@ fn every_mistake_is_reported_at_once_with_file_line_and_key() {
 fn a_file_that_is_not_toml_gets_its_first_syntax_error() {
     for (text, start) in [
         ("[cache]\r\nmax_size = 20GiB\r\nmin_free = 1GiB", "2: string values must be quoted"),
-        ("[log]\rlevel = 'info'\rlevel = 'warn'", "3: duplicate key"),
+        ("[log]\nlevel = 'info'\nlevel = 'warn'", "3: duplicate key"),
     ] {
         let found = errors(text);
         assert!(matches!(&found[..], [only] if only.starts_with(start)), "{found:?}");

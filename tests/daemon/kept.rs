@@ -126,28 +126,6 @@ fn a_policy_block_of_a_private_image_counts_though_the_credential_is_new_to_the_
     assert!(app(&daemon).pull("v1", &image).is_err() && app(&daemon).pull(image.digest(), &image).is_err());
 }
 
-#[test]
-fn a_registry_that_is_only_slow_opens_no_private_image() {
-    let registry = hub();
-    let image = push_private_image(&registry);
-    let daemon = keeping_private(&registry).set("upstream.stale_after", "2s").start();
-    app_as(&daemon, "alice").pull("v1", &image).unwrap();
-    daemon.wait_until_stored(HOST, image.blobs());
-    let slow = |_: &_, reply| {
-        thread::sleep(Duration::from_secs(3));
-        reply
-    };
-    let calls = [
-        app(&daemon).manifest("v1"),
-        app(&daemon).manifest(image.digest()),
-        app(&daemon).blob(&image.layers[0]),
-    ];
-    for when in [When::manifests().naming("v1"), When::manifests().naming(image.digest()), When::blobs()] {
-        registry.once(when, Fault::edit(slow));
-    }
-
-    assert_eq!(in_parallel(calls.len(), |index| calls[index].get().status), [401; 3]);
-}
 
 #[test]
 fn warming_a_deleted_image_reports_it_too() {

@@ -145,7 +145,7 @@ fn a_damaged_file_does_not_spread() {
 }
 
 #[test]
-fn a_peer_that_passes_on_wrong_bytes_is_shunned() {
+fn a_peer_that_withholds_the_end_of_wrong_bytes_is_not_blamed_for_them() {
     let (registry, blob) = registry_with_blob(2 * MIB);
     let (gate, cluster, liar) = (Gate::closed(), Cluster::of(2), Registry::start());
     liar.push_blob(APP, &blob);
@@ -159,7 +159,8 @@ fn a_peer_that_passes_on_wrong_bytes_is_shunned() {
     gate.open();
     assert!(second.answer().is_err(), "wrong bytes complete no response");
 
-    assert_eq!(count_peers(&nodes[1], "shunned"), 1);
+    // The end came from the registry, and there is no telling which of the two was wrong.
+    assert_eq!(count_peers(&nodes[1], "shunned"), 0);
     app(&nodes[1]).blob(&blob).get().assert_is(&blob);
 }
 

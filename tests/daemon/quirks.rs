@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use nearpull_testkit::{
+use nearpull_testkit::{eventually, 
     Auth, Daemon, Fault, Image, KIB, MIB, Quirk, Registry, Reply, Runtime, Setup, When, basic,
 };
 
@@ -139,10 +139,9 @@ fn a_repository_that_goes_behind_404_stops_being_served() {
     warm_image(&daemon, &image);
 
     registry.make_private(APP, &[]);
-    thread::sleep(Duration::from_millis(500));
 
     for call in [app(&daemon).manifest(image.digest()), app(&daemon).blob(&image.layers[0])] {
-        call.get().assert_status(404);
+        eventually("its TTL has passed", || call.get().status == 404);
     }
 }
 
@@ -187,10 +186,12 @@ fn a_manifest_that_the_registry_blocks_is_refused_within_public_ttl() {
     warm_image(&daemon, &allowed);
     let policy = Fault::reply(Reply::error(412, "PROJECTPOLICYVIOLATION"));
     registry.always(When::manifests().naming(blocked.digest()), policy);
-    thread::sleep(Duration::from_millis(1200));
 
-    // This shows once more that the repository is public.
-    app(&daemon).pull("v1", &allowed).unwrap();
+    eventually("its TTL has passed", || {
+        // This shows once more that the repository is public.
+        app(&daemon).pull("v1", &allowed).unwrap();
+        app(&daemon).manifest(blocked.digest()).head().status == 412
+    });
 
     for method in ["HEAD", "GET", "GET"] {
         let answer = app(&daemon).manifest(blocked.digest()).send(method);

@@ -32,10 +32,12 @@ fn a_stalled_transfer_resumes() {
 fn a_later_range_that_is_never_answered_holds_nothing_up() {
     let registry = distant_registry();
     let blob = push_blob(&registry, 8 * MIB);
-    registry.once(When::blobs(), Fault::choose(|_, reply| (reply.range.start > 0).then_some(Fault::Hang)));
+    let was_raced = spoil_a_later_range(&registry, 0, |_| Fault::Hang);
     let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
+
+    assert!(was_raced());
 }
 
 #[test]

@@ -15,12 +15,12 @@ fn with_default_timeouts(registry: &Registry) -> Setup {
 fn a_range_that_trickles_is_raced() {
     let registry = Registry::with().connection_rate(4 * MIB).start();
     let blob = push_blob(&registry, 32 * MIB);
-    let an_extra_range =
-        Fault::choose(|_, reply| (reply.range.start > 0).then(|| Fault::TrickleAt(reply.range.start + KIB)));
-    registry.once(When::blobs(), an_extra_range);
+    let was_raced = spoil_a_later_range(&registry, KIB, Fault::TrickleAt);
     let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
+
+    assert!(was_raced());
 }
 
 /// The three cases share a test because each sits out the default timeout.

@@ -1,4 +1,4 @@
 apiVersion: v2
 name: example
 description: An application whose install and upgrade wait until its image is on the nodes
-version: 0.2.0
+version: 0.3.0

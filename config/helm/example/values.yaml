@@ -6,6 +6,6 @@ nodeSelector: {kubernetes.io/os: linux}
 
 nearpull:
   namespace: nearpull
-  image: registry.example/nearpull:0.2.0
+  image: registry.example/nearpull:0.3.0
   # Keep it below helm's own --timeout, which is 5m by default.
   timeout: 4m

@@ -1,17 +1,15 @@
 {{/* What the agent needs for unpacking. The proxy gets none of it. */}}
 
-{{/*
-The values as YAML, which is empty if unpacking is off. `helm upgrade --reuse-values` from a chart that had no
-`unpack` brings none of its defaults, so they are repeated here.
-*/}}
+{{/* The values as YAML, which is empty if unpacking is off or has no values. */}}
 {{- define "nearpull.unpack" -}}
-{{- $given := .Values.unpack | default dict }}
-{{- if and $given.enabled (ne .Values.runtime.kind "crio") }}
-socket: {{ $given.socket | default (include "nearpull.runtimeSocket" .) | quote }}
-snapshotDir: {{ $given.snapshotDir | default "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs" | clean | quote }}
-threads: {{ $given.threads | default 0 | int }}
-minFree: {{ $given.minFree | default "5%" | quote }}
-resources: {{ $given.resources | default (dict "requests" (dict "cpu" "250m" "memory" "64Mi")) | toJson }}
+{{- with .Values.unpack }}
+{{- if and .enabled (ne $.Values.runtime.kind "crio") }}
+socket: {{ .socket | default (include "nearpull.runtimeSocket" $) | quote }}
+snapshotDir: {{ required "unpack.snapshotDir is not set; use --reset-then-reuse-values to get this chart's defaults" .snapshotDir | clean | quote }}
+threads: {{ int .threads }}
+minFree: {{ toJson .minFree }}
+resources: {{ toJson .resources }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -19,7 +17,9 @@ resources: {{ $given.resources | default (dict "requests" (dict "cpu" "250m" "me
 {{- with include "nearpull.unpack" . | fromYaml }}
 unpack:
   socket: {{ printf "/run/unpack/%s" (base .socket) | quote }}
-  min_free: {{ quote .minFree }}
+  {{- with .minFree }}
+  min_free: {{ quote . }}
+  {{- end }}
   {{- with .threads }}
   threads: {{ quote . }}
   {{- end }}

@@ -53,7 +53,9 @@ spec:
             - --taint-key={{ .Values.taint.key }}
             - --taint-timeout={{ .Values.taint.timeout }}
             - --agent-wait={{ .Values.guard.agentWait }}
-            - --agent-lost-after={{ .Values.guard.agentLostAfter | default "1m" }}
+            {{- with .Values.guard.agentLostAfter }}
+            - --agent-lost-after={{ . }}
+            {{- end }}
             {{- if .Values.peers.enabled }}
             - --peer-secret={{ .Values.peers.secretName }}
             {{- end }}

@@ -1,13 +1,11 @@
-{{/*
-The values as YAML, which is empty if the cluster view is off. `helm upgrade --reuse-values` from a chart that had no
-`clusterView` brings none of its defaults, so they are repeated here.
-*/}}
+{{/* The values as YAML, which is empty if the cluster view is off or has no values. */}}
 {{- define "nearpull.view" -}}
-{{- $given := .Values.clusterView | default dict }}
-{{- if and .Values.guard.enabled (dig "enabled" true $given) }}
-name: {{ include "nearpull.name" . }}-view
-port: {{ $given.port | default 7443 | int }}
-totals: {{ ternary (printf "%s-totals" (include "nearpull.name" .)) "" (dig "keepTotals" false $given) | quote }}
+{{- with .Values.clusterView }}
+{{- if and .enabled $.Values.guard.enabled }}
+name: {{ include "nearpull.name" $ }}-view
+port: {{ required "clusterView.port is not set; use --reset-then-reuse-values to get this chart's defaults" .port | int }}
+totals: {{ if .keepTotals }}{{ include "nearpull.name" $ }}-totals{{ else }}""{{ end }}
+{{- end }}
 {{- end }}
 {{- end }}
 

@@ -58,6 +58,7 @@ impl Default for Entry {
 
 /// Relative paths are taken from `directory`. An error never quotes the file, which may hold a secret.
 pub fn parse(text: &str, directory: &Path) -> Result<HostsFile, String> {
+    let text = &*encoding_rs::UTF_8.decode(text.as_bytes()).0;
     let document = text.parse::<DocumentMut>().map_err(|error| error.message().to_owned())?;
     if let Some(reason) = document.get(UNREADABLE_KEY).and_then(Item::as_str) {
         return Err(reason.into());

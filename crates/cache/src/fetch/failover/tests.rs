@@ -168,3 +168,18 @@ async fn a_registry_that_answers_with_the_wrong_range_is_asked_for_the_whole() {
     scene.open(&[ByteRange::From(1)]).await.unwrap();
     assert_eq!(scene.asked(), ["peer range", "mirror range", "registry range", "registry"]);
 }
+
+#[tokio::test]
+async fn a_source_is_convicted_of_a_wrong_digest_only_if_it_sent_every_byte() {
+    let wrong = Error::WrongContent("wrong".into());
+    let alone = Scene::new(&[Reply::Size(5)], &[], &[]).await;
+    alone.open(&[]).await.unwrap();
+    alone.failover.note_mismatch(&wrong);
+    assert_eq!(alone.asked(), ["peer", "convict peer"]);
+
+    let both = Scene::new(&[Reply::Size(5), Reply::Unavailable], &[Reply::Size(5)], &[]).await;
+    both.open(&[]).await.unwrap();
+    both.open(&[]).await.unwrap();
+    both.failover.note_mismatch(&wrong);
+    assert_eq!(both.asked(), ["peer", "peer", "mirror", "blame peer", "blame mirror"]);
+}

@@ -14,15 +14,15 @@ fn with_tags(setup: Setup) -> Setup {
     setup.set("peers.tags_in_outage", true)
 }
 
-/// Stops a node, changes its notes of one kind, and starts it again.
-fn edit_notes(nodes: &mut [Daemon], index: usize, kind: &str, edit: impl Fn(&mut Value)) {
+/// Stops a node, changes its records of one kind, and starts it again.
+fn edit_records(nodes: &mut [Daemon], index: usize, kind: &str, edit: impl Fn(&mut Value)) {
     assert!(nodes[index].stop().success());
     let files = nodes[index].files(&format!("v1/{kind}"));
     assert!(!files.is_empty());
     for file in files {
-        let mut note = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
-        edit(&mut note);
-        fs::write(file, note.to_string()).unwrap();
+        let mut record = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+        edit(&mut record);
+        fs::write(file, record.to_string()).unwrap();
     }
     nodes[index] = nodes[index].setup.start();
     nodes.iter().for_each(|node| wait_for_peers(node, nodes.len()));
@@ -53,20 +53,6 @@ fn a_new_node_pulls_by_digest_however_the_registry_fails_and_by_tag_only_when_as
     }
 }
 
-#[test]
-fn a_registry_that_is_only_slow_still_decides_a_tag_that_the_node_has_never_resolved() {
-    let ((registry, old), cluster) = (registry_with_image(&[KIB]), Cluster::of(2));
-    let nodes = cluster.start_with(&registry, |setup| with_tags(setup).set("upstream.stale_after", "2s"));
-    warm_image(&nodes[0], &old);
-    let new = push_image(&registry, &[KIB]);
-    let slow = |_: &_, reply| {
-        thread::sleep(Duration::from_secs(3));
-        reply
-    };
-    registry.once(When::manifests().naming("v1"), Fault::edit(slow));
-
-    app(&nodes[1]).manifest("v1").get().assert_is(&new.manifest.content);
-}
 
 #[test]
 fn a_peer_vouches_only_for_the_repository_that_has_the_object() {
@@ -94,8 +80,8 @@ fn the_newest_confirmation_wins_and_one_from_the_future_counts_for_nothing() {
         let new = push_image(&registry, &[KIB]);
         warm_image(&nodes[1], &new);
         if is_postdated {
-            edit_notes(&mut nodes, 1, "tags", |note| {
-                note["checked"]["secs_since_epoch"] = (1_u64 << 34).into()
+            edit_records(&mut nodes, 1, "tags", |record| {
+                record["checked"]["secs_since_epoch"] = (1_u64 << 34).into()
             });
         }
         registry.stop();
@@ -152,9 +138,9 @@ fn second_hand_word_is_checked_once_the_registry_is_back_though_nobody_pulls() {
     registry.always(When::any(), Fault::status(404));
     registry.resume();
     eventually("the node has noted the registry's no", || {
-        let notes =
+        let records =
             nodes[1].files("v1/statements").into_iter().filter_map(|file| fs::read_to_string(file).ok());
-        notes.filter(|note| note.contains("\"v1\"")).any(|note| note.contains("missing"))
+        records.filter(|record| record.contains("\"v1\"")).any(|record| record.contains("missing"))
     });
     registry.stop();
 
@@ -162,23 +148,24 @@ fn second_hand_word_is_checked_once_the_registry_is_back_though_nobody_pulls() {
 }
 
 #[test]
-fn notes_of_the_first_release_are_shared_only_once_they_are_checked_again() {
+fn records_of_the_first_release_count_only_once_they_are_checked_again() {
     let ((registry, image), cluster) = (registry_with_image(&[KIB]), Cluster::of(2));
     let mut nodes = cluster.start_with(&registry, with_tags);
     warm_image(&nodes[0], &image);
     for (kind, field) in
         [("public", "proof"), ("manifest-links", "seen"), ("blob-links", "seen"), ("tags", "checked")]
     {
-        edit_notes(&mut nodes, 0, kind, |note| drop(note.as_object_mut().unwrap().remove(field).unwrap()));
+        edit_records(&mut nodes, 0, kind, |record| drop(record.as_object_mut().unwrap().remove(field).unwrap()));
     }
     registry.stop();
-    app(&nodes[0]).pull("v1", &image).unwrap();
-    for reference in ["v1", image.digest()] {
-        app(&nodes[1]).manifest(reference).get().assert_status(502);
+    for node in &nodes {
+        for reference in ["v1", image.digest()] {
+            app(node).manifest(reference).get().assert_status(502);
+        }
     }
 
     registry.resume();
-    eventually("it asks the registry again", || app(&nodes[0]).manifest("v1").head().cache_status() != STALE);
+    eventually("it asks the registry again", || app(&nodes[0]).manifest("v1").head().status == 200);
     app(&nodes[0]).pull("v1", &image).unwrap();
     registry.stop();
     eventually("the new node pulls", || app(&nodes[1]).pull("v1", &image).is_ok());

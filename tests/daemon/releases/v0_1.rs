@@ -1,8 +1,5 @@
-//! A cache that release 0.1.0 wrote opens whole.
-//!
-//! The directory `first_release` was written by that release's binary, and must never be written again by a later
-//! one. It holds the public multi-platform `registry.test/team/app:v1`, the private `registry.test/team/private:v1`
-//! that shares a layer with it, and the pinned `other.test:5000/team/pinned:v1`.
+//! The cache of 0.1.0. It holds the public multi-platform `registry.test/team/app:v1`, the private
+//! `registry.test/team/private:v1` that shares a layer with it, and the pinned `other.test:5000/team/pinned:v1`.
 
 use std::{
     fs::{self, Permissions},
@@ -11,33 +8,20 @@ use std::{
 };
 
 use nearpull_testkit::{
-    Auth, Blob, Client, Daemon, Finish, MIB, Manifest, Registry, basic, eventually, media,
+    Auth, Blob, Client, Daemon, Finish, MIB, Manifest, Registry, When, basic, eventually, media,
 };
 use serde_json::Value;
 
+use super::{fetch_all, restore};
 use crate::scene::*;
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/first_release");
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/releases/0.1.0");
 const OTHER_HOST: &str = "other.test:5000";
 const PUBLIC: &str = "sha256:b4d0757dcd7fbae5314425bba0437778cf00f56f2d961ec43d3f612de7c4393f";
 const PRIVATE: &str = "sha256:ba01ed8a0fc30387ffc2f4e3679188cbe44055ceced0037685075bb8008221bc";
 const PINNED: &str = "sha256:b9bc9f5237c29f930130b0be93c3efe11b3a784cc7ecdd4d12fcab50c4162150";
 const PRIVATE_LAYER: &str = "a layer of the private image\n";
 
-/// Git keeps no modes, so this gives the files those that the release gave them.
-fn restore(from: &Path, to: &Path) {
-    let mode = if from.is_dir() {
-        fs::create_dir(to).unwrap();
-        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-            restore(&entry.path(), &to.join(entry.file_name()));
-        }
-        0o700
-    } else {
-        fs::copy(from, to).unwrap();
-        if from.ancestors().nth(2).unwrap().ends_with("blobs") { 0o400 } else { 0o600 }
-    };
-    fs::set_permissions(to, Permissions::from_mode(mode)).unwrap();
-}
 
 fn upgraded(registry: &Registry) -> Daemon {
     let setup = nearpull(registry).registry(OTHER_HOST, registry).set("cache.max_size", "10MiB");
@@ -45,37 +29,51 @@ fn upgraded(registry: &Registry) -> Daemon {
     setup.start()
 }
 
-/// Fetches a manifest and everything under it, checks each against its digest, and returns how many there were.
-#[track_caller]
-fn fetch_all(client: &Client, reference: &str, digest: &str) -> usize {
-    let answer = client.manifest(reference).get();
-    assert_eq!(Blob::of(answer.assert_status(200).body.clone()).digest(), digest);
-    let manifest = answer.json();
-    assert_eq!(manifest["mediaType"], answer.header("content-type"));
-    let digests = |key: &str| -> Vec<String> {
-        let entries = manifest[key].as_array().cloned().unwrap_or_else(|| vec![manifest[key].clone()]);
-        entries.iter().filter_map(|entry| Some(entry["digest"].as_str()?.to_owned())).collect()
-    };
-    let blobs = [digests("config"), digests("layers")].concat();
-    for digest in &blobs {
-        let answer = client.path(&format!("blobs/{digest}")).get();
-        assert_eq!(Blob::of(answer.assert_status(200).body.clone()).digest(), digest);
+
+/// A registry that still has the fixture's public images.
+fn origin() -> Registry {
+    let registry = Registry::start();
+    for (host, repository, root) in [(HOST, APP, PUBLIC), (OTHER_HOST, "team/pinned", PINNED)] {
+        let files = |kind: &str| {
+            let hosts = fs::read_dir(Path::new(FIXTURE).join("v1").join(kind)).unwrap().map(|it| it.unwrap().path());
+            let own = hosts.filter(|it| it.ends_with(HOST) == (host == HOST));
+            Vec::from_iter(own.flat_map(|it| fs::read_dir(it).unwrap()).map(|it| fs::read(it.unwrap().path()).unwrap()))
+        };
+        for blob in files("blobs").into_iter().filter(|it| it != PRIVATE_LAYER.as_bytes()) {
+            registry.push_blob(repository, &Blob::of(blob));
+        }
+        for file in files("manifests").into_iter().map(|it| String::from_utf8(it).unwrap()) {
+            let body = file.split_once('\n').unwrap().1;
+            let media_type = serde_json::from_str::<Value>(body).unwrap()["mediaType"].clone();
+            let manifest = Manifest::new(media_type.as_str().unwrap(), body);
+            if manifest.digest() != PRIVATE {
+                registry.push_manifest(repository, (manifest.digest() == root).then_some("v1"), &manifest);
+            }
+        }
     }
-    1 + blobs.len()
-        + digests("manifests").iter().map(|digest| fetch_all(client, digest, digest)).sum::<usize>()
+    registry
 }
 
 #[test]
-fn its_public_images_are_served_with_the_registry_down_and_its_private_one_is_not() {
-    let registry = Registry::start();
+fn its_images_are_served_in_an_outage_only_once_the_registry_has_confirmed_them() {
+    let registry = origin();
     registry.stop();
     let mut daemon = upgraded(&registry);
+    for reference in ["v1", PUBLIC] {
+        app(&daemon).manifest(reference).get().assert_status(502);
+    }
 
+    registry.resume();
+    eventually("the registry is asked again", || app(&daemon).manifest("v1").head().status == 200);
+    assert_eq!(fetch_all(&app(&daemon), "v1", PUBLIC), 5);
+    assert_eq!(registry.bytes_sent(), 0, "nothing is downloaded again");
+    assert!(registry.requests(When::manifests().method("GET")).is_empty());
+
+    registry.stop();
     for _ in ["at once", "after a restart"] {
         for reference in ["v1", PUBLIC] {
             assert_eq!(fetch_all(&app(&daemon), reference, PUBLIC), 5);
         }
-        assert_eq!(fetch_all(&daemon.client(OTHER_HOST, "team/pinned"), "v1", PINNED), 3);
         for client in [daemon.client(HOST, "team/private"), app(&daemon)] {
             client.manifest(PRIVATE).get().assert_status(502);
             client.blob(&Blob::of(PRIVATE_LAYER)).get().assert_status(502);
@@ -107,7 +105,7 @@ fn its_private_image_is_not_downloaded_again() {
 
 #[test]
 fn its_images_are_listed_and_its_pin_still_holds() {
-    let registry = Registry::start();
+    let registry = origin();
     let daemon = upgraded(&registry);
     let mut ls = daemon.setup.program();
     ls.args(["ls", "--json", "--cache-dir"]).arg(daemon.setup.cache_dir());
@@ -129,6 +127,7 @@ fn its_images_are_listed_and_its_pin_still_holds() {
     eventually("what is not pinned is evicted", || {
         !daemon.blob_file(HOST, &Blob::of(PRIVATE_LAYER)).exists()
     });
-    registry.stop();
+    registry.forget();
     assert_eq!(fetch_all(&daemon.client(OTHER_HOST, "team/pinned"), "v1", PINNED), 3);
+    assert_eq!(registry.bytes_sent(), 0);
 }
