@@ -6,7 +6,7 @@ ARG BUILDER=docker.io/library/rust:1.95-bookworm
 FROM --platform=$BUILDPLATFORM $BUILDER AS build
 ARG BUILDARCH
 ARG TARGETARCH
-ARG PROFILE=release
+ARG PROFILE=dist
 RUN if [ "$TARGETARCH" != "$BUILDARCH" ]; then \
       apt-get update && \
       apt-get install -y --no-install-recommends "crossbuild-essential-$TARGETARCH" && \

@@ -12,4 +12,4 @@ if [[ ! -x $prefix/containerd/forky/usr/bin/containerd ]] || ! hash /usr/sbin/ng
   tests/lab/install.sh "$prefix" --extras
 fi
 benches/packages.sh "$prefix"
-exec cargo bench --locked --bench pulls -- "$@"
+exec cargo bench --locked --profile dist --bench pulls -- "$@"

@@ -12,7 +12,7 @@ trap 'rm -rf "$stage"' EXIT
 
 scripts/build-static.sh "$stage/$name/nearpull" "$arch" >&2
 ln -s nearpull "$stage/$name/kubectl-nearpull"
-cp -r CONTRIBUTING.md LICENSE README.md SECURITY.md config docs "$stage/$name"
+cp -r CHANGELOG.md CONTRIBUTING.md LICENSE README.md SECURITY.md config docs "$stage/$name"
 mkdir -p dist
 tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner --mtime="@${SOURCE_DATE_EPOCH:-0}" -c "$name" |
   gzip -n >"dist/$name.tar.gz"

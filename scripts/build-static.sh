@@ -13,7 +13,7 @@ case ${2:-$(uname -m)} in
   *) echo "build-static.sh: the architecture must be amd64 or arm64" >&2; exit 2 ;;
 esac
 target=$cpu-unknown-linux-gnu
-profile=${PROFILE:-release}
+profile=${PROFILE:-dist}
 if [[ $cpu != "$(uname -m)" ]]; then
   export "CARGO_TARGET_${cpu^^}_UNKNOWN_LINUX_GNU_LINKER=$cpu-linux-gnu-gcc"
 fi

@@ -10,7 +10,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -24,7 +24,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -42,7 +42,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -60,7 +60,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -79,7 +79,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -97,7 +97,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -113,7 +113,7 @@ spec:
         app.kubernetes.io/name: nearpull
         app.kubernetes.io/instance: "nearpull"
         app.kubernetes.io/component: cleanup
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
       annotations:
         nearpull/config: |
           listen = ["127.0.0.1:7439", "[::1]:7439"]
@@ -152,7 +152,7 @@ spec:
       terminationGracePeriodSeconds: 1
       initContainers:
         - name: uninstall
-          image: "registry.example/nearpull:0.2.0"
+          image: "registry.example/nearpull:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args: [uninstall, --config=/etc/nearpull/config/nearpull.toml, --purge]
@@ -171,7 +171,7 @@ spec:
             - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
       containers:
         - name: done
-          image: "registry.example/nearpull:0.2.0"
+          image: "registry.example/nearpull:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args: [pod, idle]
@@ -207,7 +207,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: cleanup
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
   annotations:
     helm.sh/hook: post-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
@@ -222,7 +222,7 @@ spec:
         app.kubernetes.io/name: nearpull
         app.kubernetes.io/instance: "nearpull"
         app.kubernetes.io/component: cleanup-wait
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
       annotations:
         nearpull/config: |
           listen = ["127.0.0.1:7439", "[::1]:7439"]
@@ -265,7 +265,7 @@ spec:
       serviceAccountName: nearpull-cleanup
       containers:
         - name: wait
-          image: "registry.example/nearpull:0.2.0"
+          image: "registry.example/nearpull:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:

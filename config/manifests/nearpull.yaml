@@ -23,7 +23,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   hard: {pods: 1M}
   scopeSelector:
@@ -41,7 +41,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 # Source: nearpull/templates/guard.yaml
 apiVersion: v1
@@ -53,7 +53,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: guard
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 ---
 # Source: nearpull/templates/view.yaml
 # It has no rights and no pod. Its tokens only show the guard that their holder has the viewer's role.
@@ -66,7 +66,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: view
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 automountServiceAccountToken: false
 ---
 # Source: nearpull/templates/rbac.yaml
@@ -77,7 +77,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
@@ -91,7 +91,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull-guard
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
@@ -106,7 +106,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: view
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
 
@@ -119,7 +119,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nearpull}
 subjects:
@@ -133,7 +133,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull-guard
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nearpull-guard}
 subjects:
@@ -147,7 +147,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull
   namespace: default
 rules:
@@ -161,7 +161,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull
   namespace: nearpull
 rules:
@@ -176,7 +176,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull-guard
   namespace: default
 rules:
@@ -190,7 +190,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull-guard
   namespace: nearpull
 rules:
@@ -209,7 +209,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: view
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 rules:
   - {apiGroups: [""], resources: [pods, services], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
@@ -224,7 +224,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull
   namespace: default
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull}
@@ -239,7 +239,7 @@ metadata:
     app.kubernetes.io/component: node
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull
   namespace: nearpull
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull}
@@ -254,7 +254,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull-guard
   namespace: default
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull-guard}
@@ -269,7 +269,7 @@ metadata:
     app.kubernetes.io/component: guard
     app.kubernetes.io/instance: nearpull
     app.kubernetes.io/name: nearpull
-    app.kubernetes.io/version: 0.2.0
+    app.kubernetes.io/version: 0.3.0
   name: nearpull-guard
   namespace: nearpull
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nearpull-guard}
@@ -288,7 +288,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   clusterIP: None
   selector:
@@ -307,7 +307,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: guard
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   clusterIP: None
   selector:
@@ -327,7 +327,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: view
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   clusterIP: None
   selector:
@@ -347,7 +347,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -366,7 +366,7 @@ spec:
         app.kubernetes.io/name: nearpull
         app.kubernetes.io/instance: "nearpull"
         app.kubernetes.io/component: node
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
       annotations:
         kubectl.kubernetes.io/default-container: serve
         nearpull/config: |
@@ -407,7 +407,7 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: agent
-          image: "registry.example/nearpull:0.2.0"
+          image: "registry.example/nearpull:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:
@@ -448,7 +448,7 @@ spec:
             - {name: agent, mountPath: /run/agent}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
         - name: serve
-          image: "registry.example/nearpull:0.2.0"
+          image: "registry.example/nearpull:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args: [serve, --config=/etc/nearpull/config/nearpull.toml, --wait-for=/run/nearpull/hosts/.prepared]
@@ -523,7 +523,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: guard
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   selector:
     matchLabels:
@@ -539,7 +539,7 @@ spec:
         app.kubernetes.io/name: nearpull
         app.kubernetes.io/instance: "nearpull"
         app.kubernetes.io/component: guard
-        app.kubernetes.io/version: "0.2.0"
+        app.kubernetes.io/version: "0.3.0"
       annotations:
         cluster-autoscaler.kubernetes.io/safe-to-evict: "true"
     spec:
@@ -557,7 +557,7 @@ spec:
         - {"key":"node-role.kubernetes.io/control-plane","operator":"Exists"}
       containers:
         - name: guard
-          image: "registry.example/nearpull:0.2.0"
+          image: "registry.example/nearpull:0.3.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           args:
@@ -594,7 +594,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -648,7 +648,7 @@ metadata:
     app.kubernetes.io/name: nearpull
     app.kubernetes.io/instance: "nearpull"
     app.kubernetes.io/component: node
-    app.kubernetes.io/version: "0.2.0"
+    app.kubernetes.io/version: "0.3.0"
 spec:
   policyName: nearpull
   validationActions: [Deny]

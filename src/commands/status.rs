@@ -94,7 +94,7 @@ fn summary(status: &nearpull_admin::Status) -> Table<2> {
         .map_or("has not asked since the start".into(), |time| format!("last asked {}", from_now(time)));
     let sources = [traffic.from_registry, traffic.from_mirrors, traffic.from_peers].map(size);
     let lines = [
-        ("Proxy", Some(format!("{version} ({commit}), started {}, on {listen}", from_now(status.started)))),
+        ("Daemon", Some(format!("{version} ({commit}), started {}, on {listen}", from_now(status.started)))),
         ("Off switch", status.bypass.then(|| "ON: pulls go to their registries".into())),
         ("Runtime", Some(asked)),
         ("Served", Some(format!("{} in {}", size(traffic.served), count(traffic.requests, "request")))),

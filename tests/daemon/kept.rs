@@ -126,7 +126,6 @@ fn a_policy_block_of_a_private_image_counts_though_the_credential_is_new_to_the_
     assert!(app(&daemon).pull("v1", &image).is_err() && app(&daemon).pull(image.digest(), &image).is_err());
 }
 
-
 #[test]
 fn warming_a_deleted_image_reports_it_too() {
     let (registry, image) = registry_with_image(&[KIB]);

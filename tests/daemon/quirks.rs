@@ -2,8 +2,8 @@
 
 use std::{thread, time::Duration};
 
-use nearpull_testkit::{eventually, 
-    Auth, Daemon, Fault, Image, KIB, MIB, Quirk, Registry, Reply, Runtime, Setup, When, basic,
+use nearpull_testkit::{
+    Auth, Daemon, Fault, Image, KIB, MIB, Quirk, Registry, Reply, Runtime, Setup, When, basic, eventually,
 };
 
 use crate::scene::*;

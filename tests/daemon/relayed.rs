@@ -53,7 +53,6 @@ fn a_new_node_pulls_by_digest_however_the_registry_fails_and_by_tag_only_when_as
     }
 }
 
-
 #[test]
 fn a_peer_vouches_only_for_the_repository_that_has_the_object() {
     let (registry, cluster) = (hub(), Cluster::of(2));
@@ -155,7 +154,9 @@ fn records_of_the_first_release_count_only_once_they_are_checked_again() {
     for (kind, field) in
         [("public", "proof"), ("manifest-links", "seen"), ("blob-links", "seen"), ("tags", "checked")]
     {
-        edit_records(&mut nodes, 0, kind, |record| drop(record.as_object_mut().unwrap().remove(field).unwrap()));
+        edit_records(&mut nodes, 0, kind, |record| {
+            drop(record.as_object_mut().unwrap().remove(field).unwrap())
+        });
     }
     registry.stop();
     for node in &nodes {

@@ -6,7 +6,11 @@
 mod v0_1;
 mod v0_2;
 
-use std::{fs::{self, Permissions}, os::unix::fs::PermissionsExt, path::Path};
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
 
 use nearpull_testkit::{Blob, Client};
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use nearpull_testkit::{Fault, Reply, When, Auth, Blob, Client, Daemon, Image, KIB, MIB, Registry, Setup};
+use nearpull_testkit::{Auth, Blob, Client, Daemon, Fault, Image, KIB, MIB, Registry, Reply, Setup, When};
 
 pub const HOST: &str = "registry.test";
 pub const APP: &str = "team/app";
@@ -129,7 +129,11 @@ pub fn warm_image(daemon: &Daemon, image: &Image) {
 
 /// Spoils the first range that starts past the beginning of a blob. Returns a check that a later request took over
 /// the byte at which it got stuck. No timeout fires, so only a race can have done that.
-pub fn spoil_a_later_range(registry: &Registry, stuck_after: u64, fault: fn(u64) -> Fault) -> impl Fn() -> bool + use<> {
+pub fn spoil_a_later_range(
+    registry: &Registry,
+    stuck_after: u64,
+    fault: fn(u64) -> Fault,
+) -> impl Fn() -> bool + use<> {
     let state = Arc::new(Mutex::new((None, false)));
     let seen = state.clone();
     let choose = move |_: &_, reply: &Reply| match &mut *state.lock().unwrap() {

@@ -16,7 +16,7 @@ fn files() -> Vec<PathBuf> {
         }
     }
     let mut found = Vec::new();
-    let pages = ["README.md", "CONTRIBUTING.md", "SECURITY.md", "fuzz/README.md", "docs"];
+    let pages = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md", "fuzz/README.md", "docs"];
     for name in pages.into_iter().chain(["benches", "config", "crates", "scripts", "src", "tests"]) {
         walk(root().join(name), &mut found);
     }

@@ -1,17 +1,23 @@
-use std::{fs, os::unix::fs::{FileExt, PermissionsExt}};
+use std::{
+    fs,
+    os::unix::fs::{FileExt, PermissionsExt},
+};
 
 use nearpull_testkit::{Blob, Bucket, Daemon, Fault, Image, KIB, Registry, When, eventually};
 
 use crate::{cluster::Cluster, scene::*};
 
-suite!([registry, mirror, peer, bucket], [
-    it_delivers_an_image_and_is_named_as_its_source,
-    it_delivers_a_range,
-    what_it_lacks_is_asked_of_the_registry,
-    its_wrong_bytes_complete_no_response_and_are_not_kept,
-    its_outage_is_no_worse_than_a_direct_pull,
-    it_opens_nothing_that_the_registry_refuses,
-]);
+suite!(
+    [registry, mirror, peer, bucket],
+    [
+        it_delivers_an_image_and_is_named_as_its_source,
+        it_delivers_a_range,
+        what_it_lacks_is_asked_of_the_registry,
+        its_wrong_bytes_complete_no_response_and_are_not_kept,
+        its_outage_is_no_worse_than_a_direct_pull,
+        it_opens_nothing_that_the_registry_refuses,
+    ]
+);
 
 /// A node with an empty cache, and a source that has `image`.
 struct Scene {
@@ -87,7 +93,10 @@ fn it_delivers_a_range(scene: fn() -> Scene) {
 
     let part = call.clone().range("200000-200099").get();
 
-    assert_eq!(part.assert_status(206).body[..], call.get().assert_is(&image.layers[0]).body[200_000..200_100]);
+    assert_eq!(
+        part.assert_status(206).body[..],
+        call.get().assert_is(&image.layers[0]).body[200_000..200_100]
+    );
 }
 
 fn what_it_lacks_is_asked_of_the_registry(scene: fn() -> Scene) {
@@ -111,7 +120,12 @@ fn its_wrong_bytes_complete_no_response_and_are_not_kept(scene: fn() -> Scene) {
         }
         Source::Bucket(bucket) => bucket.put(&bucket.key_of(layer).unwrap(), vec![0; layer.size() as usize]),
     }
-    let arrives = || app(node).blob(layer).try_send("GET").is_ok_and(|it| it.status == 200 && it.assert_is(layer).status == 200);
+    let arrives = || {
+        app(node)
+            .blob(layer)
+            .try_send("GET")
+            .is_ok_and(|it| it.status == 200 && it.assert_is(layer).status == 200)
+    };
 
     assert!(!arrives() || !matches!(source, Source::Registry));
 

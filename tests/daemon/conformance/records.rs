@@ -2,13 +2,16 @@ use nearpull_testkit::{Bucket, Daemon, Image, KIB, Registry, eventually};
 
 use crate::{cluster::Cluster, scene::*};
 
-suite!([peers, bucket], [
-    it_lets_a_new_node_pull_a_public_image_in_an_outage,
-    it_says_nothing_of_another_tag_or_repository,
-    the_registry_decides_while_it_answers,
-    it_relays_a_denial,
-    it_opens_no_private_image,
-]);
+suite!(
+    [peers, bucket],
+    [
+        it_lets_a_new_node_pull_a_public_image_in_an_outage,
+        it_says_nothing_of_another_tag_or_repository,
+        the_registry_decides_while_it_answers,
+        it_relays_a_denial,
+        it_opens_no_private_image,
+    ]
+);
 
 /// `holder` has pulled the public `image`, and `new` has pulled nothing.
 struct Scene {
@@ -69,7 +72,8 @@ fn it_relays_a_denial(scene: fn() -> Scene) {
     eventually("the denial is there", || bucket.as_ref().is_none_or(|it| !it.keys("denied/").is_empty()));
     registry.stop();
 
-    for call in [app(new).manifest("v1"), app(new).manifest(image.digest()), app(new).blob(&image.layers[0])] {
+    for call in [app(new).manifest("v1"), app(new).manifest(image.digest()), app(new).blob(&image.layers[0])]
+    {
         call.get().assert_status(502);
     }
 }
@@ -80,7 +84,9 @@ fn it_opens_no_private_image(scene: fn() -> Scene) {
     registry.push("team/private", "v1", &private);
     registry.set_user("alice", "right");
     registry.make_private("team/private", &["alice"]);
-    let as_alice = |node: &Daemon| node.client(HOST, "team/private").presenting(&registry.bearer(Some("alice"), "team/private"));
+    let as_alice = |node: &Daemon| {
+        node.client(HOST, "team/private").presenting(&registry.bearer(Some("alice"), "team/private"))
+    };
     as_alice(holder).pull("v1", &private).unwrap();
     let clients = [new.client(HOST, "team/private"), as_alice(new)];
     registry.stop();

@@ -22,22 +22,23 @@ const PRIVATE: &str = "sha256:ba01ed8a0fc30387ffc2f4e3679188cbe44055ceced0037685
 const PINNED: &str = "sha256:b9bc9f5237c29f930130b0be93c3efe11b3a784cc7ecdd4d12fcab50c4162150";
 const PRIVATE_LAYER: &str = "a layer of the private image\n";
 
-
 fn upgraded(registry: &Registry) -> Daemon {
     let setup = nearpull(registry).registry(OTHER_HOST, registry).set("cache.max_size", "10MiB");
     restore(Path::new(FIXTURE), setup.cache_dir());
     setup.start()
 }
 
-
 /// A registry that still has the fixture's public images.
 fn origin() -> Registry {
     let registry = Registry::start();
     for (host, repository, root) in [(HOST, APP, PUBLIC), (OTHER_HOST, "team/pinned", PINNED)] {
         let files = |kind: &str| {
-            let hosts = fs::read_dir(Path::new(FIXTURE).join("v1").join(kind)).unwrap().map(|it| it.unwrap().path());
+            let hosts =
+                fs::read_dir(Path::new(FIXTURE).join("v1").join(kind)).unwrap().map(|it| it.unwrap().path());
             let own = hosts.filter(|it| it.ends_with(HOST) == (host == HOST));
-            Vec::from_iter(own.flat_map(|it| fs::read_dir(it).unwrap()).map(|it| fs::read(it.unwrap().path()).unwrap()))
+            Vec::from_iter(
+                own.flat_map(|it| fs::read_dir(it).unwrap()).map(|it| fs::read(it.unwrap().path()).unwrap()),
+            )
         };
         for blob in files("blobs").into_iter().filter(|it| it != PRIVATE_LAYER.as_bytes()) {
             registry.push_blob(repository, &Blob::of(blob));

@@ -59,13 +59,18 @@ fn generate() {
     let (registry, bucket) = (hub(), Bucket::start());
     let mut daemon = nearpull(&registry).bucket(&bucket).start();
     for (name, label) in [(APP, "PUBLIC"), ("team/closed", "CLOSED"), ("team/private", "PRIVATE")] {
-        let image = nearpull_testkit::Image::of(vec![nearpull_testkit::Blob::of(format!("a layer of {name}\n"))]);
+        let image =
+            nearpull_testkit::Image::of(vec![nearpull_testkit::Blob::of(format!("a layer of {name}\n"))]);
         registry.push(name, "v1", &image);
         println!("@@{label}={}", image.digest());
         if label == "PRIVATE" {
             registry.set_user("alice", "right");
             registry.make_private(name, &["alice"]);
-            daemon.client(HOST, name).presenting(&registry.bearer(Some("alice"), name)).pull("v1", &image).unwrap();
+            daemon
+                .client(HOST, name)
+                .presenting(&registry.bearer(Some("alice"), name))
+                .pull("v1", &image)
+                .unwrap();
         } else {
             daemon.client(HOST, name).pull("v1", &image).unwrap();
             bucket.wait_for_tag(&format!("{HOST}/{name}"), "v1", image.digest());
@@ -75,7 +80,12 @@ fn generate() {
     daemon.client(HOST, "team/closed").manifest("v1").get().assert_status(401);
     std::thread::sleep(std::time::Duration::from_secs(4));
     daemon.stop();
-    std::process::Command::new("cp").arg("-r").arg(daemon.setup.cache_dir()).arg("/tmp/w/fx/cache").status().unwrap();
+    std::process::Command::new("cp")
+        .arg("-r")
+        .arg(daemon.setup.cache_dir())
+        .arg("/tmp/w/fx/cache")
+        .status()
+        .unwrap();
     for key in bucket.keys("") {
         let path = Path::new("/tmp/w/fx/bucket").join(&key);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
