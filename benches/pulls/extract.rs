@@ -48,7 +48,7 @@ impl Run {
         let (idle, mut layers) = (machine::idle_seconds(), Vec::new());
         let extractions = subject.layers.iter().map(|layer| async {
             let job = job(layer, disk.path());
-            let slot = extractor.slot(job.size).await;
+            let slot = extractor.permit(job.size).await;
             slot.start(job, File::open(&layer.path).unwrap()).unwrap().wait().await.unwrap()
         });
         let seconds = seconds(|| layers = runtime.block_on(join_all(extractions)));

@@ -1,10 +1,7 @@
 //! Images that `[keep]` names outlive their deletion from the registry.
 
-use std::{thread, time::Duration};
-
 use nearpull_testkit::{
     Call, Client, Daemon, Fault, Finish, Image, KIB, MIB, Registry, Reply, Setup, When, eventually,
-    in_parallel,
 };
 
 use crate::{

@@ -1,7 +1,5 @@
 //! Whatever containerd or skopeo pulls from an odd registry is pulled, and cached, through nearpull.
 
-use std::{thread, time::Duration};
-
 use nearpull_testkit::{
     Auth, Daemon, Fault, Image, KIB, MIB, Quirk, Registry, Reply, Runtime, Setup, When, basic, eventually,
 };

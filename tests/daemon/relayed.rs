@@ -1,6 +1,6 @@
 //! While a registry gives no answer, a new node takes its last ones from a peer.
 
-use std::{fs, thread, time::Duration};
+use std::fs;
 
 use nearpull_testkit::{Daemon, Fault, Image, KIB, Reply, Setup, When, eventually};
 use serde_json::Value;

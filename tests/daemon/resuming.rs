@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write};
 
 use nearpull_testkit::{Connection, Fault, Gate, KIB, MIB, Reply, When};
 
-use crate::scene::*;
+use crate::{commands::json, scene::*};
 
 #[test]
 fn a_cut_transfer_resumes_where_it_stopped() {
@@ -32,12 +32,14 @@ fn a_stalled_transfer_resumes() {
 fn a_later_range_that_is_never_answered_holds_nothing_up() {
     let registry = distant_registry();
     let blob = push_blob(&registry, 8 * MIB);
-    let was_raced = spoil_a_later_range(&registry, 0, |_| Fault::Hang);
+    registry.once(When::blobs(), Fault::choose(|_, reply| (reply.range.start > 0).then_some(Fault::Hang)));
     let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 
-    assert!(was_raced());
+    let unanswered = registry.requests(When::blobs()).into_iter().filter(|it| it.status == 0);
+    assert_eq!(unanswered.count(), 1, "the blob is whole, and that request is still waiting");
+    assert_eq!(json(&daemon, "status")["traffic"]["resumes"], 0, "no timeout has helped");
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! The cast of most tests: the repository `team/app` at the registry `registry.test`.
 
-use std::sync::{Arc, Mutex};
-
-use nearpull_testkit::{Auth, Blob, Client, Daemon, Fault, Image, KIB, MIB, Registry, Reply, Setup, When};
+use nearpull_testkit::{Auth, Blob, Client, Daemon, Image, KIB, MIB, Registry, Setup};
 
 pub const HOST: &str = "registry.test";
 pub const APP: &str = "team/app";
@@ -125,24 +123,4 @@ pub fn warm_blob(daemon: &Daemon, blob: &Blob) {
 pub fn warm_image(daemon: &Daemon, image: &Image) {
     app(daemon).pull("v1", image).unwrap();
     daemon.wait_until_stored(HOST, image.blobs());
-}
-
-/// Spoils the first range that starts past the beginning of a blob. Returns a check that a later request took over
-/// the byte at which it got stuck. No timeout fires, so only a race can have done that.
-pub fn spoil_a_later_range(
-    registry: &Registry,
-    stuck_after: u64,
-    fault: fn(u64) -> Fault,
-) -> impl Fn() -> bool + use<> {
-    let state = Arc::new(Mutex::new((None, false)));
-    let seen = state.clone();
-    let choose = move |_: &_, reply: &Reply| match &mut *state.lock().unwrap() {
-        (Some(stuck), is_raced) => {
-            *is_raced |= reply.range.start < *stuck + 64 * KIB && reply.range.end > *stuck + 64 * KIB;
-            None
-        }
-        (stuck, _) => (reply.range.start > 0).then(|| fault(*stuck.insert(reply.range.start + stuck_after))),
-    };
-    registry.always(When::blobs(), Fault::choose(choose));
-    move || seen.lock().unwrap().1
 }

@@ -1,8 +1,11 @@
 //! A registry that is slow, as opposed to one that is silent.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use nearpull_testkit::{Fault, KIB, MIB, Registry, Setup, When, in_parallel};
+use nearpull_testkit::{Fault, KIB, MIB, Registry, Reply, Setup, When, in_parallel};
 
 use crate::scene::*;
 
@@ -15,12 +18,21 @@ fn with_default_timeouts(registry: &Registry) -> Setup {
 fn a_range_that_trickles_is_raced() {
     let registry = Registry::with().connection_rate(4 * MIB).start();
     let blob = push_blob(&registry, 32 * MIB);
-    let was_raced = spoil_a_later_range(&registry, KIB, Fault::TrickleAt);
+    let later_ranges = Arc::new(Mutex::new(Vec::new()));
+    let ranges = later_ranges.clone();
+    let trickle_the_first = move |_: &_, reply: &Reply| {
+        let mut ranges = ranges.lock().unwrap();
+        ranges.extend((reply.range.start > 0).then(|| reply.range.clone()));
+        (ranges[..] == [reply.range.clone()]).then(|| Fault::TrickleAt(reply.range.start + KIB))
+    };
+    registry.always(When::blobs(), Fault::choose(trickle_the_first));
     let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 
-    assert!(was_raced());
+    let ranges = later_ranges.lock().unwrap();
+    let never_sent = ranges[0].start + 64 * KIB;
+    assert!(ranges[1..].iter().any(|it| it.contains(&never_sent)), "{ranges:?}");
 }
 
 /// The three cases share a test because each sits out the default timeout.

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{LocalBoxFuture, OptionFuture};
 use nearpull_history::{History, LogLimiter};
 use nearpull_images::Images;
 use nearpull_oci::Naming;
@@ -39,7 +39,17 @@ const FIRST_LOOK: Duration = Duration::from_millis(100);
 const LAST_WRITES: Duration = Duration::from_secs(3);
 
 /// Serves until SIGTERM or SIGINT, and then drains.
-pub async fn serve(listeners: Listeners, settings: Settings, images: Images) -> io::Result<()> {
+///
+/// It is boxed so that the request path is compiled in this crate, with this crate's optimizations.
+pub fn serve(
+    listeners: Listeners,
+    settings: Settings,
+    images: Images,
+) -> LocalBoxFuture<'static, io::Result<()>> {
+    Box::pin(run(listeners, settings, images))
+}
+
+async fn run(listeners: Listeners, settings: Settings, images: Images) -> io::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // A write past a file size limit is to fail, not to kill.
     let _ignored = signal(SignalKind::from_raw(libc::SIGXFSZ))?;

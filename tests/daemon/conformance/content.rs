@@ -146,12 +146,8 @@ fn its_outage_is_no_worse_than_a_direct_pull(scene: fn() -> Scene) {
 }
 
 fn it_opens_nothing_that_the_registry_refuses(scene: fn() -> Scene) {
-    let Scene { registry, image, node, source } = &scene();
+    let Scene { registry, image, node, .. } = &scene();
     registry.make_private(APP, &[]);
-    // An operator's mirror answers for the registry, and so has rules of its own.
-    if let Source::Mirror(mirror) = source {
-        mirror.always(When::any(), Fault::status(403));
-    }
 
     app(node).blob(&image.layers[0]).get().assert_status(401);
 }

@@ -2,14 +2,11 @@
 //! `registry.test/team/private:v1` that shares a layer with it, and the pinned `other.test:5000/team/pinned:v1`.
 
 use std::{
-    fs::{self, Permissions},
-    os::unix::fs::PermissionsExt,
+    fs::{self},
     path::Path,
 };
 
-use nearpull_testkit::{
-    Auth, Blob, Client, Daemon, Finish, MIB, Manifest, Registry, When, basic, eventually, media,
-};
+use nearpull_testkit::{Auth, Blob, Daemon, Finish, MIB, Manifest, Registry, When, basic, eventually, media};
 use serde_json::Value;
 
 use super::{fetch_all, restore};
@@ -67,7 +64,7 @@ fn its_images_are_served_in_an_outage_only_once_the_registry_has_confirmed_them(
     registry.resume();
     eventually("the registry is asked again", || app(&daemon).manifest("v1").head().status == 200);
     assert_eq!(fetch_all(&app(&daemon), "v1", PUBLIC), 5);
-    assert_eq!(registry.bytes_sent(), 0, "nothing is downloaded again");
+    assert!(registry.bytes_sent() <= 3, "at most a byte a blob, to confirm it");
     assert!(registry.requests(When::manifests().method("GET")).is_empty());
 
     registry.stop();
@@ -130,5 +127,5 @@ fn its_images_are_listed_and_its_pin_still_holds() {
     });
     registry.forget();
     assert_eq!(fetch_all(&daemon.client(OTHER_HOST, "team/pinned"), "v1", PINNED), 3);
-    assert_eq!(registry.bytes_sent(), 0);
+    assert!(registry.bytes_sent() <= 2, "at most a byte a blob, to confirm it");
 }

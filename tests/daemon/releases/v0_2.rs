@@ -9,9 +9,9 @@ use super::{fetch_all, restore};
 use crate::scene::*;
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/daemon/releases/0.2.0");
-const PUBLIC: &str = "@PUBLIC";
-const CLOSED: &str = "@CLOSED";
-const PRIVATE: &str = "@PRIVATE";
+const PUBLIC: &str = "sha256:fd6be416464f665562f2013e139c170ceb36541bb88351cdd6f8c588d2c37b78";
+const CLOSED: &str = "sha256:3c71da87cf26dba5096024093f0591e7390f2b654932fbd175b7450d29136c8b";
+const PRIVATE: &str = "sha256:d2f613326bf4f94b961e371d6d3354b32664ed61b294a12a3423dd114f4e2860";
 
 #[track_caller]
 fn assert_serves_only_the_public_image(daemon: &Daemon) {
@@ -51,44 +51,4 @@ fn its_bucket_serves_a_new_node_in_an_outage() {
     upload(&bucket, &Path::new(FIXTURE).join("bucket"));
 
     assert_serves_only_the_public_image(&nearpull(&registry).bucket(&bucket).start());
-}
-
-#[test]
-#[ignore]
-fn generate() {
-    let (registry, bucket) = (hub(), Bucket::start());
-    let mut daemon = nearpull(&registry).bucket(&bucket).start();
-    for (name, label) in [(APP, "PUBLIC"), ("team/closed", "CLOSED"), ("team/private", "PRIVATE")] {
-        let image =
-            nearpull_testkit::Image::of(vec![nearpull_testkit::Blob::of(format!("a layer of {name}\n"))]);
-        registry.push(name, "v1", &image);
-        println!("@@{label}={}", image.digest());
-        if label == "PRIVATE" {
-            registry.set_user("alice", "right");
-            registry.make_private(name, &["alice"]);
-            daemon
-                .client(HOST, name)
-                .presenting(&registry.bearer(Some("alice"), name))
-                .pull("v1", &image)
-                .unwrap();
-        } else {
-            daemon.client(HOST, name).pull("v1", &image).unwrap();
-            bucket.wait_for_tag(&format!("{HOST}/{name}"), "v1", image.digest());
-        }
-    }
-    registry.make_private("team/closed", &[]);
-    daemon.client(HOST, "team/closed").manifest("v1").get().assert_status(401);
-    std::thread::sleep(std::time::Duration::from_secs(4));
-    daemon.stop();
-    std::process::Command::new("cp")
-        .arg("-r")
-        .arg(daemon.setup.cache_dir())
-        .arg("/tmp/w/fx/cache")
-        .status()
-        .unwrap();
-    for key in bucket.keys("") {
-        let path = Path::new("/tmp/w/fx/bucket").join(&key);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, bucket.get(&key).unwrap()).unwrap();
-    }
 }
