@@ -144,10 +144,17 @@ impl Access {
             Mode::PeerLink(visibility, options) => (Some(visibility), options),
         };
         let inquiry = self.inquiry(&query.caller, &query.name, query.record_key(), vouched);
-        let held = self.held(&inquiry).await;
-        match inquiry.decide(&held.records, Health::Up) {
-            Decision::Allow(link) => Ok(Grant::from_record(query, link, held.size, false)),
-            _ => Box::pin(self.ask(query, vouched, options)).await,
+        let allow = |held: &Held| match inquiry.decide(&held.records, Health::Up) {
+            Decision::Allow(link) => Some(Grant::from_record(query, link, held.size, false)),
+            _ => None,
+        };
+        let grant = match vouched {
+            None => self.records.with_held(&query.name, &inquiry.key, allow).await,
+            Some(_) => allow(&Box::pin(self.held(&inquiry)).await),
+        };
+        match grant {
+            Some(grant) => Ok(grant),
+            None => Box::pin(self.ask(query, vouched, options)).await,
         }
     }
 

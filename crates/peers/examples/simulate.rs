@@ -29,13 +29,7 @@ const PEER_RATE: u64 = 120 * MIB / FANOUT as u64;
 const AT_ONCE: Scenario =
     Scenario { name: "1,000 nodes pull within a second", initial: 1000, total: 1000, period: SECOND };
 const GROWING: [Scenario; 4] = [
-    Scenario {
-        name: "10 nodes grow to 300 in two minutes",
-        initial: 10,
-        total: 300,
-        period: 120 * SECOND,
-        ..AT_ONCE
-    },
+    Scenario { name: "10 nodes grow to 300 in two minutes", initial: 10, total: 300, period: 120 * SECOND },
     Scenario { name: "10 nodes grow to 1,000 in two minutes", initial: 10, period: 120 * SECOND, ..AT_ONCE },
     Scenario { name: "10 nodes grow to 1,000 in an hour", initial: 10, period: 3600 * SECOND, ..AT_ONCE },
     Scenario {

@@ -1,6 +1,10 @@
 //! Bodies, of responses and of the few requests that have one.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::VecDeque,
+    fmt::{Display, Write},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
@@ -59,8 +63,10 @@ pub async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T, String>
 }
 
 /// Sets a header from text that is known to fit one.
-pub fn set(response: &mut Response, name: impl header::IntoHeaderName, value: impl ToString) {
-    if let Ok(value) = HeaderValue::try_from(value.to_string()) {
+pub fn set(response: &mut Response, name: impl header::IntoHeaderName, value: impl Display) {
+    let mut text = String::with_capacity(128);
+    let _ = write!(text, "{value}");
+    if let Ok(value) = HeaderValue::from_str(&text) {
         response.headers_mut().insert(name, value);
     }
 }

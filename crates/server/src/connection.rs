@@ -37,7 +37,7 @@ pub async fn serve(state: Arc<State>, role: Role, mut stream: TcpStream, client:
     let _ = stream.set_nodelay(true);
     let files = Files::default();
     let socket = ZeroCopy { stream: &mut stream, files: files.clone() };
-    speak_http(&state, socket, |request| route(state.clone(), role, client, files.clone(), request)).await;
+    speak_http(&state, socket, |request| route(&state, role, client, files.clone(), request)).await;
     close(stream).await;
 }
 
@@ -57,13 +57,14 @@ pub async fn speak_http<F>(
 ) where
     F: Future<Output = Response>,
 {
-    let asked = Notify::new();
+    // Looking at a token locks it, so each connection has its own.
+    let (asked, draining) = (Notify::new(), state.draining.child_token());
     let service = service_fn(|request| {
         asked.notify_one();
         let response = answer(request);
         async {
             let mut response = response.await;
-            if state.draining.is_cancelled() {
+            if draining.is_cancelled() {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
@@ -81,7 +82,7 @@ pub async fn speak_http<F>(
 
     // Clients try again when a used connection closes, but not when a new one does.
     let is_time_to_go = async {
-        state.draining.child_token().cancelled_owned().await;
+        draining.cancelled().await;
         let _ = timeout(FIRST_REQUEST, asked.notified()).await;
     };
     tokio::select! {
@@ -93,7 +94,7 @@ pub async fn speak_http<F>(
 }
 
 async fn route(
-    state: Arc<State>,
+    state: &Arc<State>,
     role: Role,
     client: SocketAddr,
     files: Files,
@@ -110,7 +111,7 @@ async fn route(
             return verdict(state.heartbeat.is_beating(), "a serving loop has stopped turning\n");
         }
         (_, "/readyz") => return verdict(!state.draining.is_cancelled(), "shutting down\n"),
-        (_, "/metrics") => return metrics(&state),
+        (_, "/metrics") => return metrics(state),
         (Role::Node, _) if client.ip().is_loopback() => Origin::Node,
         (Role::Node, _) => Origin::Remote,
         _ => {
@@ -121,7 +122,7 @@ async fn route(
             );
         }
     };
-    pull::handle(&state, origin, files, &request).await
+    pull::handle(state, origin, files, &request).await
 }
 
 fn metrics(state: &State) -> Response {

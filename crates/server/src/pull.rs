@@ -93,20 +93,22 @@ impl Pull<'_> {
         if self.caller.origin != Origin::Pod
             && !agent.is_some_and(|it| it.as_bytes().starts_with(b"nearpull/"))
         {
-            self.state
-                .last_request
-                .store(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), Relaxed);
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            // A write takes the value out of the other cores' caches, even if it changes nothing.
+            if self.state.last_request.load(Relaxed) != now {
+                self.state.last_request.store(now, Relaxed);
+            }
         }
         if let Some(response) = self.turn_away().await {
             return response;
         }
-        if let Resource::Blob(digest) = &self.resource
+        let ranges = ranges_of(self.request);
+        if let (Resource::Blob(digest), &[ByteRange::From(first)]) = (&self.resource, &*ranges)
             && let Some(rest) =
-                hold::resume(&self.state.holds, &self.caller, &self.name, digest, self.request).await
+                Box::pin(hold::resume(&self.state.holds, &self.caller, &self.name, digest, first)).await
         {
             return rest;
         }
-        let ranges = ranges_of(self.request);
         let mut entry = self.enter(&ranges);
         let (outcome, mut response) = match self.look_up(&ranges, &mut entry).await {
             Ok((outcome, response)) => {

@@ -8,13 +8,18 @@ use std::{
         unix::fs::FileExt,
     },
     sync::{Arc, OnceLock},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use memmap2::MmapOptions;
+use parking_lot::Mutex;
 use rustix::{fs::Advice, io::ReadWriteFlags};
 
 use crate::{off_thread::DropOffThread, pool::DiskPool};
+
+/// Pages that have just been read are the last that the kernel reclaims.
+const STAYS_RESIDENT: Duration = Duration::from_millis(100);
 
 /// An open blob, stored or still being staged. It stays readable after it is evicted.
 pub struct Blob {
@@ -23,11 +28,19 @@ pub struct Blob {
     mapping: OnceLock<Option<Bytes>>,
     pub(crate) file: DropOffThread<File>,
     reads: DiskPool,
+    /// When all of it was last found in memory, if it is small enough to be sent in one piece.
+    resident: Mutex<Option<Instant>>,
 }
 
 impl Blob {
     pub(crate) fn new(file: File, size: u64, reads: DiskPool) -> Arc<Self> {
-        Arc::new(Self { file: DropOffThread::new(file), size, mapping: OnceLock::new(), reads })
+        Arc::new(Self {
+            file: DropOffThread::new(file),
+            size,
+            mapping: OnceLock::new(),
+            reads,
+            resident: Mutex::default(),
+        })
     }
 
     pub fn size(&self) -> u64 {
@@ -50,7 +63,12 @@ impl Blob {
 
     /// Brings `span`, which is not empty, into the page cache, so that a `sendfile` of it does not wait for the disk.
     pub async fn load(self: &Arc<Self>, span: Range<u64>) -> io::Result<()> {
+        let (is_whole, now) = (span == (0..self.size), Instant::now());
+        if is_whole && self.resident.lock().is_some_and(|seen| now < seen + STAYS_RESIDENT) {
+            return Ok(());
+        }
         if [span.start, span.end - 1].into_iter().all(|offset| self.read_from_memory(&mut [0], offset)) {
+            *self.resident.lock() = is_whole.then_some(now);
             return Ok(());
         }
         let blob = self.clone();

@@ -10,10 +10,8 @@ use std::{
     num::NonZeroUsize,
     os::unix::fs::MetadataExt,
     path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering},
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
     time::SystemTime,
 };
@@ -53,7 +51,17 @@ pub struct Settings {
 /// What is held in memory so that a hit needs no other thread.
 struct Memory {
     small: Mutex<Recent>,
+    /// Counts the calls of [`Self::change_small`].
+    version: AtomicU64,
     open: Mutex<LruCache<Key, (Arc<Blob>, Stamp)>>,
+}
+
+impl Memory {
+    fn change_small(&self, change: impl FnOnce(&mut Recent)) {
+        let mut small = self.small.lock();
+        change(&mut small);
+        self.version.fetch_add(1, Ordering::Release);
+    }
 }
 
 pub(crate) struct Shared {
@@ -77,7 +85,7 @@ impl Shared {
 
     /// So that they are fetched and written again.
     pub fn forget_small_files(&self) {
-        *self.memory.small.lock() = Recent::new();
+        self.memory.change_small(|small| *small = Recent::new());
     }
 
     /// Deletes a blob unless it has been replaced since `stamp`.
@@ -126,12 +134,13 @@ impl Store {
         let directory = Arc::new(Directory::new(settings.dir));
         let memory = Arc::new(Memory {
             small: Mutex::new(Recent::new()),
+            version: AtomicU64::new(0),
             open: Mutex::new(LruCache::new(OPEN_BLOBS)),
         });
         let forget = {
             let memory = memory.clone();
             move |key: &Key| {
-                memory.small.lock().remove(key);
+                memory.change_small(|small| small.remove(key));
                 let _closed_after_the_lock = memory.open.lock().pop(key);
             }
         };
@@ -268,7 +277,7 @@ impl Store {
     }
 
     fn write_small(&self, key: Key, value: Arc<dyn Any + Send + Sync>, bytes: Vec<u8>) {
-        self.0.memory.small.lock().put(key.clone(), Some(value), bytes.len());
+        self.0.memory.change_small(|small| small.put(key.clone(), Some(value), bytes.len()));
         self.0.tasks.send(Task::Write(key, bytes));
     }
 }

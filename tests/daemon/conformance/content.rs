@@ -47,7 +47,7 @@ fn registry() -> Scene {
 
 fn mirror() -> Scene {
     let ((registry, image), mirror) = (origin(), Registry::start());
-    image.blobs().into_iter().for_each(|blob| mirror.push_blob(APP, blob));
+    image.blobs().for_each(|blob| mirror.push_blob(APP, blob));
     let node = with_mirror(nearpull(&registry), &mirror.url(), "").start();
     Scene { node, registry, image, source: Source::Mirror(mirror) }
 }

@@ -13,7 +13,7 @@ use futures_util::future::join_all;
 use nearpull_oci::{Digest, ImageRef, Name, Repositories};
 use nearpull_policy::{self as policy, Record, RecordKey, Status, Visibility};
 use nearpull_store::{Confirmation, Store};
-use nearpull_upstream::SingleFlight;
+use nearpull_upstream::{ExpiringMap, SingleFlight};
 use tokio::sync::Mutex;
 
 use super::{
@@ -35,6 +35,10 @@ pub struct Keep {
     pub private: bool,
 }
 
+const HOT_KEYS: usize = 256;
+/// The store must see records read now and then, or it would evict them as unused.
+const HOT_FOR: Duration = Duration::from_secs(1);
+
 /// All that is on record on one key and on its repository.
 #[derive(Default)]
 pub(super) struct Held {
@@ -51,12 +55,14 @@ pub struct Records {
     rounds: SingleFlight<(Name, RecordKey, u64), ()>,
     removals: AtomicU64,
     editing: Mutex<()>,
+    /// What has lately allowed a hit, with the version of the store that it was read from.
+    hot: ExpiringMap<(Name, RecordKey), (u64, Arc<Held>)>,
 }
 
 impl Records {
     pub(crate) fn new(store: Arc<Store>, keep: Keep, sources: Vec<Arc<dyn RecordSource>>) -> Arc<Self> {
         let (rounds, removals, editing) = Default::default();
-        Arc::new(Self { store, keep, sources, rounds, removals, editing })
+        Arc::new(Self { store, keep, sources, rounds, removals, editing, hot: ExpiringMap::new(HOT_KEYS) })
     }
 
     pub fn is_kept(&self, name: &Name) -> bool {
@@ -173,6 +179,22 @@ impl Records {
         let mut held = Held::default();
         self.load(name, key, &mut held).await;
         held.records
+    }
+
+    /// Gives `decide` what is held. While that leads to a result and no record changes, it is not read again.
+    pub(super) async fn with_held<T>(
+        &self,
+        name: &Name,
+        key: &RecordKey,
+        decide: impl Fn(&Held) -> Option<T>,
+    ) -> Option<T> {
+        let (subject, version) = ((name.clone(), key.clone()), self.store.records_version());
+        let hot = self.hot.get(&subject).filter(|(read_from, _)| *read_from == version);
+        if let Some(result) = hot.and_then(|(_, held)| decide(&held)) {
+            return Some(result);
+        }
+        let held = Box::pin(self.held(name, key)).await;
+        decide(&held).inspect(|_| self.hot.insert(subject, (version, Arc::new(held)), HOT_FOR))
     }
 
     async fn load(&self, name: &Name, key: &RecordKey, held: &mut Held) {

@@ -64,9 +64,10 @@ impl ClientGuard {
 
 impl Drop for ClientGuard {
     fn drop(&mut self) {
-        self.pull
-            .activity
-            .send_modify(|it| (it.responses, it.was_abandoned) = (it.responses - 1, !self.is_finished));
+        self.pull.activity.send_if_modified(|it| {
+            (it.responses, it.was_abandoned) = (it.responses - 1, !self.is_finished);
+            it.is_followed
+        });
     }
 }
 
@@ -115,16 +116,18 @@ impl ReadAhead {
 
     /// A client has asked for a whole blob. If it is a layer of a pull, returns the size that the manifest claims.
     pub fn note_request(self: &Arc<Self>, query: &Query) -> Option<(u64, ClientGuard)> {
-        let pulls = self.pulls.get(&query.name)?;
+        let (pulls, left) = self.pulls.get_with_time_left(&query.name)?;
         let position =
             |pull: &Pull| pull.manifest.contents().layers.iter().position(|it| it.digest == *query.digest());
         let (pull, index) = pulls.iter().find_map(|pull| Some((pull.clone(), position(pull)?)))?;
         let layers = &pull.manifest.contents().layers;
         // A pull that lasts keeps its manifest known.
-        self.pulls.insert(query.name.clone(), pulls.clone(), JUST_READ);
+        if left < JUST_READ / 2 {
+            self.pulls.insert(query.name.clone(), pulls.clone(), JUST_READ);
+        }
 
         let mut permit = None;
-        pull.activity.send_modify(|activity| {
+        pull.activity.send_if_modified(|activity| {
             activity.is_requested.resize(layers.len(), false);
             activity.is_requested[index] = true;
             activity.responses += 1;
@@ -132,6 +135,7 @@ impl ReadAhead {
                 permit = self.followers.clone().try_acquire_owned().ok();
                 activity.is_followed = permit.is_some();
             }
+            activity.is_followed
         });
         if let Some(permit) = permit {
             let (read_ahead, pull, query) = (self.clone(), pull.clone(), query.clone());

@@ -9,15 +9,15 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use http::{StatusCode, header, request::Parts};
+use http::{StatusCode, header};
 use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin, Query};
-use nearpull_oci::{ByteRange, ContentRange, Digest, Manifest, Name};
+use nearpull_oci::{ContentRange, Digest, Manifest, Name};
 use tokio::time::{Instant, sleep};
 
 use super::{Hold, Holds, offer};
 use crate::{
     body::{Response, set, streamed},
-    content::{blob_headers, blob_response, ranges_of},
+    content::{blob_headers, blob_response},
 };
 
 /// How long a response lasts while other pulls are under way, and while none is.
@@ -56,11 +56,11 @@ pub async fn resume(
     caller: &Caller,
     name: &Name,
     digest: &Digest,
-    request: &Parts,
+    first: u64,
 ) -> Option<Response> {
-    let (&[ByteRange::From(first)], Origin::Node) = (&*ranges_of(request), caller.origin) else {
+    if caller.origin != Origin::Node {
         return None;
-    };
+    }
     let hold = holds.table.lock().find(name, digest)?.clone();
     let offset = Some(hold.client.lock().offset).filter(|offset| *offset as u64 == first)?;
     if hold.caller() != *caller {

@@ -3,7 +3,11 @@
 //! The node's own confirmation has a file to itself. Denials and relayed records are in a list beside it, so that
 //! nothing can mistake them for the registry's yes to this node.
 
-use std::{io, sync::Arc, time::SystemTime};
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering},
+    time::SystemTime,
+};
 
 use nearpull_oci::{Digest, Name};
 use nearpull_policy::{Record, RecordKey, Status, Visibility};
@@ -31,6 +35,11 @@ pub struct KnownName {
 }
 
 impl Store {
+    /// Changes whenever this process writes, withdraws or evicts any record.
+    pub fn records_version(&self) -> u64 {
+        self.0.memory.version.load(Ordering::Acquire)
+    }
+
     pub async fn confirmation(&self, name: &Name, key: &RecordKey) -> Option<Confirmation> {
         let file = Key::confirmation(name, key);
         let (status, Seen { by, at }, size) = match key {
@@ -150,7 +159,7 @@ impl Store {
     }
 
     fn withdraw(&self, file: Key) {
-        self.0.memory.small.lock().put(file.clone(), None, 0);
+        self.0.memory.change_small(|small| small.put(file.clone(), None, 0));
         self.0.tasks.send(Task::Remove(file));
     }
 }
