@@ -12,6 +12,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
@@ -139,14 +140,21 @@ impl Client {
         stream.map_err(|cause| Error::Connect { address: self.socket.display().to_string(), cause })
     }
 
-    async fn send(&self, method: Method, route: &str, body: Bytes) -> Result<Answer, Error> {
-        let answer = exchange(self.connect().await?, method, route, body).await?;
-        let status = answer.response.status();
-        if status.is_success() {
-            return Ok(answer);
-        }
-        let failure = decode(&answer.bytes().await?);
-        Err(failure.map_or_else(|_| Error::Protocol(format!("{status} from {route}")), Error::Failed))
+    fn send<'a>(
+        &'a self,
+        method: Method,
+        route: &'a str,
+        body: Bytes,
+    ) -> BoxFuture<'a, Result<Answer, Error>> {
+        Box::pin(async move {
+            let answer = exchange(self.connect().await?, method, route, body).await?;
+            let status = answer.response.status();
+            if status.is_success() {
+                return Ok(answer);
+            }
+            let failure = decode(&answer.bytes().await?);
+            Err(failure.map_or_else(|_| Error::Protocol(format!("{status} from {route}")), Error::Failed))
+        })
     }
 }
 

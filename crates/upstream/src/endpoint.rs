@@ -5,6 +5,7 @@ mod redirect;
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use nearpull_oci::{Registry, Repository, Resource};
 use tokio::time::{Instant, timeout_at};
@@ -109,20 +110,26 @@ impl Endpoint {
     }
 
     /// Sends `request`, logging in as needed. The response is a 2xx, or a 416, which tells a blob's size.
-    pub async fn send(self: &Arc<Self>, request: &Request, identity: &Identity) -> Result<Response, Error> {
-        if request.attempt == Attempt::First {
-            self.throttle.check(identity, request)?;
-        }
-        let (started, usual) = (Instant::now(), Instant::now() + self.tuning.answer_timeout);
-        let deadline =
-            request.deadline.map_or(usual, |it| if self.is_last_resort { it } else { it.min(usual) });
-        let result = timeout_at(deadline, Box::pin(self.authorized(request, identity))).await;
-        let result = result.unwrap_or_else(|_| Err(Error::timeout(self.origin(), started.elapsed())));
-        self.throttle.note_result(identity, request, result.as_ref().err());
-        if request.attempt != Attempt::Optional {
-            self.health.note_result(&request.repository, result.as_ref().err());
-        }
-        result
+    pub fn send<'a>(
+        self: &'a Arc<Self>,
+        request: &'a Request,
+        identity: &'a Identity,
+    ) -> BoxFuture<'a, Result<Response, Error>> {
+        Box::pin(async move {
+            if request.attempt == Attempt::First {
+                self.throttle.check(identity, request)?;
+            }
+            let (started, usual) = (Instant::now(), Instant::now() + self.tuning.answer_timeout);
+            let deadline =
+                request.deadline.map_or(usual, |it| if self.is_last_resort { it } else { it.min(usual) });
+            let result = timeout_at(deadline, Box::pin(self.authorized(request, identity))).await;
+            let result = result.unwrap_or_else(|_| Err(Error::timeout(self.origin(), started.elapsed())));
+            self.throttle.note_result(identity, request, result.as_ref().err());
+            if request.attempt != Attempt::Optional {
+                self.health.note_result(&request.repository, result.as_ref().err());
+            }
+            result
+        })
     }
 
     /// The size of the blob that `response` is about: from its headers, else from a HEAD. A refusal of that says

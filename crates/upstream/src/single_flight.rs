@@ -1,5 +1,6 @@
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -71,11 +72,7 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static, T: Clone + Send + Sync + 'sta
         self.0.done.remove_if(key, is_outdated);
     }
 
-    fn start(
-        &self,
-        key: K,
-        work: impl Future<Output = Result<(T, Duration), Error>> + Send + 'static,
-    ) -> Pending<T> {
+    fn start(&self, key: K, work: BoxFuture<'static, Result<(T, Duration), Error>>) -> Pending<T> {
         let (shared, (sender, pending)) = (self.0.clone(), watch::channel(None));
         tokio::spawn(async move {
             let result = work.await;

@@ -4,6 +4,7 @@ mod decisions;
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use lru::LruCache;
 use nearpull_oci::Registry;
 use parking_lot::Mutex;
@@ -100,18 +101,25 @@ impl Upstreams {
             .collect()
     }
 
-    pub async fn get(self: &Arc<Self>, registry: &Registry) -> Result<Arc<Upstream>, Error> {
-        let refresh = || {
-            let (upstreams, registry) = (self.clone(), registry.clone());
-            async {
-                let upstream = tokio::task::spawn_blocking(move || upstreams.refresh(&registry)).await;
-                Ok((upstream.map_err(Error::broken)??, REREAD_AFTER))
-            }
-        };
-        let limit = self.settings.of(registry).tuning.connect_timeout;
-        tokio::time::timeout(limit, self.recent.get(registry.clone(), refresh)).await.unwrap_or_else(|_| {
-            let before = self.built.lock().get(registry).map(|(_, upstream)| upstream.clone());
-            before.ok_or_else(|| Error::timeout("the disk with the registry's settings", limit))
+    pub fn get<'a>(
+        self: &'a Arc<Self>,
+        registry: &'a Registry,
+    ) -> BoxFuture<'a, Result<Arc<Upstream>, Error>> {
+        Box::pin(async move {
+            let refresh = || {
+                let (upstreams, registry) = (self.clone(), registry.clone());
+                async {
+                    let upstream = tokio::task::spawn_blocking(move || upstreams.refresh(&registry)).await;
+                    Ok((upstream.map_err(Error::broken)??, REREAD_AFTER))
+                }
+            };
+            let limit = self.settings.of(registry).tuning.connect_timeout;
+            tokio::time::timeout(limit, self.recent.get(registry.clone(), refresh)).await.unwrap_or_else(
+                |_| {
+                    let before = self.built.lock().get(registry).map(|(_, upstream)| upstream.clone());
+                    before.ok_or_else(|| Error::timeout("the disk with the registry's settings", limit))
+                },
+            )
         })
     }
 

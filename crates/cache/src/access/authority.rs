@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use http::{Method, StatusCode, header};
 use nearpull_oci::{Accept, Name, Reference, Resource};
 use nearpull_policy::{RecordKey, Status};
@@ -105,23 +106,27 @@ impl Authorities {
     }
 
     /// Sends `request` with the least identity that the server accepts and that `caller` is entitled to.
-    pub async fn send(
-        &self,
-        authority: Authority<'_>,
-        caller: &Caller,
-        name: &Name,
-        request: &Request,
-    ) -> Result<Answer, Error> {
-        if let Authority::Registry(registry) = authority {
-            quota::check(&self.upstreams, registry, caller, name, request)?;
-        }
-        let ask = |server| Negotiation { authorities: self, server, caller, name, request };
-        let answer = match (authority, &caller.credential) {
-            (Authority::Mirror(mirror), _) => ask(&mirror.endpoint).of_mirror().await,
-            (Authority::Registry(server), Some(credential)) => ask(server).with_credential(credential).await,
-            (Authority::Registry(server), None) => ask(server).without_credential().await,
-        };
-        answer.inspect(|_| self.answered.insert(name.clone(), (), PULL_LASTS))
+    pub fn send<'a>(
+        &'a self,
+        authority: Authority<'a>,
+        caller: &'a Caller,
+        name: &'a Name,
+        request: &'a Request,
+    ) -> BoxFuture<'a, Result<Answer, Error>> {
+        Box::pin(async move {
+            if let Authority::Registry(registry) = authority {
+                quota::check(&self.upstreams, registry, caller, name, request)?;
+            }
+            let ask = |server| Negotiation { authorities: self, server, caller, name, request };
+            let answer = match (authority, &caller.credential) {
+                (Authority::Mirror(mirror), _) => ask(&mirror.endpoint).of_mirror().await,
+                (Authority::Registry(server), Some(credential)) => {
+                    ask(server).with_credential(credential).await
+                }
+                (Authority::Registry(server), None) => ask(server).without_credential().await,
+            };
+            answer.inspect(|_| self.answered.insert(name.clone(), (), PULL_LASTS))
+        })
     }
 
     /// The error that must end the request, if `mirror` has failed it and the runtime might have fared better there.
