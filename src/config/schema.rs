@@ -30,7 +30,7 @@ fn of_table(headers: &str, prefix: &str) -> Value {
         return json!({"type": "object", "additionalProperties": of_key(headers, prefix, CHOSEN_KEY)});
     };
     let mut keys: Vec<&str> = keys.split(", ").collect();
-    keys.sort();
+    keys.sort_unstable();
     let properties: Map<_, _> =
         keys.into_iter().map(|key| (key.into(), of_key(headers, prefix, key))).collect();
     json!({"type": "object", "additionalProperties": false, "properties": properties})

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use futures_util::{StreamExt, TryStreamExt, future::BoxFuture, future::try_join_all, stream};
 use nearpull_oci::{Digest, ImageRef, Name, Reference};
 use nearpull_policy::{RecordKey, Status};
 
@@ -15,12 +15,17 @@ const READS_AT_ONCE: usize = 32;
 
 impl Bucket {
     /// Every tag and every manifest of one repository, or of all, with its digest.
-    pub async fn images(&self, name: Option<&Name>) -> Result<BTreeSet<(ImageRef, Digest)>, Error> {
-        let listings =
-            try_join_all(image_directories(name).iter().map(|directory| self.list(directory))).await?;
-        let keys = Vec::from_iter(listings.into_iter().flatten().map(|object| object.key));
-        let images = stream::iter(keys).map(|key| self.image_at(key)).buffer_unordered(READS_AT_ONCE);
-        Ok(images.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    pub fn images<'a>(
+        &'a self,
+        name: Option<&'a Name>,
+    ) -> BoxFuture<'a, Result<BTreeSet<(ImageRef, Digest)>, Error>> {
+        Box::pin(async move {
+            let listings =
+                try_join_all(image_directories(name).iter().map(|directory| self.list(directory))).await?;
+            let keys = Vec::from_iter(listings.into_iter().flatten().map(|object| object.key));
+            let images = stream::iter(keys).map(|key| self.image_at(key)).buffer_unordered(READS_AT_ONCE);
+            Ok(images.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+        })
     }
 
     async fn image_at(&self, key: Key) -> Result<Option<(ImageRef, Digest)>, Error> {

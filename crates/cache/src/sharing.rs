@@ -5,6 +5,7 @@ mod peer_records;
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use nearpull_oci::{ByteRange, Digest, Name};
 use nearpull_peers::{
     Peers,
@@ -98,46 +99,53 @@ impl Sharing {
         self.store.last_use(&key(&subject.registry, &subject.digest)).await.is_some()
     }
 
-    pub async fn manifest(
-        &self,
-        name: &Name,
-        digest: &Digest,
+    pub fn manifest<'a>(
+        &'a self,
+        name: &'a Name,
+        digest: &'a Digest,
         ticket: Time,
-    ) -> Option<Shared<ManifestAnswer>> {
-        let query = Query::manifest(&PEER, name, digest);
-        if self.store.peek_manifest(&query.key()).await.is_none()
-            && self.peers.may_follow(&query.subject(), ticket).await
-        {
-            self.peers.outcome(&query.subject()).await;
-        }
-        let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
-        Some(Shared::new(ManifestAnswer::of(Outcome::Hit, grant.stored_manifest(&self.store).await?), &grant))
+    ) -> BoxFuture<'a, Option<Shared<ManifestAnswer>>> {
+        Box::pin(async move {
+            let query = Query::manifest(&PEER, name, digest);
+            if self.store.peek_manifest(&query.key()).await.is_none()
+                && self.peers.may_follow(&query.subject(), ticket).await
+            {
+                self.peers.outcome(&query.subject()).await;
+            }
+            let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
+            Some(Shared::new(
+                ManifestAnswer::of(Outcome::Hit, grant.stored_manifest(&self.store).await?),
+                &grant,
+            ))
+        })
     }
 
-    pub async fn blob(
-        &self,
-        name: &Name,
-        digest: &Digest,
-        ranges: &[ByteRange],
+    pub fn blob<'a>(
+        &'a self,
+        name: &'a Name,
+        digest: &'a Digest,
+        ranges: &'a [ByteRange],
         ticket: Time,
-    ) -> Option<Shared<BlobAnswer>> {
-        let query = Query::blob(&PEER, name, digest);
-        if let Some(download) = self.downloads.get(&query.key())
+    ) -> BoxFuture<'a, Option<Shared<BlobAnswer>>> {
+        Box::pin(async move {
+            let query = Query::blob(&PEER, name, digest);
+            if let Some(download) = self.downloads.get(&query.key())
             && self.peers.may_follow(&query.subject(), ticket).await
             // Read-ahead may have stopped part of the way.
             && let _interest = download.want(Demand { priority: Priority::Runtime, until: u64::MAX })
             && let State::Running { .. } | State::Verified = download.opened().await
-        {
-            let grant = self.access.authorize(&query, Mode::Offline(&download.grants())).await.ok()?;
-            return Some(Shared::new(
-                BlobAnswer::following(Outcome::Collapsed, &download, &grant, ranges, None)?,
-                &grant,
-            ));
-        }
-        let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
-        let blob = grant.stored_blob(&self.store).await?;
-        // A damaged file must not spread, so a peer waits until this process has hashed it.
-        let is_right = timeout(self.stall_timeout, self.store.verify(&query.key(), &blob)).await.ok()?;
-        is_right.then(|| Shared::new(BlobAnswer::stored(blob, ranges), &grant))
+            {
+                let grant = self.access.authorize(&query, Mode::Offline(&download.grants())).await.ok()?;
+                return Some(Shared::new(
+                    BlobAnswer::following(Outcome::Collapsed, &download, &grant, ranges, None)?,
+                    &grant,
+                ));
+            }
+            let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
+            let blob = grant.stored_blob(&self.store).await?;
+            // A damaged file must not spread, so a peer waits until this process has hashed it.
+            let is_right = timeout(self.stall_timeout, self.store.verify(&query.key(), &blob)).await.ok()?;
+            is_right.then(|| Shared::new(BlobAnswer::stored(blob, ranges), &grant))
+        })
     }
 }

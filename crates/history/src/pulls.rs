@@ -21,6 +21,7 @@ use std::{
 };
 
 pub use entry::Entry;
+use futures_util::future::BoxFuture;
 use metrics::PullMetrics;
 use nearpull_admin::{
     BySource, Phase, PullNotes, PullQuery, PullRecord, PullResult, PullTimeline, RuntimePull,
@@ -72,20 +73,22 @@ impl PullHistory {
     }
 
     /// Closes the pulls that are over and saves them, for ever.
-    pub async fn run(&self) {
-        let close = async {
-            loop {
-                sleep(CLOSE_EVERY).await;
-                self.close(Ending::IfOver);
-            }
-        };
-        let save = async {
-            loop {
-                self.saved.save().await;
-                sleep(SAVE_EVERY).await;
-            }
-        };
-        tokio::join!(close, save);
+    pub fn run(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            let close = async {
+                loop {
+                    sleep(CLOSE_EVERY).await;
+                    self.close(Ending::IfOver);
+                }
+            };
+            let save = async {
+                loop {
+                    self.saved.save().await;
+                    sleep(SAVE_EVERY).await;
+                }
+            };
+            tokio::join!(close, save);
+        })
     }
 
     /// Ends every pull and saves all, as the process ends.
@@ -95,9 +98,11 @@ impl PullHistory {
     }
 
     /// Oldest first, with the pulls that are under way.
-    pub async fn read(&self, query: PullQuery) -> Vec<PullRecord> {
-        let open = self.table.records().into_iter().filter(is_worth_a_record).collect();
-        self.saved.read(query, open).await
+    pub fn read(&self, query: PullQuery) -> BoxFuture<'_, Vec<PullRecord>> {
+        Box::pin(async move {
+            let open = self.table.records().into_iter().filter(is_worth_a_record).collect();
+            self.saved.read(query, open).await
+        })
     }
 
     /// Waits for no disk.

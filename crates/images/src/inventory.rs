@@ -7,6 +7,7 @@ use std::{
     time::SystemTime,
 };
 
+use futures_util::future::BoxFuture;
 use nearpull_cache::{Cache, Records, Removal};
 use nearpull_oci::{Digest, ImageRef, Manifest, Name, Reference};
 use nearpull_policy::RecordKey;
@@ -40,36 +41,40 @@ impl<'a> Inventory<'a> {
     }
 
     /// By name. An image is listed by digest only if no tag or index leads to it.
-    pub async fn list(&self) -> io::Result<Vec<StoredImage>> {
-        let mut known = self.store.known_names().await?;
-        // The last one for a tag wins: the latest of the clients that take the most.
-        known.sort_by_key(|it| {
-            (if let RecordKey::Tag { accept, .. } = it.key { accept } else { 0 }, it.confirmed)
-        });
-        let mut roots: BTreeMap<ImageRef, (Digest, RecordKey)> = BTreeMap::new();
-        for KnownName { name, key, digest, .. } in known {
-            let Some(digest) = digest else { continue };
-            let reference = match &key {
-                RecordKey::Tag { tag, .. } => Reference::Tag(tag.clone()),
-                _ => Reference::Digest(digest.clone()),
-            };
-            roots.insert(ImageRef { name, reference }, (digest, key));
-        }
-
-        let mut reached: HashSet<(Name, Digest)> = HashSet::new();
-        for (ImageRef { name, .. }, (digest, key)) in &roots {
-            let manifest = self.store.peek_manifest(&Key::manifest(&name.registry, digest)).await;
-            let children = manifest.iter().flat_map(|it| &it.contents().manifests).map(|child| &child.digest);
-            reached
-                .extend(children.chain(key.is_tag().then_some(digest)).map(|it| (name.clone(), it.clone())));
-        }
-        let mut images = Vec::new();
-        for (image, (digest, key)) in roots {
-            if key.is_tag() || !reached.contains(&(image.name.clone(), digest.clone())) {
-                images.extend(self.describe(image, digest, &key).await);
+    pub fn list(&self) -> BoxFuture<'_, io::Result<Vec<StoredImage>>> {
+        Box::pin(async move {
+            let mut known = self.store.known_names().await?;
+            // The last one for a tag wins: the latest of the clients that take the most.
+            known.sort_by_key(|it| {
+                (if let RecordKey::Tag { accept, .. } = it.key { accept } else { 0 }, it.confirmed)
+            });
+            let mut roots: BTreeMap<ImageRef, (Digest, RecordKey)> = BTreeMap::new();
+            for KnownName { name, key, digest, .. } in known {
+                let Some(digest) = digest else { continue };
+                let reference = match &key {
+                    RecordKey::Tag { tag, .. } => Reference::Tag(tag.clone()),
+                    _ => Reference::Digest(digest.clone()),
+                };
+                roots.insert(ImageRef { name, reference }, (digest, key));
             }
-        }
-        Ok(images)
+
+            let mut reached: HashSet<(Name, Digest)> = HashSet::new();
+            for (ImageRef { name, .. }, (digest, key)) in &roots {
+                let manifest = self.store.peek_manifest(&Key::manifest(&name.registry, digest)).await;
+                let children =
+                    manifest.iter().flat_map(|it| &it.contents().manifests).map(|child| &child.digest);
+                reached.extend(
+                    children.chain(key.is_tag().then_some(digest)).map(|it| (name.clone(), it.clone())),
+                );
+            }
+            let mut images = Vec::new();
+            for (image, (digest, key)) in roots {
+                if key.is_tag() || !reached.contains(&(image.name.clone(), digest.clone())) {
+                    images.extend(self.describe(image, digest, &key).await);
+                }
+            }
+            Ok(images)
+        })
     }
 
     async fn describe(&self, image: ImageRef, digest: Digest, key: &RecordKey) -> Option<StoredImage> {
@@ -113,45 +118,52 @@ impl<'a> Inventory<'a> {
 
     /// Deletes an image's files, but not those that a pin or another kept image needs. For a tag, `also` are digests
     /// that it has resolved to elsewhere. A kept digest takes the tags that lead to it along.
-    pub async fn remove(&self, image: &ImageRef, also: &[Digest]) -> io::Result<Removal> {
-        let name = &image.name;
-        let is_named = |it: &KnownName| match (&it.key, &image.reference) {
-            (RecordKey::Tag { tag, .. }, Reference::Tag(named)) => tag == named && it.digest.is_some(),
-            (RecordKey::Tag { .. }, Reference::Digest(named)) => {
-                it.digest.as_ref() == Some(named) && self.records.is_kept(name)
+    pub fn remove<'b>(
+        &'b self,
+        image: &'b ImageRef,
+        also: &'b [Digest],
+    ) -> BoxFuture<'b, io::Result<Removal>> {
+        Box::pin(async move {
+            let name = &image.name;
+            let is_named = |it: &KnownName| match (&it.key, &image.reference) {
+                (RecordKey::Tag { tag, .. }, Reference::Tag(named)) => tag == named && it.digest.is_some(),
+                (RecordKey::Tag { .. }, Reference::Digest(named)) => {
+                    it.digest.as_ref() == Some(named) && self.records.is_kept(name)
+                }
+                _ => false,
+            };
+            let mut tags = self.store.known_names().await?;
+            tags.retain(|it| it.name == *name && is_named(it));
+            let mut roots: BTreeSet<Digest> =
+                tags.iter().filter_map(|it| it.digest.clone()).chain(also.to_vec()).collect();
+            if let Reference::Digest(digest) = &image.reference {
+                roots.insert(digest.clone());
             }
-            _ => false,
-        };
-        let mut tags = self.store.known_names().await?;
-        tags.retain(|it| it.name == *name && is_named(it));
-        let mut roots: BTreeSet<Digest> =
-            tags.iter().filter_map(|it| it.digest.clone()).chain(also.to_vec()).collect();
-        if let Reference::Digest(digest) = &image.reference {
-            roots.insert(digest.clone());
-        }
 
-        let (mut files, mut keys) =
-            (Vec::from_iter(tags.iter().map(|it| Key::confirmation(name, &it.key))), Vec::new());
-        for root in &roots {
-            for manifest in self.manifests_under(name, root).await {
-                files.extend(files_of(name, &manifest).map(|(key, _)| key));
-                keys.push(RecordKey::Manifest(manifest.digest().clone()));
+            let (mut files, mut keys) =
+                (Vec::from_iter(tags.iter().map(|it| Key::confirmation(name, &it.key))), Vec::new());
+            for root in &roots {
+                for manifest in self.manifests_under(name, root).await {
+                    files.extend(files_of(name, &manifest).map(|(key, _)| key));
+                    keys.push(RecordKey::Manifest(manifest.digest().clone()));
+                }
             }
-        }
-        let copies = usize::from(!files.is_empty());
-        files.extend(roots.iter().map(|root| Key::confirmation(name, &RecordKey::Manifest(root.clone()))));
-        keys.extend(roots.iter().cloned().map(RecordKey::Manifest));
-        keys.extend(tags.into_iter().map(|it| it.key));
+            let copies = usize::from(!files.is_empty());
+            files
+                .extend(roots.iter().map(|root| Key::confirmation(name, &RecordKey::Manifest(root.clone()))));
+            keys.extend(roots.iter().cloned().map(RecordKey::Manifest));
+            keys.extend(tags.into_iter().map(|it| it.key));
 
-        let needed = self.needed_by_kept(image, &roots).await?;
-        files.retain(|key| !needed.contains(key));
-        for key in &keys {
-            if !needed.contains(&Key::confirmation(name, key)) {
-                self.records.forget(name, key).await;
+            let needed = self.needed_by_kept(image, &roots).await?;
+            files.retain(|key| !needed.contains(key));
+            for key in &keys {
+                if !needed.contains(&Key::confirmation(name, key)) {
+                    self.records.forget(name, key).await;
+                }
             }
-        }
-        let freed = self.store.remove(files).await?;
-        Ok(Removal { copies, freed, digests: roots.into_iter().collect(), problems: Vec::new() })
+            let freed = self.store.remove(files).await?;
+            Ok(Removal { copies, freed, digests: roots.into_iter().collect(), problems: Vec::new() })
+        })
     }
 
     /// The files of the kept images other than `image`, which means `roots`. They may be the last copies anywhere.

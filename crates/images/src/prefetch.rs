@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
 use nearpull_cache::{BlobAnswer, BlobContent, Cache, Caller, Error, Origin, Prefetch, Query};
 use nearpull_oci::{Accept, Descriptor, Digest, Manifest, Name, Platform, Reference};
 
@@ -32,9 +33,14 @@ impl<'a> Prefetcher<'a> {
     }
 
     /// The manifest for this node's platform.
-    pub async fn manifest(&self, reference: &Reference) -> Result<Arc<Manifest>, FetchError> {
-        let (_, mut chain) = self.fetch().manifests(reference, &Platform::host()).await?;
-        Ok(chain.pop().ok_or_else(|| Error::broken("no manifest came"))?)
+    pub fn manifest<'b>(
+        &'b self,
+        reference: &'b Reference,
+    ) -> BoxFuture<'b, Result<Arc<Manifest>, FetchError>> {
+        Box::pin(async move {
+            let (_, mut chain) = self.fetch().manifests(reference, &Platform::host()).await?;
+            Ok(chain.pop().ok_or_else(|| Error::broken("no manifest came"))?)
+        })
     }
 
     /// Stores a small blob and returns it.
@@ -55,8 +61,12 @@ impl<'a> Prefetcher<'a> {
         Ok(bytes.freeze())
     }
 
-    pub async fn store(&self, blobs: &[Descriptor], progress: &Progress) -> Result<(), FetchError> {
-        self.fetch().store_blobs(blobs.to_vec(), progress).await
+    pub fn store<'b>(
+        &'b self,
+        blobs: &'b [Descriptor],
+        progress: &'b Progress,
+    ) -> BoxFuture<'b, Result<(), FetchError>> {
+        Box::pin(async move { self.fetch().store_blobs(blobs.to_vec(), progress).await })
     }
 
     async fn open(&self, digest: &Digest) -> Result<BlobAnswer, Error> {

@@ -13,6 +13,7 @@ use std::{
 };
 
 pub use bucket_records::BucketRecords;
+use futures_util::future::BoxFuture;
 use image::{Failure, Progress, Uploader};
 use nearpull_bucket::Bucket;
 use nearpull_cache::{Cache, Caller, SharedBucket};
@@ -82,20 +83,22 @@ impl BucketUploads {
     }
 
     /// Works off the queue, for as long as the process serves.
-    pub async fn run(self: Arc<Self>) {
-        // This also makes the client and its token before a pull has to wait for them.
-        let check = async {
-            let bucket = self.bucket();
-            let (_, writing) = tokio::join!(bucket.check(), bucket.check_writing());
-            bucket.note_upload(writing.err().as_ref());
-        };
-        let work = async {
-            loop {
-                let (uploads, job) = (self.clone(), self.queue.next().await);
-                tokio::spawn(async move { uploads.work_on(job).await });
-            }
-        };
-        tokio::join!(check, work);
+    pub fn run(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            // This also makes the client and its token before a pull has to wait for them.
+            let check = async {
+                let bucket = self.bucket();
+                let (_, writing) = tokio::join!(bucket.check(), bucket.check_writing());
+                bucket.note_upload(writing.err().as_ref());
+            };
+            let work = async {
+                loop {
+                    let (uploads, job) = (self.clone(), self.queue.next().await);
+                    tokio::spawn(async move { uploads.work_on(job).await });
+                }
+            };
+            tokio::join!(check, work);
+        })
     }
 
     /// Gives each waiting upload one more try, until `deadline`.

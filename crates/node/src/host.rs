@@ -84,7 +84,7 @@ impl Host {
         };
         let names: Vec<OsString> = entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
         let mut names: Vec<String> = names.into_iter().filter_map(|name| name.into_string().ok()).collect();
-        names.sort();
+        names.sort_unstable();
         Ok(names)
     }
 }

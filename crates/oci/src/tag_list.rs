@@ -34,7 +34,7 @@ impl TagList {
         if self.tags.len() <= n && self.tags.iter().all(|tag| tag.as_str() != last) {
             return None;
         }
-        self.tags.sort();
+        self.tags.sort_unstable();
         self.tags.retain(|tag| tag.as_str() > &*last);
         let cut = self.tags.len() > n;
         self.tags.truncate(n);

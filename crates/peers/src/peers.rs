@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use http::{HeaderMap, HeaderValue, header};
 use nearpull_oci::Name;
 use nearpull_upstream::{Error, ExpiringMap, PeerFiles, PeerLink, SingleFlight, Tuning};
@@ -154,8 +154,10 @@ impl Peers {
     }
 
     /// Keeps the certificate loaded and the members probed. It never ends.
-    pub async fn run(self: Arc<Self>) {
-        tokio::join!(self.keep_certificate(), self.keep_probing());
+    pub fn run(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            tokio::join!(self.keep_certificate(), self.keep_probing());
+        })
     }
 
     async fn keep_certificate(&self) {

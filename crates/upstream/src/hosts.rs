@@ -76,7 +76,7 @@ pub fn read(roots: &[PathBuf], name: &str, registry: &Registry, own: &[SocketAdd
 /// Docker's layout: `*.crt` are CAs, and `name.cert` with `name.key` is a client certificate.
 fn certificate_directory(directory: &Path) -> io::Result<Host> {
     let mut files = fs::read_dir(directory)?.map(|file| Ok(file?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.sort();
+    files.sort_unstable();
     let ending = |wanted: &'static str| {
         files.iter().filter(move |file| file.extension().is_some_and(|e| e == wanted)).cloned()
     };

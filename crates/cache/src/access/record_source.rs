@@ -38,7 +38,7 @@ impl Removal {
         self.freed = self.freed.saturating_add(other.freed);
         self.problems.extend(other.problems);
         self.digests.extend(other.digests);
-        self.digests.sort();
+        self.digests.sort_unstable();
         self.digests.dedup();
     }
 }

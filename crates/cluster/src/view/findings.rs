@@ -64,7 +64,7 @@ impl Findings {
     /// The worst come last, where a terminal leaves them in sight.
     pub fn finish(mut self) -> Vec<SharedFinding> {
         for shared in &mut self.all {
-            shared.nodes.sort();
+            shared.nodes.sort_unstable();
             shared.nodes.dedup();
         }
         self.all

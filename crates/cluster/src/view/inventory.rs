@@ -82,7 +82,7 @@ impl From<Node> for Member {
 
 /// Gives each node its pod, and sorts them by name.
 pub fn join(mut nodes: Vec<Member>, mut pods: Vec<NodePod>) -> Vec<Member> {
-    pods.sort();
+    pods.sort_unstable();
     let mut pods: BTreeMap<_, _> = pods.into_iter().map(|pod| (pod.node.clone(), pod)).collect();
     nodes.iter_mut().for_each(|node| node.pod = pods.remove(&node.name));
     nodes.sort_by(|a, b| a.name.cmp(&b.name));

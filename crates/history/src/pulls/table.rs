@@ -218,7 +218,7 @@ impl Table {
             // The agent may have had the number from the process before this one.
             let Some(pull) = state.find(note.number).filter(|pull| pull.name == note.name) else { continue };
             pull.pods.extend(note.pods);
-            pull.pods.sort();
+            pull.pods.sort_unstable();
             pull.pods.dedup();
             pull.pods.truncate(MOST_PODS);
             if note.has_arrived && pull.requests_running == 0 {

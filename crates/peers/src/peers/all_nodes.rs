@@ -35,7 +35,7 @@ impl Peers {
         let _ = timeout(LISTING_DEADLINE, others.wait_for(|others| others.unlisted == 0)).await;
         let NonMembers { mut addresses, unlisted } = others.borrow().clone();
         addresses.extend(self.member_list.borrow().members().into_iter().map(|member| member.address));
-        addresses.sort();
+        addresses.sort_unstable();
         addresses.dedup();
         AllNodes { addresses, is_complete: unlisted == 0 }
     }

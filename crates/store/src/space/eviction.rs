@@ -84,7 +84,7 @@ impl Space {
             let pinned = pins.keys().filter(|key| key.kind == Kind::Blob);
             let mut pinned: Vec<_> =
                 pinned.filter_map(|key| Some((last_use(&self.stat(key).ok()?), key))).collect();
-            pinned.sort();
+            pinned.sort_unstable();
             for (_, key) in pinned {
                 if take() {
                     return Ok(());

@@ -175,7 +175,7 @@ async fn read_config(path: &Path) -> Result<Vec<Provider>, String> {
             file.extension()
                 .is_some_and(|ending| ["json", "yaml", "yml"].iter().any(|known| ending == *known))
         });
-        files.sort();
+        files.sort_unstable();
     }
     let mut providers = Vec::new();
     for file in files {
