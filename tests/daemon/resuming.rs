@@ -32,13 +32,15 @@ fn a_stalled_transfer_resumes() {
 fn a_later_range_that_is_never_answered_holds_nothing_up() {
     let registry = distant_registry();
     let blob = push_blob(&registry, 8 * MIB);
-    registry.once(When::blobs(), Fault::choose(|_, reply| (reply.range.start > 0).then_some(Fault::Hang)));
+    let gate = Gate::closed();
+    let hold = Fault::Hold(gate.clone());
+    registry
+        .once(When::blobs(), Fault::choose(move |_, reply| (reply.range.start > 0).then(|| hold.clone())));
     let daemon = with_ranges(&registry).start();
 
     warm_blob(&daemon, &blob);
 
-    let unanswered = registry.requests(When::blobs()).into_iter().filter(|it| it.status == 0);
-    assert_eq!(unanswered.count(), 1, "the blob is whole, and that request is still waiting");
+    assert_eq!(gate.arrivals(), 1, "the blob is whole, and that request is still waiting");
     assert_eq!(json(&daemon, "status")["traffic"]["resumes"], 0, "no timeout has helped");
 }
 

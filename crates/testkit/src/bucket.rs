@@ -136,7 +136,12 @@ impl Bucket {
     }
 
     pub fn put(&self, key: &str, bytes: impl Into<Bytes>) {
-        let object = Object { bytes: bytes.into(), media_type: "a/b".into(), modified: SystemTime::now() };
+        self.put_as(key, "a/b", bytes);
+    }
+
+    pub fn put_as(&self, key: &str, media_type: &str, bytes: impl Into<Bytes>) {
+        let object =
+            Object { bytes: bytes.into(), media_type: media_type.into(), modified: SystemTime::now() };
         self.state.lock().objects.insert(format!("{PREFIX}{key}"), object);
     }
 

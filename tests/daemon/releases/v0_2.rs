@@ -3,7 +3,7 @@
 
 use std::{fs, path::Path};
 
-use nearpull_testkit::{Bucket, Daemon, Registry};
+use nearpull_testkit::{Bucket, Daemon, Registry, media};
 
 use super::{fetch_all, restore};
 use crate::scene::*;
@@ -30,7 +30,9 @@ fn upload(bucket: &Bucket, path: &Path) {
         fs::read_dir(path).unwrap().for_each(|entry| upload(bucket, &entry.unwrap().path()));
     } else {
         let key = path.strip_prefix(Path::new(FIXTURE).join("bucket")).unwrap();
-        bucket.put(key.to_str().unwrap(), fs::read(path).unwrap());
+        // An object's media type is not in its file.
+        let media_type = if key.starts_with("manifests") { media::OCI_MANIFEST } else { "a/b" };
+        bucket.put_as(key.to_str().unwrap(), media_type, fs::read(path).unwrap());
     }
 }
 
