@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fs, path::Path, sync::LazyLock};
 use nearpull::config::Config;
 use nearpull_cluster::{ListPattern, Selector, TaintKey};
 use nearpull_node::Runtime;
-use nearpull_upstream::{BaseUrl, Upstreams, CredentialSettings, Proxies, Url};
+use nearpull_upstream::{BaseUrl, CredentialSettings, Proxies, Upstreams, Url};
 use tempfile::TempDir;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
@@ -79,7 +79,8 @@ fn read_upstream(file: &str, text: &str) {
         providers: Some((root.path().join("providers.yaml"), root.path().join("bin"))),
     };
     let hosts_dirs = vec![root.path().join("certs.d")];
-    let upstreams = Upstreams::new(nearpull_upstream::Settings { hosts_dirs, credentials, ..Default::default() });
+    let upstreams =
+        Upstreams::new(nearpull_upstream::Settings { hosts_dirs, credentials, ..Default::default() });
     RUNTIME.block_on(async {
         if let Ok(upstream) = upstreams.get(&"registry.example".parse().unwrap()).await {
             upstream.registry.has_login(&"team/app".parse().unwrap(), None).await;

@@ -112,7 +112,7 @@ class Clients(Scenario):
             f"{server}\r\n# Ours.\r\n{host}\r\n",
             f"{server}\n[host]\n{host}\n[header]\nx = 'y'\n",
         ]
-        ctrs = [f"{folders[0]}/ctr" if directories else "/usr/bin/ctr" for directories in CONTAINERDS.values()]
+        ctrs = [f"{folders[0]}/ctr" if folders else "/usr/bin/ctr" for folders in CONTAINERDS.values()]
         for number, (shape, ctr) in enumerate(itertools.product(shapes, ctrs)):
             with self.subTest(shape=shape, ctr=ctr):
                 image, hosts = lab.push_image(f"shape:{number}", megabytes=0.1), f"/run/hosts{number}"

@@ -31,7 +31,7 @@ class Platforms(Scenario):
 
     def test_1_the_plain_manifests_serve_on_stock_eks_and_clean_up(self) -> None:
         lab = self.lab
-        # A directory in the list's second half, which a new _default in the first must not hide.
+        # A folder in the list's second half, which a new _default in the first must not hide.
         lab.on(1, "mkdir", "-p", "/etc/docker/certs.d")
         lab.on(1, "cp", "-a", f"/etc/containerd/certs.d/{REGISTRY}", "/etc/docker/certs.d/second.example")
         self.configure_containerd(EKS)
@@ -61,7 +61,7 @@ class Platforms(Scenario):
         files = ["find", "/etc/containerd", "-printf", "%p %T@\\n"]
         before = lab.on(1, *files)
         lab.kubectl("taint", "node", "node1", "startup-taint.cluster-autoscaler.kubernetes.io/nearpull:NoSchedule")
-        # With no hosts directory to learn from, the registry's CA and login come from the values.
+        # With no hosts folder to learn from, the registry's CA and login come from the values.
         listed = lab.push_image("listed:1", private=True)
         lab.kubectl("-n", NAMESPACE, "create", "configmap", "ca", f"--from-file={lab.dir}/state/ca.crt")
         lab.create_pull_secret(NAMESPACE, "login", DOCKER_CONFIG)

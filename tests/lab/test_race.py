@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from harness import NAMESPACE, REGISTRY, Json, Lab, Scenario, wait_for
 from warming import condition
 
-# renameat2(RENAME_EXCHANGE): with two moves, the agent could make a directory in between.
+# renameat2(RENAME_EXCHANGE): with two moves, the agent could make a folder in between.
 SWAP_FOLDERS = "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'fresh', -100, b'certs.d', 2) == 0"
 
 
 def runtime_files(lab: Lab, node: int) -> str:
-    """The name, mode and owner of everything in containerd's directory, and each file's checksum."""
+    """The name, mode and owner of everything in containerd's folder, and each file's checksum."""
     return lab.on(node, "sh", "-c", "find /etc/containerd -printf '%p %m %u\\n' -type f -exec cksum {} + | sort")
 
 

@@ -77,11 +77,11 @@ class UnpackingNode(Scenario):
 
         def is_clean() -> bool:
             listed = self.lab.on(1, *CTR, "snapshots", "list")
-            directories = self.lab.on(1, "ls", SNAPSHOTS).split()
+            folders = self.lab.on(1, "ls", SNAPSHOTS).split()
             leases = self.lab.on(1, *CTR, "leases", "list")
             return "nearpull" not in listed + leases and len(folders) == len(listed.splitlines()) - 1
 
-        wait_for("the leases and staging directories to go", is_clean)
+        wait_for("the leases and staging folders to go", is_clean)
 
     def restart_kubelet(self, settings: str) -> None:
         self.lab.on(1, "tee", "-a", "/etc/kubernetes/kubelet.yaml", stdin=settings + "\n")

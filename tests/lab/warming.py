@@ -72,4 +72,4 @@ def wait_peers_ready(lab: Lab, *nodes: int) -> None:
         hellos = (f"openssl s_client -connect 198.51.100.{node}:7440; true" for node in nodes)
         return all(certificate in lab.on(1, "sh", "-c", hello) for hello in hellos)
 
-    wait_for("the proxies to load the certificate", presented)
+    wait_for("the daemons to load the certificate", presented)
