@@ -108,7 +108,7 @@ async fn extract(
     stream.write_all(&layer.blob.bytes()).and_then(|()| stream.rewind()).unwrap();
     let lower: Vec<PathBuf> = below.iter().rev().map(|layer| layer.path().into()).collect();
     // A slot for a large layer has a thread for every stage.
-    extractor.slot(u64::MAX).await.start(job, stream)?.wait().await?.finish(&lower, false).await
+    extractor.permit(u64::MAX).await.start(job, stream)?.wait().await?.finish(&lower, false).await
 }
 
 fn children(directory: &Path) -> Vec<PathBuf> {

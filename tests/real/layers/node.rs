@@ -23,7 +23,7 @@ fn files(count: usize, size: u64) -> Layer {
 async fn the_child_is_rooted_in_its_directory_and_keeps_few_capabilities() {
     let (staging, layer) = (TempDir::new().unwrap(), files(1, 1));
     let (mut stream, theirs) = UnixStream::pair().unwrap();
-    let extraction = extractor().slot(1).await.start(job(&layer, staging.path(), true), theirs).unwrap();
+    let extraction = extractor().permit(1).await.start(job(&layer, staging.path(), true), theirs).unwrap();
     let mut progress = extraction.progress();
     let _task = tokio::spawn(extraction.wait());
     stream.write_all(b"x").unwrap();
@@ -86,7 +86,7 @@ async fn a_synced_layer_is_on_the_disk() {
     };
     let (before, (mut stream, theirs)) = (written(), UnixStream::pair().unwrap());
     stream.write_all(&layer.blob.bytes()).unwrap();
-    let extraction = extractor().slot(1).await.start(job(&layer, disk.path(), true), theirs).unwrap();
+    let extraction = extractor().permit(1).await.start(job(&layer, disk.path(), true), theirs).unwrap();
     let _finished = extraction.wait().await.unwrap().finish(&[], true).await.unwrap();
     assert!(written() - before >= 8 * MIB);
 }
