@@ -105,7 +105,7 @@ impl Facts {
     }
 
     pub fn list_mistakes(&self) -> impl Iterator<Item = &String> {
-        self.all_lists().flat_map(|list| &list.mistakes)
+        self.all_lists().flat_map(|list| &list.errors)
     }
 
     pub fn problems(&self) -> impl Iterator<Item = &String> {

@@ -148,7 +148,7 @@ impl View {
             return Err(Error::NoSuchList(pattern.clone()));
         }
         let lists: Vec<_> = lists.into_iter().flatten().map(|list| (list, list.revision())).collect();
-        let mistakes: Vec<_> = lists.iter().flat_map(|(list, _)| list.mistakes.clone()).collect();
+        let mistakes: Vec<_> = lists.iter().flat_map(|(list, _)| list.errors.clone()).collect();
         if !mistakes.is_empty() {
             return Err(Error::WrongList(mistakes));
         }

@@ -23,29 +23,41 @@ pub struct WarmList {
     /// `None` if it does not parse: the list then selects no node.
     selector: Option<Selector>,
     /// What does not parse. The other lines still count.
-    pub mistakes: Vec<String>,
+    pub errors: Vec<String>,
 }
 
 impl WarmList {
     pub fn read(map: ConfigMap) -> Self {
         let name = format!("{}/{}", map.namespace().unwrap_or_default(), map.name_any());
-        let data = map.data.unwrap_or_default();
+        let mut data = map.data.unwrap_or_default();
+        // kubectl puts a file there unless it is UTF-8.
+        let binary = map.binary_data.into_iter().flatten();
+        data.extend(binary.map(|(key, bytes)| (key, encoding_rs::UTF_8.decode(&bytes.0).0.into())));
         let text = |key: &str| data.get(key).map_or("", String::as_str);
-        let mut mistakes = Vec::new();
+        let mut errors = Vec::new();
         if !data.contains_key("images") {
-            mistakes.push(format!("{name} has no key \"images\""));
+            errors.push(format!("{name} has no key \"images\""));
+        }
+        let unknown =
+            Vec::from_iter(data.keys().filter(|key| !matches!(key.as_str(), "images" | "nodeSelector")));
+        for key in &unknown {
+            errors.push(format!(
+                "{name} has the unknown key {key:?}; a warm list takes images and nodeSelector"
+            ));
         }
         let mut images = BTreeSet::new();
         for (number, line) in lines(text("images")) {
             match line.parse::<ImageRef>() {
                 Ok(image) => drop(images.insert(image)),
-                Err(error) => mistakes.push(format!("{name}, images, line {number}: {error}")),
+                Err(error) => errors.push(format!("{name}, images, line {number}: {error}")),
             }
         }
         let selector = lines(text("nodeSelector")).map(|(_, line)| line).collect::<Vec<_>>().join(" ");
         let selector =
-            selector.parse().map_err(|error| mistakes.push(format!("{name}, nodeSelector: {error}"))).ok();
-        Self { name, images, selector, mistakes }
+            selector.parse().map_err(|error| errors.push(format!("{name}, nodeSelector: {error}"))).ok();
+        // An unknown key may have been meant as the selector.
+        let selector = selector.filter(|_| unknown.is_empty() || data.contains_key("nodeSelector"));
+        Self { name, images, selector, errors }
     }
 
     pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
@@ -118,8 +130,8 @@ mod tests {
     fn a_wrong_line_is_named_and_the_rest_counts() {
         let list = list(json!({"images": "nginx\n\n- redis\nbusybox"}));
         assert_eq!(list.images.len(), 2);
-        assert!(matches!(&list.mistakes[..], [only] if only.starts_with("ci/base, images, line 3: ")));
-        assert!(list.mistakes[0].contains("one image a line"));
+        assert!(matches!(&list.errors[..], [only] if only.starts_with("ci/base, images, line 3: ")));
+        assert!(list.errors[0].contains("one image a line"));
     }
 
     #[test]
@@ -129,6 +141,28 @@ mod tests {
         assert!(list(json!({"images": "nginx", "nodeSelector": "\u{feff}pool=gpu\r\n"})).selects(&labels));
         let wrong = list(json!({"image": "nginx", "nodeSelector": "pool: gpu"}));
         assert!(!wrong.selects(&labels));
-        assert_eq!(wrong.mistakes.len(), 2);
+        assert_eq!(wrong.errors.len(), 3);
+    }
+
+    #[test]
+    fn a_misspelled_selector_is_named_and_selects_no_node() {
+        let labels = [("pool".into(), "gpu".into())].into();
+        for key in ["nodeselector", "node-selector", "selector"] {
+            let wrong = list(json!({"images": "nginx", key: "pool=gpu"}));
+            assert!(!wrong.selects(&labels));
+            assert!(matches!(&wrong.errors[..], [only] if only.contains(&format!("unknown key {key:?}"))));
+        }
+        assert!(list(json!({"images": "nginx", "nodeSelector": "", "owner": "ci"})).selects(&labels));
+    }
+
+    #[test]
+    fn a_list_saved_as_utf_16_reads_the_same() {
+        let clean = list(json!({"images": "nginx\nredis:7"}));
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes = "\u{feff}nginx\r\nredis:7\r\n".encode_utf16().flat_map(order).collect();
+            let binary_data = Some([("images".into(), k8s_openapi::ByteString(bytes))].into());
+            let read = WarmList::read(ConfigMap { binary_data, ..ConfigMap::default() });
+            assert_eq!((&read.images, &read.errors[..]), (&clean.images, &[][..]));
+        }
     }
 }
