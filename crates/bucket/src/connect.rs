@@ -39,12 +39,16 @@ impl<T: ObjectStore + MultipartStore> Client for T {}
 /// Blocks, to read certificates.
 pub fn connect(settings: &Settings, variables: &[(String, String)]) -> Result<Arc<dyn Client>, Error> {
     let agent = HeaderValue::from_static(concat!("nearpull/", env!("CARGO_PKG_VERSION")));
+    let is_plain_http = settings.endpoint.as_ref().is_some_and(|it| it.is_plain_http());
     // Callers have deadlines of their own. object_store's would cover a whole layer.
     let mut options = ClientOptions::new()
         .with_user_agent(agent)
         .with_timeout_disabled()
         .with_pool_idle_timeout(Duration::from_secs(15))
-        .with_allow_http(settings.endpoint.as_ref().is_some_and(|it| it.is_plain_http()));
+        .with_allow_http(is_plain_http);
+    if let Some(proxy) = crate::http_proxy::choose(variables, is_plain_http) {
+        options = options.with_proxy_url(proxy.url).with_proxy_excludes(proxy.excludes);
+    }
     for file in &settings.ca_files {
         let pem = fs::read(file).map_err(|error| misconfigured(file.display(), error))?;
         let bundle =

@@ -9,6 +9,7 @@
 mod bucket;
 mod connect;
 mod error;
+mod http_proxy;
 mod images;
 mod layout;
 mod prune;
