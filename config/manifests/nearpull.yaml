@@ -358,8 +358,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 10%
-      maxUnavailable: 0
+      maxSurge: 0
+      maxUnavailable: 10%
   template:
     metadata:
       labels:

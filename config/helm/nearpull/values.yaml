@@ -238,7 +238,7 @@ apiServer:
 upgrade:
   # true: the new pod starts beside the old one and takes over its sockets, which needs a free pod slot.
   # false: the old pod stops first, and the runtime pulls from the registry meanwhile.
-  # auto: true, unless `helm upgrade` finds a node with no free slot.
+  # auto: true, unless `helm upgrade` finds a node with no free slot, or the chart cannot see the cluster.
   surge: auto
   # How many nodes upgrade at once.
   nodesAtOnce: 10%
