@@ -1,10 +1,10 @@
 //! A layer's bytes, for the agent to unpack.
 
-use nearpull_admin::{Failure, LayerReader, LayerRequest, PrefetchKind};
+use nearpull_admin::{Failure, FailureKind, LayerReader, LayerRequest, PrefetchKind};
 use nearpull_cache::{Caller, Origin, Prefetch, Query};
 use nearpull_history::{Client, Entry, RequestKind};
 
-use super::{invalid, prefetch, unpacking, warm::failure_of};
+use super::{invalid, prefetch, unavailable, unpacking, warm::failure_of};
 use crate::{body::Response, content::blob_response, state::State};
 
 pub async fn stream(
@@ -32,7 +32,11 @@ pub async fn stream(
             (Query::blob(&caller, &prefetch::admit(state, &request).await?, &digest), Entry::default())
         }
     };
-    let answer = state.cache.blob(&query, &[]).await.map_err(failure_of)?;
+    let answer = state.cache.blob(&query, &[]).await.map_err(|error| match failure_of(error) {
+        // That kind would say that the hold has ended.
+        Failure { kind: FailureKind::NotFound, message } => unavailable(message),
+        failure => failure,
+    })?;
     state.images.note_blob(&query);
     // The runtime will not ask for this layer, so this is what the cache has served in its place.
     let (outcome, counters) = (answer.outcome, state.cache.stats().of(&query.name.registry));
