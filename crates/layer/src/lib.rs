@@ -1,6 +1,6 @@
 //! Turns a layer's stream into a directory for overlayfs, exactly as containerd would.
 //!
-//! A layer passes through four types. An [`Extractor`] grants a [`ExtractorPermit`] of threads and memory. The slot starts
+//! A layer passes through four types. An [`Extractor`] grants an [`ExtractorPermit`] of threads and memory, which starts
 //! an [`Extraction`], which is a child process. That yields [`Extracted`] files, which become [`Finished`] once
 //! the layers below them are known.
 //!

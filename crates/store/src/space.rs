@@ -1,4 +1,4 @@
-//! The disk_usage: what is stored and staged, against the cap and the free-space floor.
+//! Disk usage: what is stored and staged, against the cap and the free-space floor.
 
 mod eviction;
 mod kept;

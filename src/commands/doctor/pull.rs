@@ -178,7 +178,8 @@ fn of_through(direct: Option<&Fetched>, through: &Result<Fetched, Error>) -> Fin
         (Ok(through), _) => through,
         (Err(error), None) => return THROUGH.fail(error, "mend the way to the registry first"),
         (Err(error), Some(_)) => {
-            let fix = "give the proxy this command's configuration and proxy variables, and read its log";
+            let fix =
+                "give `nearpull serve` this command's configuration and proxy variables, and read its log";
             return THROUGH.fail(error, fix);
         }
     };

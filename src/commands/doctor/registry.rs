@@ -1,4 +1,4 @@
-//! Whether each registry can be reached: proxy, TLS, mirrors and the node's credentials, through the proxy's own client.
+//! Whether each registry can be reached: HTTP proxy, TLS, mirrors and the node's credentials, through nearpull's own client.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -88,7 +88,7 @@ async fn of_configured(config: &Config, upstreams: &Arc<Upstreams>, proxy: Optio
     findings.extend(seen.filter(|seen| !configured.contains_key(&seen.name)).filter_map(|seen| {
         Some(REGISTRY.warn(
             format_args!(
-                "{}: the proxy's latest request failed: {}",
+                "{}: nearpull's latest request failed: {}",
                 seen.name,
                 seen.server.problem.as_ref()?
             ),

@@ -19,7 +19,7 @@ const CANDIDATES: usize = 8192;
 pub(super) struct Candidates {
     /// Whether each is kept, and its last use. The next to go is last.
     files: Vec<(bool, SystemTime, Key)>,
-    /// The disk_usage's count of added bytes when the scan began.
+    /// The count of added bytes when the scan began.
     added: u64,
 }
 
@@ -120,7 +120,7 @@ impl Space {
         Ok(())
     }
 
-    /// Sets the disk_usage from the files, and returns the next ones to evict.
+    /// Sets the disk usage from the files, and returns the next ones to evict.
     fn count(&self) -> io::Result<Candidates> {
         let pins = self.pins.current()?;
         let added_before = self.disk_usage.lock().added;

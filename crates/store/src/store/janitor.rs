@@ -27,7 +27,7 @@ const QUEUED_BYTES: usize = 16 << 20;
 /// Each write counts as at least this much, which keeps half of the queue for removals: they must not be lost.
 const LIGHTEST_WRITE: usize = 2 * QUEUED_BYTES / QUEUED_CHORES;
 const TICK: Duration = Duration::from_millis(500);
-/// In ticks. A scan corrects the disk_usage for files that someone else has added or deleted.
+/// In ticks. A scan corrects the disk usage for files that someone else has added or deleted.
 const SCAN_ALONE: u64 = 1200;
 const SCAN_IN_COMPANY: u64 = 10;
 const TRIM_AGAIN: u64 = 10;
