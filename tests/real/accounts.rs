@@ -80,11 +80,11 @@ fn each_pull_is_one_record(release: Release, unpacks: bool) {
     let expected =
         [&["tag", "manifest", "manifest", "config"], unpack, &["layer", "layer", "runtime"]].concat();
     assert_eq!((kinds(&first), &first["result"]), (expected, &json!("complete")), "{first:#}");
-    assert!(first["bytes"]["registry"].as_u64() > Some(2 * MIB) && first["bytes"]["cache"] == 0, "{first:#}");
+    let present = layers[0].blob.size() + layers[1].blob.size();
+    assert!(first["bytes"]["registry"].as_u64() > Some(present) && first["bytes"]["cache"] == 0, "{first:#}");
     assert!(first["time"]["unpacking"].as_f64() > Some(0.0), "{first:#}");
 
     let second = scene.pull("v2", &layers);
-    let present = layers[0].blob.size() + layers[1].blob.size();
     let counts = ["layers", "layers_present", "bytes_present"].map(|name| second[name].as_u64().unwrap());
     assert_eq!(counts, [3, 2, present], "{second:#}");
     assert_eq!(scene.json("pulls").as_array().unwrap().len(), 2);
