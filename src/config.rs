@@ -66,13 +66,15 @@ impl Config {
             let mut cache = top.table("cache");
             let listen = listen(top);
             let upstream = upstream::read(top, variables);
+            let mut peers = top.table("peers");
+            let proxy = proxy::read(top, &mut cache, &mut peers);
             Self {
                 agent: agent::read(top.table("agent")),
                 runtime: runtime::read(top.table("runtime"), &listen),
-                unpack: unpack::read(top.table("unpack")),
+                unpack: unpack::read(top.table("unpack"), proxy.shutdown_grace),
                 prefetch: prefetch::read(top.table("prefetch")),
-                proxy: proxy::read(top, &mut cache),
-                peers: peers::read(top.table("peers"), upstream.defaults.tuning),
+                proxy,
+                peers: peers::read(peers, upstream.defaults.tuning),
                 bucket: bucket::read(top.table("bucket"), &upstream.defaults),
                 upstream,
                 listen,

@@ -41,7 +41,9 @@ fn a_dry_run_prints_the_diff_and_warns_of_config_that_cannot_take_effect() {
     let output = run(&setup, closed.address(), &["install", "--dry-run"]);
 
     assert!(output.status.success());
-    assert!(text(&output.stdout).contains(&format!("\n+[host.\"{}\"]", closed.url())));
+    assert!(
+        text(&output.stdout).contains(&format!("\n+[host.\"{}\"]", closed.url().replace("http", "https")))
+    );
     assert!(text(&output.stderr).contains("fix: set config_path = \"/etc/containerd/certs.d\" under"));
     assert_eq!(hosts(&setup), ORIGINAL);
 }

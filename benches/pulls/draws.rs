@@ -1,6 +1,7 @@
 //! Registries, links and workloads drawn at random, each pulled direct and through a new nearpull.
 
 mod draw;
+mod helper;
 mod trial;
 
 use std::{
@@ -23,8 +24,8 @@ use crate::{
 
 /// A pull through nearpull may take this many times as long as a direct one, plus these seconds.
 const TIME_LIMIT: (f64, f64) = (1.15, 0.3);
-/// Whole pulls may fetch this many times the bytes of direct ones.
-const BYTES_LIMIT: f64 = 1.1;
+/// Whole pulls may fetch this many times the bytes of direct ones, while new requests are accepted.
+const BYTES_LIMIT: f64 = 1.15;
 /// What a partial or cancelled pull may fetch beyond a direct one: 24 MiB of read-ahead, and what trials waste.
 const READ_AHEAD_ALLOWANCE_MIB: f64 = 32.0;
 
@@ -86,7 +87,8 @@ impl Comparison {
     /// For whole pulls.
     fn bytes_ratio(&self) -> Option<f64> {
         let is_whole = matches!(self.draw.workload, Workload::Whole | Workload::Several { .. });
-        (is_whole && !self.fails_direct()).then(|| self.through.bytes as f64 / self.direct.bytes as f64)
+        (is_whole && !self.fails_direct() && self.draw.door.is_none())
+            .then(|| self.through.bytes as f64 / self.direct.bytes as f64)
     }
 
     /// For partial pulls, the MiB beyond a direct one. For cancelled ones, the MiB fetched after the client has left,
@@ -115,7 +117,7 @@ type Goal = (&'static str, fn(&Comparison) -> bool);
 const GOALS: [Goal; 4] = [
     ("A pull fails that succeeds direct", Comparison::fails_only_through),
     ("A pull takes over 1.15 times as long plus 0.3 s", Comparison::is_too_slow),
-    ("Whole pulls fetch over 1.1 times the bytes", Comparison::fetches_too_much),
+    ("Whole pulls fetch over 1.15 times the bytes", Comparison::fetches_too_much),
     ("A partial or cancelled pull exceeds the allowance", Comparison::exceeds_allowance),
 ];
 

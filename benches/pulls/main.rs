@@ -6,6 +6,7 @@ mod cache;
 mod chart;
 mod cluster;
 mod cold;
+mod costs;
 mod draws;
 mod extract;
 mod footprint;
@@ -38,6 +39,8 @@ const CASES: &[(&str, Case)] = &[
     ("pull-thirty", |bench| unpack::run_on(bench, RealImage::ThirtyLayers)),
     ("pull-zstd", |bench| unpack::run_on(bench, RealImage::Zstd)),
     ("pull-tiny", |bench| unpack::run_on(bench, RealImage::Tiny)),
+    ("pull-disk", costs::disk),
+    ("pull-tls", costs::tls),
     ("cold-large", cold::large),
     ("cold-small", cold::small),
     ("cold-crowd", cold::crowd),
@@ -45,6 +48,7 @@ const CASES: &[(&str, Case)] = &[
     ("cold-fast", cold::fast_registry),
     ("draws", draws::run),
     ("warm-large", warm::large),
+    ("warm-from-disk", warm::from_disk),
     ("warm-small", warm::small),
     ("warm-busy", warm::while_busy),
     ("containerd", runtime::distant_registry),

@@ -15,6 +15,7 @@ use nearpull_testkit::{
 use crate::{
     APP, Bench, HOST,
     cold::{self, LARGE},
+    costs::bytes_written,
     machine::mib,
     table::{Table, seconds},
 };
@@ -92,12 +93,12 @@ pub fn slow_disk(bench: &Bench) -> Vec<Table> {
             let throttle = Throttle::new(&disk, 125 * MIB);
             let node = Node::start(bench, way, &registry, Some(&disk));
             node.processes().for_each(|process| throttle.hold(process));
-            let before = throttle.bytes_on_disk();
+            let before = bytes_written(&disk);
             let seconds = node.pull();
             [
                 seconds,
                 mib(node.processes().map(Process::bytes_written).sum()),
-                mib(throttle.bytes_on_disk() - before),
+                mib(bytes_written(&disk) - before),
             ]
         });
     vec![table.with_speed_up()]
@@ -106,7 +107,6 @@ pub fn slow_disk(bench: &Bench) -> Vec<Table> {
 /// A control group whose processes share a write rate on one device.
 struct Throttle {
     group: PathBuf,
-    device: String,
 }
 
 impl Throttle {
@@ -117,8 +117,7 @@ impl Throttle {
             true => ("/sys/fs/cgroup/blkio", "blkio.throttle.write_bps_device", format!("{device} {rate}")),
             false => ("/sys/fs/cgroup", "io.max", format!("{device} wbps={rate}")),
         };
-        let throttle =
-            Self { group: Path::new(root).join(format!("nearpull-bench-{}", std::process::id())), device };
+        let throttle = Self { group: Path::new(root).join(format!("nearpull-bench-{}", std::process::id())) };
         fs::create_dir(&throttle.group).unwrap();
         fs::write(throttle.group.join(file), rule).expect("the disk cannot be throttled");
         throttle
@@ -126,11 +125,6 @@ impl Throttle {
 
     fn hold(&self, process: &Process) {
         fs::write(self.group.join("cgroup.procs"), process.id().to_string()).unwrap();
-    }
-
-    fn bytes_on_disk(&self) -> u64 {
-        let stat = fs::read_to_string(format!("/sys/dev/block/{}/stat", self.device)).unwrap();
-        stat.split_whitespace().nth(6).unwrap().parse::<u64>().unwrap() * 512
     }
 }
 

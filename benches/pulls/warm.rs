@@ -67,6 +67,20 @@ fn stream(cache: &Cache, blob: &Blob, clients: usize, compare: bool) -> [f64; 2]
     [gib / start.elapsed().as_secs_f64(), (cache.cpu_seconds() - cpu) / gib]
 }
 
+/// None of the blob is in memory, so nearpull checks every chunk as it reads it.
+pub fn from_disk(bench: &Bench) -> Vec<Table> {
+    let registry = Registry::start();
+    let blob = push(&registry, 512 * MIB);
+    let caches = warmed(bench, &registry, &blob);
+    vec![bench.measure("512 MiB from the disk", ["GiB/s", "CPU seconds / GiB"], &caches, |cache| {
+        forget_pages(cache.dir().unwrap());
+        reclaim_memory(GIB);
+        let (gib, cpu) = (blob.size() as f64 / GIB as f64, cache.cpu_seconds());
+        let seconds = seconds(|| drop(cache.client.blob(&blob).open().skip().unwrap()));
+        [gib / seconds, (cache.cpu_seconds() - cpu) / gib]
+    })]
+}
+
 pub fn small(bench: &Bench) -> Vec<Table> {
     let (registry, image) = (Registry::start(), Image::new(&[64 * KIB; 8]));
     registry.push(APP, "v1", &image);

@@ -8,6 +8,8 @@ unpack:
 # Fetch pods' images before the kubelet asks for them (docs/prefetch.md). The agent may read every pod's spec.
 prefetch:
   enabled: true
+  # Fetch a workload's new images before its old pods stop. The guard may read every workload, and write one ConfigMap.
+  rollouts: true
 
 # New nodes start pods by tag while the registry is down (docs/outages.md). In that time one node can decide what a tag
 # means for the others.

@@ -4,6 +4,7 @@ mod bucket;
 mod cluster;
 mod disk;
 mod fix;
+mod prefetch;
 mod prerequisites;
 mod proxy;
 mod pull;
@@ -124,6 +125,7 @@ async fn examine(
     findings.extend(disk::examine(config, status).await);
     findings.extend(runtime::examine(config, proxy.as_ref()).await);
     findings.extend(unpack::examine(config, status));
+    findings.extend(prefetch::examine(status));
     let in_time = async |check: Check, what: &str, examine: LocalBoxFuture<'_, Vec<Finding>>| {
         tokio::time::timeout(registry_timeout.unwrap_or(Duration::MAX), examine).await.unwrap_or_else(|_| {
             vec![

@@ -30,6 +30,9 @@ pub struct Guard {
     /// Make this Secret with a certificate for the peers if it is absent, and renew it
     #[arg(long, value_name = "NAME")]
     peer_secret: Option<ObjectName>,
+    /// Watch workloads, and write their rollouts into the ConfigMap nearpull-rollouts, which must exist
+    #[arg(long)]
+    rollouts: bool,
     /// The port on which the nodes answer their peers, and so the guard's questions
     #[arg(long, value_name = "PORT", default_value_t = 7440)]
     peer_port: u16,
@@ -53,9 +56,18 @@ impl Guard {
             peer_port: self.peer_port,
             totals: self.view_totals,
         });
-        let Self { cluster, taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret, .. } = self;
+        let Self {
+            cluster,
+            taint_key,
+            agent_wait,
+            taint_timeout,
+            agent_lost_after,
+            peer_secret,
+            rollouts,
+            ..
+        } = self;
         let settings =
-            guard::Settings { taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret };
+            guard::Settings { taint_key, agent_wait, taint_timeout, agent_lost_after, peer_secret, rollouts };
         let _log = logging::start(PLAIN_LOG);
         // Each node that is slow to answer holds a socket.
         let descriptors = getrlimit(Resource::Nofile);

@@ -3,15 +3,16 @@
 use std::{
     io::{self, ErrorKind, Write},
     net::SocketAddr,
-    path::{self, PathBuf},
+    path::{self, Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, bail};
 use nearpull_admin::Error;
+use nearpull_agent::Unpacker;
 use nearpull_node::{CacheDirectory, Platform, Report, Runtime, Version};
 use nearpull_oci::Registry;
-use nearpull_store::TOP_LEVEL_NAMES;
+use nearpull_store::{Amount, Store, TOP_LEVEL_NAMES, loopback};
 
 use super::block_on;
 use crate::{commands::config_args::ConfigArgs, config::Config};
@@ -77,7 +78,7 @@ pub struct Install {
 
 impl Install {
     pub fn run(self) -> anyhow::Result<()> {
-        let mut settings = self.target.load()?.runtime;
+        let Config { runtime: mut settings, cache_dir, .. } = self.target.load()?;
         if let Some(platform) = self.print {
             let text = nearpull_node::platform_settings(platform, &settings, &self.keep_mirror)?;
             for (registry, url) in &self.keep_mirror {
@@ -97,9 +98,11 @@ impl Install {
         }
         settings.containerd_version = settings.containerd_version.or_else(|| Version::installed(&settings));
         let mut report = if self.target.dry_run {
+            settings.certificate = loopback::certificate(&cache_dir, settings.mirror.ip());
             nearpull_node::inspect(&settings)?
         } else {
-            refuse_other_listener(settings.mirror)?;
+            refuse_other_listener(settings.mirror, &cache_dir)?;
+            settings.certificate = Some(loopback::identity(&cache_dir, settings.mirror.ip())?.certificate);
             nearpull_node::ensure(&settings)?
         };
         report.findings.retain(|finding| !finding.is_fixed_by_install());
@@ -146,6 +149,7 @@ impl Uninstall {
         let mut report = nearpull_node::remove(&config.runtime)?;
         let mut purged = Ok(());
         if self.purge {
+            complete_images(&config)?;
             purged = CacheDirectory::new(&config.cache_dir, &TOP_LEVEL_NAMES).purge(EXIT_TIMEOUT);
             // An agent that was still running has put the mirror back.
             report.changes.extend(nearpull_node::remove(&config.runtime)?.changes);
@@ -155,17 +159,45 @@ impl Uninstall {
     }
 }
 
+/// The cache may hold the only copy of a blob that an unpacked image lacks.
+fn complete_images(config: &Config) -> anyhow::Result<()> {
+    let Some(unpack) = config.unpack.clone().filter(|_| config.cache_dir.join("v1").exists()) else {
+        return Ok(());
+    };
+    let outcome = block_on(async {
+        let (max_size, min_free) = (Amount::Percent(100.0), Amount::Bytes(0));
+        let cache = Store::open(nearpull_store::Settings {
+            dir: config.cache_dir.clone(),
+            max_size,
+            min_free,
+            kept: Default::default(),
+        })?;
+        let unpacker = Unpacker::new(unpack, config.runtime.clone(), config.cache_dir.clone());
+        Ok(unpacker.complete_images(&cache).await)
+    })?;
+    match outcome {
+        Ok(images) => images.iter().try_for_each(|it| {
+            writeln!(io::stderr(), "warning: {} stays incomplete: {}", it.image, it.cause)
+        })?,
+        Err(error) => writeln!(io::stderr(), "warning: cannot look for incomplete images: {error}")?,
+    }
+    Ok(())
+}
+
 fn registry_and_url(text: &str) -> Result<(Registry, String), String> {
     let (registry, url) = text.split_once('=').ok_or("write it like docker.io=https://mirror.example")?;
     Ok((registry.parse::<Registry>().map_err(|error| error.to_string())?, url.trim().into()))
 }
 
 /// A closed port is safe, since the runtime falls back at once. One that stays silent would hang every pull.
-fn refuse_other_listener(mirror: SocketAddr) -> anyhow::Result<()> {
+fn refuse_other_listener(mirror: SocketAddr, cache_dir: &Path) -> anyhow::Result<()> {
     block_on(async {
         match nearpull_admin::probe(mirror).await {
             Err(Error::Connect { cause, .. }) if cause.kind() == ErrorKind::ConnectionRefused => Ok(()),
-            answer => answer.with_context(|| {
+            Ok(()) => nearpull_admin::Client::new(cache_dir).hello().await.map(drop).with_context(|| {
+    format!("nothing was changed, since the certificate of the nearpull at {mirror} is not in {}; pass its --cache-dir", cache_dir.display())
+}),
+answer => answer.with_context(|| {
                 format!("nothing was changed, since what holds {mirror} does not answer as nearpull does")
             }),
         }

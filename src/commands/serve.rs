@@ -94,6 +94,7 @@ async fn serve(listeners: Listeners, config: Config, config_flags: Vec<OsString>
         shutdown_grace: proxy.shutdown_grace,
         watchdog: proxy.watchdog,
         pods: proxy.pods,
+        peer_bandwidth: proxy.peer_bandwidth,
     };
     Ok(nearpull_server::serve(listeners, settings, images).await?)
 }

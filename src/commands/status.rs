@@ -68,6 +68,7 @@ impl Status {
                 status.disk.incomplete_pins.iter().map(|it| [it.to_string()]),
             ),
             section(prefetch::HEADER, status.prefetch.iter().flat_map(prefetch::rows)),
+            section(prefetch::CLOSED_HEADER, status.prefetch.iter().flat_map(prefetch::closed_rows)),
             section(unpacking::HEADER, status.unpacking.iter().flat_map(unpacking::rows)),
             section(["NOT WARM", "STATE"], status.agent.iter().flat_map(image_rows)),
             section(["PEER NOT IN USE", "WHY"], status.peers.iter().flat_map(peer_rows)),

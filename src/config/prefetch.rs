@@ -19,10 +19,12 @@ pub fn read(mut table: Table<'_>) -> Option<PrefetchSettings> {
     // The kubelet collects images, and then evicts pods, once less than 15% is free.
     let min_free = table.get("min_free").unwrap_or(Amount::Percent(20.0));
     let prefetch = PrefetchSettings {
+        pull_secrets: table.list("pull_secrets").unwrap_or_default(),
         guess_for: table.get("guess_for").unwrap_or(Duration::from_secs(5 * 60)),
         startup_taints: table.list("startup_taints").unwrap_or_default(),
         guess_budget,
         min_free,
+        rollouts: table.get("rollouts").unwrap_or(false),
     };
     is_enabled.then_some(prefetch)
 }

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use nearpull_cache::Rate;
 use nearpull_oci::Repositories;
 use nearpull_server::{PodSettings, Role};
 use nearpull_store::Amount;
@@ -27,9 +28,10 @@ pub struct Proxy {
     pub shutdown_grace: Duration,
     pub watchdog: Duration,
     pub pods: PodSettings,
+    pub peer_bandwidth: Option<Rate>,
 }
 
-pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Proxy {
+pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>, peers: &mut Table<'_>) -> Proxy {
     let (mut limits, mut access, mut pods) = (top.table("limits"), top.table("access"), top.table("pods"));
     let pods_address = listen::<PODS_PORT>(&mut pods, "NEARPULL_PODS_LISTEN");
     let metrics_address = listen::<METRICS_PORT>(&mut top.table("metrics"), "NEARPULL_METRICS_LISTEN");
@@ -58,6 +60,7 @@ pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Proxy {
             read_ahead: cache.get("read_ahead").unwrap_or(true),
             fills: limits.limit("fills", 256),
             pod_fills: pods.limit("fills", 32),
+            bandwidth: limits.get("bandwidth"),
             public_ttl: access.get("public_ttl").unwrap_or(5 * MINUTE),
             credential_ttl: access.get("credential_ttl").unwrap_or(MINUTE),
         },
@@ -65,6 +68,7 @@ pub fn read(top: &mut Table<'_>, cache: &mut Table<'_>) -> Proxy {
         idle_timeout: limits.timeout("idle_timeout", 2 * MINUTE),
         shutdown_grace: top.get("shutdown_grace").unwrap_or(Duration::from_secs(25)),
         watchdog: top.timeout("watchdog", Duration::from_secs(10)),
+        peer_bandwidth: peers.get("bandwidth"),
         pods: PodSettings {
             registries: pod_registries,
             allowed_sources: pods.list("allowed_sources"),

@@ -14,6 +14,7 @@ pub fn read(mut table: Table<'_>, listen: &[SocketAddr]) -> Settings {
     Settings {
         runtime: table.get("kind").unwrap_or(default.runtime),
         mirror: dialled(listen).unwrap_or(default.mirror),
+        certificate: None,
         host_root: table.path("host_root").unwrap_or(default.host_root),
         hosts_dir: table.path("hosts_dir").map(absolute),
         containerd_config: table.path("containerd_config").map(absolute),

@@ -28,6 +28,24 @@ fn meaning(config: &Config) -> String {
 }
 
 #[test]
+fn a_bandwidth_is_in_bytes_a_second() {
+    for text in ["50MiB", "50Mi", "50 MiB/s", "52428800"] {
+        let rate = parse(&format!("limits.bandwidth = {text:?}")).proxy.policy.bandwidth;
+        assert_eq!(rate.map(|it| it.get()), Some(50 << 20), "{text}");
+    }
+    for (text, cause) in [
+        ("100Mbit", "bits"),
+        ("100Mb/s", "bits"),
+        ("1Gbps", "bits"),
+        ("50", "under"),
+        ("0", "under"),
+        ("5%", "not a rate"),
+    ] {
+        assert!(errors(&format!("limits.bandwidth = {text:?}"))[0].contains(cause), "{text}");
+    }
+}
+
+#[test]
 fn every_mistake_is_reported_at_once_with_file_line_and_key() {
     let text = "watchdog = 10\n[cache]\nmax_size = 'lots'\nmin_fre = '1GiB'\n\n[pods]\nlisten = '198.51.100.1'\n\
                 allowed_sources = [\n'10.0.0.0/8',\n'ten']\n[log]\nlevel = 'info'";

@@ -1,6 +1,6 @@
 //! The `[unpack]` section. Its presence turns unpacking on.
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, time::Duration};
 
 use nearpull_agent::UnpackSettings;
 use nearpull_layer::MAX_THREADS;
@@ -8,7 +8,7 @@ use nearpull_store::Amount;
 
 use super::Table;
 
-pub fn read(mut table: Table<'_>) -> Option<UnpackSettings> {
+pub fn read(mut table: Table<'_>, shutdown_grace: Duration) -> Option<UnpackSettings> {
     let is_enabled = table.get("enabled").unwrap_or(table.is_present());
     let threads = table.get("threads").map(NonZeroUsize::get);
     if threads.is_some_and(|threads| threads > MAX_THREADS) {
@@ -19,6 +19,7 @@ pub fn read(mut table: Table<'_>) -> Option<UnpackSettings> {
         threads,
         min_free: table.get("min_free").unwrap_or(Amount::Percent(5.0)),
         sync: table.get("sync"),
+        shutdown_grace,
     };
     is_enabled.then_some(settings)
 }

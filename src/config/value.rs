@@ -10,6 +10,7 @@ use std::{
 
 use bytesize::ByteSize;
 use ipnet::IpNet;
+use nearpull_cache::Rate;
 use nearpull_oci::{Registry, RegistryPattern, RepositoryPattern};
 use nearpull_store::Amount;
 
@@ -105,6 +106,20 @@ impl Value for Amount {
         };
         let share = share.trim().parse().ok().filter(|share| (0.0..=100.0).contains(share));
         share.map(Self::Percent).ok_or_else(|| format!("{text:?} is not a share of the disk from 0% to 100%"))
+    }
+}
+
+impl Value for Rate {
+    fn parse(text: &str) -> Result<Self, String> {
+        let advice = "write the bytes a second, like 50MiB";
+        // To a size parser, Mbit and Mb/s would be megabytes.
+        let size = text.strip_suffix("/s").unwrap_or(text).trim_end();
+        if size.ends_with('b') || size.ends_with("bit") || size.ends_with("ps") {
+            return Err(format!("{text:?} looks like bits: {advice}"));
+        }
+        let size: ByteSize = size.parse().map_err(|_| format!("{text:?} is not a rate: {advice}"))?;
+        Self::new(size.0)
+            .ok_or_else(|| format!("{text:?} is under 16KiB: {advice}, or leave it out for no limit"))
     }
 }
 

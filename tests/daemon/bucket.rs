@@ -194,8 +194,11 @@ fn a_private_image_goes_only_when_asked_and_no_credential_ever() {
         let daemon = setup().start();
         assert!(app_as(&daemon, "bob").pull("v1", &image).is_err());
         assert_ne!(app(&daemon).blob(&image.layers[0]).get().status, 200);
+        // No node has recorded a login for it.
         let keeping = setup().set("keep.images", [NAME]).set("keep.private", true).start();
-        app(&keeping).pull("v1", &image).unwrap();
+        assert!(
+            app(&keeping).pull("v1", &image).is_err() && app_as(&keeping, "bob").pull("v1", &image).is_err()
+        );
     }
 }
 

@@ -1,10 +1,6 @@
 //! A disk that fails or is tampered with costs no pull.
 
-use std::{
-    fs,
-    os::unix::fs::{FileExt, PermissionsExt},
-    process::Command,
-};
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use nearpull_testkit::{Call, Fault, Gate, KIB, MIB, Random, When, eventually};
 
@@ -72,7 +68,7 @@ fn a_deleted_or_resized_file_is_a_miss() {
 }
 
 #[test]
-fn a_file_shortened_under_a_reader_ends_that_response_and_nothing_else() {
+fn a_file_shortened_under_a_reader_does_not_end_its_response() {
     let (registry, blob) = registry_with_blob(64 * MIB);
     let daemon = nearpull(&registry).start();
     warm_blob(&daemon, &blob);
@@ -82,29 +78,8 @@ fn a_file_shortened_under_a_reader_ends_that_response_and_nothing_else() {
 
     daemon.tamper_with(HOST, &blob).set_len(48 * MIB).unwrap();
 
-    assert_eq!(reader.verify(&blob).err().unwrap().kind(), std::io::ErrorKind::UnexpectedEof);
+    reader.verify(&blob).unwrap();
     app(&daemon).blob(&blob).open().verify(&blob).unwrap();
-}
-
-#[test]
-fn a_silently_altered_blob_heals() {
-    for size in [KIB, 4 * MIB] {
-        let (registry, blob) = registry_with_blob(size);
-        let mut daemon = nearpull(&registry).start();
-        warm_blob(&daemon, &blob);
-        daemon.stop();
-        let file = daemon.tamper_with(HOST, &blob);
-        let modified = file.metadata().unwrap().modified().unwrap();
-        file.write_all_at(b"rot", size / 2).unwrap();
-        file.set_modified(modified).unwrap();
-        let daemon = daemon.setup.start();
-
-        eventually("the blob is right again", || app(&daemon).blob(&blob).open().verify(&blob).is_ok());
-
-        eventually("so is its file", || {
-            fs::read(daemon.blob_file(HOST, &blob)).is_ok_and(|file| file == blob.bytes())
-        });
-    }
 }
 
 #[test]

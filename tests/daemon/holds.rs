@@ -39,12 +39,14 @@ impl Agent {
     }
 
     fn read(&self, pull: &HeldPull, layer: &Blob) -> Result<Vec<u8>, Error> {
-        let stream = self.runtime.block_on(self.admin.open_layer(
-            nearpull_admin::LayerReader::Hold(pull.id.clone()),
-            &layer.digest().parse().unwrap(),
-        ))?;
+        let request = nearpull_admin::LayerRequest {
+            reader: nearpull_admin::LayerReader::Hold(pull.id.clone()),
+            digest: layer.digest().parse().unwrap(),
+            size: None,
+        };
+        let stream = self.runtime.block_on(self.admin.open_layer(&request))?;
         let mut bytes = Vec::new();
-        File::from(stream).read_to_end(&mut bytes).unwrap();
+        File::from(stream.bytes).read_to_end(&mut bytes).unwrap();
         Ok(bytes)
     }
 }

@@ -1,8 +1,6 @@
 //! Images that `[keep]` names outlive their deletion from the registry.
 
-use nearpull_testkit::{
-    Call, Client, Daemon, Fault, Finish, Image, KIB, MIB, Registry, Reply, Setup, When, eventually,
-};
+use nearpull_testkit::{Call, Daemon, Fault, Finish, Image, KIB, MIB, Registry, Setup, When, eventually};
 
 use crate::{
     cluster::Cluster,
@@ -13,28 +11,11 @@ use crate::{
 const IMAGE: &str = "registry.test/team/app:v1";
 
 /// Every request asks the registry, so no test waits for an earlier answer to lapse.
-fn keeping(setup: Setup) -> Setup {
+pub fn keeping(setup: Setup) -> Setup {
     setup
         .set("keep.images", ["registry.test/team/*"])
         .set("access.public_ttl", "1ms")
         .set("access.credential_ttl", "1ms")
-}
-
-fn keeping_private(registry: &Registry) -> Setup {
-    let setup = keeping(nearpull(registry)).set("keep.private", true);
-    setup.set("pods.listen", "127.0.0.1:0").set("pods.registries", [HOST])
-}
-
-/// Those who may read the repository find nothing of that kind in it. The others are refused as before.
-fn delete(registry: &Registry, what: When) {
-    let missing =
-        |_: &_, reply: Reply| if reply.status < 400 { Reply::error(404, "MANIFEST_UNKNOWN") } else { reply };
-    registry.if_asked(what, Fault::edit(missing));
-}
-
-fn as_pod(daemon: &Daemon) -> Client {
-    eventually("both listeners are open", || daemon.addresses().len() == 2);
-    Client::new(daemon.addresses()[1], APP).ns(HOST)
 }
 
 #[test]
@@ -108,22 +89,6 @@ fn a_policy_block_is_final_and_stays_so_through_a_deletion_and_an_outage() {
 }
 
 #[test]
-fn a_policy_block_of_a_private_image_counts_though_the_credential_is_new_to_the_node() {
-    let registry = hub();
-    let image = push_private_image(&registry);
-    let daemon = keeping_private(&registry).start();
-    app_as(&daemon, "alice").pull("v1", &image).unwrap();
-    daemon.wait_until_stored(HOST, image.blobs());
-    let block = |_: &_, reply: Reply| if reply.status < 400 { Reply::error(412, "DENIED") } else { reply };
-    registry.always(When::manifests(), Fault::edit(block));
-
-    app(&daemon).presenting(&registry.bearer(Some("bob"), APP)).manifest("v1").get().assert_status(412);
-    registry.stop();
-
-    assert!(app(&daemon).pull("v1", &image).is_err() && app(&daemon).pull(image.digest(), &image).is_err());
-}
-
-#[test]
 fn warming_a_deleted_image_reports_it_too() {
     let (registry, image) = registry_with_image(&[KIB]);
     let daemon = started(&keeping(nearpull(&registry)));
@@ -182,52 +147,6 @@ fn of_a_repository_that_turns_private_only_what_was_cached_while_it_was_public_s
         assert_ne!(call.get().body, private.manifest.content.bytes());
     }
     app(&daemon).blob(&private.layers[0]).get().assert_status(401);
-}
-
-#[test]
-fn a_private_image_starts_in_an_outage_only_with_keep_private_and_only_for_the_runtime() {
-    for keeps_private in [false, true] {
-        let registry = hub();
-        let image = push_private_image(&registry);
-        let daemon = keeping_private(&registry).set("keep.private", keeps_private).start();
-        app_as(&daemon, "alice").pull("v1", &image).unwrap();
-        daemon.wait_until_stored(HOST, image.blobs());
-        assert!(app(&daemon).pull("v1", &image).is_err(), "the registry can be asked");
-
-        registry.stop();
-        let daemon = daemon.restart();
-
-        assert_eq!(app(&daemon).pull("v1", &image).is_ok(), keeps_private);
-        assert!(as_pod(&daemon).pull("v1", &image).is_err());
-        assert_ne!(as_pod(&daemon).blob(&image.layers[0]).get().status, 200);
-    }
-}
-
-#[test]
-fn a_private_image_counts_as_deleted_only_on_a_404_to_someone_who_could_read_it() {
-    let registry = hub();
-    let image = push_private_image(&registry);
-    let daemon = keeping_private(&registry).start();
-    app_as(&daemon, "alice").pull("v1", &image).unwrap();
-    daemon.wait_until_stored(HOST, image.blobs());
-
-    // This registry hides private repositories behind 404.
-    let hide =
-        |_: &_, reply: Reply| if reply.status >= 400 { Reply::error(404, "NAME_UNKNOWN") } else { reply };
-    for when in [When::manifests(), When::blobs()] {
-        registry.if_asked(when, Fault::edit(hide));
-    }
-    let mallory = app(&daemon).presenting(&registry.bearer(Some("mallory"), APP));
-    for client in [&app(&daemon), &mallory] {
-        assert!(client.pull("v1", &image).is_err() && client.pull(image.digest(), &image).is_err());
-    }
-
-    registry.behave();
-    delete(&registry, When::manifests());
-    app_as(&daemon, "alice").pull("v1", &image).unwrap();
-    // The registry refuses her own credential.
-    assert!(mallory.pull("v1", &image).is_err());
-    assert!(as_pod(&daemon).with_login("alice", &password("alice")).pull("v1", &image).is_err());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::{fs::File, io::Read, thread};
 
 use nearpull_admin::{
-    Client, Error, Failure, FailureKind, ImageDescription, LayerReader,
+    Client, Error, Failure, FailureKind, ImageDescription, LayerReader, PrefetchAccess,
     PrefetchKind::{self, Bound, Guess},
     PrefetchLayersRequest, PrefetchRequest, Warmed,
 };
@@ -12,9 +12,9 @@ use nearpull_testkit::{Blob, Daemon, Fault, Gate, Image, KIB, MIB, Registry, Whe
 use crate::scene::*;
 
 /// The agent's calls for one image.
-struct Prefetch {
+pub struct Prefetch {
     daemon: Client,
-    request: PrefetchRequest,
+    pub request: PrefetchRequest,
 }
 
 fn call<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Failure> {
@@ -22,31 +22,45 @@ fn call<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Failure> {
 }
 
 impl Prefetch {
-    fn new(daemon: &Daemon, kind: PrefetchKind, tag: &str) -> Self {
+    pub fn new(daemon: &Daemon, kind: PrefetchKind, tag: &str) -> Self {
         let daemon = Client::new(daemon.setup.cache_dir());
         eventually("the admin socket opens", || call(daemon.hello()).is_ok());
         Self {
             daemon,
-            request: PrefetchRequest { image: format!("{HOST}/{APP}:{tag}").parse().unwrap(), kind },
+            request: PrefetchRequest {
+                image: format!("{HOST}/{APP}:{tag}").parse().unwrap(),
+                kind,
+                access: PrefetchAccess::Node,
+            },
         }
     }
 
-    fn describe(&self) -> Result<ImageDescription, Failure> {
+    pub fn describe(&self) -> Result<ImageDescription, Failure> {
         call(self.daemon.prefetch_describe(&self.request))
     }
 
+    /// As the agent goes about it: by the digest that the tag has, or that a hint gives.
+    pub fn with(mut self, access: PrefetchAccess) -> Result<Self, Failure> {
+        self.request.access = access;
+        self.request.image.reference =
+            nearpull_oci::Reference::Digest(call(self.daemon.prefetch_resolve(&self.request))?);
+        Ok(self)
+    }
+
     fn layers(&self, skip: usize) -> Result<Warmed, Failure> {
-        let request = PrefetchLayersRequest { of: self.request.clone(), skip };
+        let request = PrefetchLayersRequest { of: self.request.clone(), skip, except: Vec::new() };
         call(async { self.daemon.prefetch_layers(&request).await?.finish(|_| {}).await })
     }
 
-    fn all(&self) -> Result<Warmed, Failure> {
+    pub fn all(&self) -> Result<Warmed, Failure> {
         self.describe().and_then(|_| self.layers(0))
     }
 
-    fn stream(&self, layer: &Blob) -> Result<usize, Failure> {
-        let reader = LayerReader::Prefetch(self.request.clone());
-        let socket = call(self.daemon.open_layer(reader, &layer.digest().parse().unwrap()))?;
+    pub fn stream(&self, reader: fn(PrefetchRequest) -> LayerReader, layer: &Blob) -> Result<usize, Failure> {
+        let reader = reader(self.request.clone());
+        let request =
+            nearpull_admin::LayerRequest { reader, digest: layer.digest().parse().unwrap(), size: None };
+        let socket = call(self.daemon.open_layer(&request))?.bytes;
         Ok(File::from(socket).read_to_end(&mut Vec::new()).unwrap())
     }
 }
@@ -134,39 +148,6 @@ fn a_pull_joins_a_guess_and_takes_the_layers_that_wait_behind_another_guess() {
 }
 
 #[test]
-fn the_nodes_credentials_open_an_image_to_the_cache_and_only_with_share_private_to_the_runtime() {
-    let registry = hub();
-    let image = push_private_image(&registry);
-    for is_shared in [false, true] {
-        let daemon = with_node_login(nearpull(&registry)).set_for(HOST, "share_private", is_shared).start();
-        let prefetch = Prefetch::new(&daemon, Bound, "v1");
-        prefetch.all().unwrap();
-        daemon.wait_until_stored(HOST, image.blobs());
-
-        assert_eq!(prefetch.describe().unwrap().anonymous, is_shared);
-        let expected = if is_shared { Ok(64 << 10) } else { Err(FailureKind::Denied) };
-        assert_eq!(prefetch.stream(&image.layers[0]).map_err(|failure| failure.kind), expected);
-        assert_eq!(app(&daemon).pull("v1", &image).is_ok(), is_shared);
-        let guess = Prefetch::new(&daemon, Guess, "v1");
-        assert_eq!(guess.stream(&image.layers[0]).unwrap_err().kind, FailureKind::Denied);
-    }
-}
-
-#[test]
-fn a_guess_never_shows_the_nodes_credentials() {
-    let registry = hub();
-    let image = push_private_image(&registry);
-    let daemon = with_node_login(nearpull(&registry)).set_for(HOST, "share_private", true).start();
-    let guess = Prefetch::new(&daemon, Guess, "v1");
-    assert_eq!(guess.all().unwrap_err().kind, FailureKind::Denied);
-
-    registry.make_public(APP);
-    guess.all().unwrap();
-    assert_eq!(guess.stream(&image.layers[0]), Ok(64 << 10));
-    assert!(registry.requests(When::any()).iter().all(|request| request.user.is_none()));
-}
-
-#[test]
 fn a_guess_downloads_no_manifest_from_a_registry_that_counts_them() {
     let (registry, image) = registry_with_image(&[KIB]);
     state_a_quota(&registry);
@@ -190,8 +171,7 @@ fn with_challenge_first_the_manifest_is_left_to_the_pods_own_credentials() {
     registry.set_user("alice", &password("alice"));
     let daemon = nearpull(&registry).set_for(HOST, "challenge_first", true).start();
 
-    assert_eq!(Prefetch::new(&daemon, Bound, "v1").all().unwrap_err().kind, FailureKind::Denied);
-
+    assert_eq!(Prefetch::new(&daemon, Bound, "v1").all().unwrap_err().kind, FailureKind::NeedsLogin);
     app_as(&daemon, "alice").pull("v1", &image).unwrap();
     assert_eq!(manifest_downloads(&registry), [Some("alice".into())]);
 }

@@ -81,7 +81,7 @@ fn a_pull_is_one_record_one_log_line_and_one_observation() {
     let drawn = text(&daemon, &["pulls", "registry.test/team/app:v1"]);
     let bar =
         drawn.lines().find(|line| line.starts_with(&format!("layer {}", &image.layers[0].digest()[7..19])));
-    assert!(bar.is_some_and(|bar| bar.contains("2.0 MiB  registry") && bar.ends_with('|')), "{drawn}");
+    assert!(bar.is_some_and(|bar| bar.contains("2.0 MiB  registry") && bar.contains("|  1: ")), "{drawn}");
     assert!(
         !drawn.contains("cache") && text(&daemon, &["pulls", "other"]).starts_with("No pull of docker.io/")
     );

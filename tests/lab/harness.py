@@ -190,7 +190,9 @@ class Lab:
 
     def install(self, values: Mapping[str, Any] | None = None, wait: bool = True, files: Sequence[Path] = ()) -> None:
         """Installs or upgrades the chart, and waits until every node runs the new pod alone."""
-        ours = {"image": {"repository": f"{REGISTRY}/lab/nearpull", "tag": "1"}, "upgrade": {"minReadySeconds": 0}}
+        ours: Json = {"image": {"repository": f"{REGISTRY}/lab/nearpull", "tag": "1"}, "upgrade": {"minReadySeconds": 0}}
+        # All nodes share this machine's disk, however full that is.
+        ours["cache"] = {"minFree": "10MiB"}
         (self.dir / "values.json").write_text(json.dumps(ours))
         command = ["helm", "upgrade", "--install", "nearpull", str(CHART), "-n", NAMESPACE, "--create-namespace"]
         command += [f"--values={file}" for file in files]

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -25,8 +25,6 @@ ROUNDS = int(os.environ.get("LAB_ROUNDS", 3))
 NOT_READY_FOR = 20
 
 SLOW_REGISTRY = "198.51.100.1:5001"
-HOSTS_FILE = f"/etc/containerd/certs.d/{SLOW_REGISTRY}/hosts.toml"
-HOSTS = f'server = "http://{SLOW_REGISTRY}"\n[host."http://{SLOW_REGISTRY}"]\n'
 NGINX = f"""
 user root; pid /run/nginx.pid; events {{}}
 http {{
@@ -67,22 +65,33 @@ def report(name: str, title: str, times: Times, derived: dict[str, Callable[[boo
     publish(name, [f"{title} ({ROUNDS} rounds)", "Serial pulls, s", "Parallel pulls, s"], rows)
 
 
-class Start(Scenario):
+class NewNodes(Scenario):
     containerd = os.environ.get("LAB_CONTAINERD", "2")
+    nginx = NGINX
+    registries: Sequence[str] = [SLOW_REGISTRY]
+
+    @classmethod
+    def more_values(cls) -> Json:
+        return {}
+
+    @classmethod
+    def route(cls, node: int) -> None:
+        for it in cls.registries:
+            cls.lab.write(node, f"/etc/containerd/certs.d/{it}/hosts.toml", f'server = "http://{it}"\n[host."http://{it}"]\n')
 
     @classmethod
     def setUpClass(cls) -> None:
         super().setUpClass()
         lab = cls.lab
-        lab.write(1, "/run/nginx.conf", NGINX)
+        lab.write(1, "/run/nginx.conf", cls.nginx)
         lab.on(1, "sh", "-c", "mkdir -p /var/lib/nginx && nginx -c /run/nginx.conf -e /run/nginx.log >/dev/null 2>&1")
-        lab.write(1, HOSTS_FILE, HOSTS)
+        cls.route(1)
         lab.kubectl("label", "node", "node1", "cache=True")
         # The lab's disk is the whole machine's.
         room = {"minFree": "1GiB"}
         values: Json = {"nodeSelector": {"cache": "True"}, "cache": room, "unpack": room, "prefetch": room}
         values["guard"] = {"nodeSelector": {"kubernetes.io/hostname": "node1"}}
-        lab.install(values, files=[ROOT / "config/helm/recommended.yaml"])
+        lab.install(values | cls.more_values(), files=[ROOT / "config/helm/recommended.yaml"])
         wait_peers_ready(lab, 1)
 
     def tearDown(self) -> None:
@@ -93,7 +102,7 @@ class Start(Scenario):
         has_nearpull = case.setup != WITHOUT
         flags = [f"--serialize-image-pulls={case.is_serial}", f"--node-labels=cache={has_nearpull}"]
         self.lab.add(NODE, *flags, taint=f"{TAINT}:NoSchedule" if has_nearpull else None)
-        self.lab.write(NODE, HOSTS_FILE, HOSTS)
+        self.route(NODE)
         os.sync()
 
     def when_ready(self, name: str) -> float:
@@ -115,15 +124,29 @@ class Start(Scenario):
                 began = node_ready.result()
             return began, pod_ready.result()
 
-    def run_five(self, name: str, images: list[str]) -> float:
+    def run_five(self, name: str, images: list[str], spec: Json | None = None) -> float:
         def container(index: int, command: str) -> Json:
             return {"name": f"c{index}", "image": images[index], "command": [command]}
 
         inits, others = [container(it, "true") for it in (0, 1)], [container(it, "/pause") for it in (2, 3, 4)]
-        self.lab.start_pod(name, "", NODE, {"initContainers": inits, "containers": others})
+        self.lab.start_pod(name, "", NODE, {"initContainers": inits, "containers": others} | (spec or {}))
         began = time.time()
         return self.when_ready(f"pod/{name}") - began
 
+    def push_real_image(self) -> str:
+        image, layers = f"{REGISTRY}/lab/real:1", []
+        for group in ("documentation", "compiler", "python", "database"):
+            layer = PREFIX / f"images/{group}.tar.gz"
+            if not layer.exists():
+                command = ["tar", "--sort=name", "-C", f"{PREFIX}/images/files/{group}", "-czf", f"{layer}.part", "."]
+                subprocess.run(command, check=True, timeout=600)
+                os.rename(f"{layer}.part", layer)
+            layers += ["-f", str(layer)]
+        self.lab.on(1, "crane", "--insecure", "append", "-b", BUSYBOX, *layers, "-t", image)
+        return image.replace(REGISTRY, SLOW_REGISTRY)
+
+
+class Start(NewNodes):
     def test_1_tiny_pod_and_then_five_images(self) -> None:
         lab = self.lab
         image = lab.push_image("tiny:1", megabytes=0.1)
@@ -163,18 +186,6 @@ class Start(Scenario):
         rows = [[step, step_cell(WITHOUT, step), step_cell(WITH, step)] for step in STEPS]
         publish("node-start", ["Seconds from the kubelet's start", WITHOUT, WITH], rows)
         self.assertEqual([step for step in STEPS if step not in steps[Case(WITH, True)][0]], [], "not in the logs")
-
-    def push_real_image(self) -> str:
-        image, layers = f"{REGISTRY}/lab/real:1", []
-        for group in ("documentation", "compiler", "python", "database"):
-            layer = PREFIX / f"images/{group}.tar.gz"
-            if not layer.exists():
-                command = ["tar", "--sort=name", "-C", f"{PREFIX}/images/files/{group}", "-czf", f"{layer}.part", "."]
-                subprocess.run(command, check=True, timeout=600)
-                os.rename(f"{layer}.part", layer)
-            layers += ["-f", str(layer)]
-        self.lab.on(1, "crane", "--insecure", "append", "-b", BUSYBOX, *layers, "-t", image)
-        return image.replace(REGISTRY, SLOW_REGISTRY)
 
     def join_for_real_image(self, setups: list[str], not_ready_for: float) -> Times:
         lab, image = self.lab, self.push_real_image()

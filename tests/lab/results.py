@@ -34,6 +34,10 @@ def chart(page: str) -> str:
     """The medians with serial pulls, which are the kubelet's default, as bars on one scale."""
     tables = [found[2] for name in CHARTED if (found := block(name).search(page)) and found[2].strip()]
     groups = [(table.split("|")[1].split("(")[0], re.findall(r"\| (With[^|]*) \| ([\d.]+)", table)) for table in tables]
+    private = block("pod-private").search(page)
+    rows = re.findall(r"\| (?:Private \(token\), |(?=Public \|))([^|]*) \| \**([\d.]+)", private[2] if private else "")
+    bars = [(label if label == "Public" else f"Private, {label}", seconds) for label, seconds in rows]
+    groups += [("The pod of five images with nearpull, public and private", bars)] if bars else []
     scale = 480 / max(float(seconds) for _, bars in groups for _, seconds in bars)
     shapes, y = [], 0
     for title, bars in groups:

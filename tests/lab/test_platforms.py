@@ -86,11 +86,7 @@ class Platforms(Scenario):
 
     def test_3_on_cri_o_the_agent_writes_the_drop_in_and_sends_the_signal(self) -> None:
         lab = self.lab
-        # The lab has no CRI-O: a shell of that name takes its signal.
-        lab.on(1, "cp", "/bin/dash", "/run/crio")
-        script = "trap 'touch /run/reloaded' HUP; touch /run/started; while :; do sleep 1; done"
-        # A shell cannot trap a signal that it inherits as ignored, as it would under nohup.
-        lab.on(1, "sh", "-c", f'setsid env --default-signal=HUP /run/crio -c "{script}" >/dev/null 2>&1 &')
+        lab.on(1, "sh", "-c", f"setsid python3 {ROOT}/tests/lab/crio.py >/dev/null 2>&1 &")
         wait_for("the stand-in", lambda: lab.on(1, "ls", "/run/started"))
 
         lab.install({"runtime": {"kind": "crio", "registries": ["quay.io"]}, "priority": {"preempt": False}})

@@ -22,12 +22,7 @@ def stuck_pod(name: str, image: str) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-class Prefetch(UnpackingNode):
-    @classmethod
-    def install(cls, **values: Any) -> None:
-        cache = {"minFree": "10MiB", "maxSize": "32MiB"}
-        super().install(cache=cache, prefetch={"minFree": "10MiB"}, **values)
-
+class PrefetchingNode(UnpackingNode):
     def prefetched(self, node: int = 1) -> Json:
         status: Json = json.loads(self.lab.on(node, self.lab.binary, "status", "--json"))["prefetch"] or {}
         return status
@@ -37,6 +32,13 @@ class Prefetch(UnpackingNode):
             return {it["image"]: it["outcome"] for it in self.prefetched(node).get("recent", [])}
 
         wait_for(f"the outcomes {expected}", lambda: expected.items() <= outcomes().items())
+
+
+class Prefetch(PrefetchingNode):
+    @classmethod
+    def install(cls, **values: Any) -> None:
+        cache = {"minFree": "10MiB", "maxSize": "32MiB"}
+        super().install(cache=cache, prefetch={"minFree": "10MiB"}, **values)
 
     def run_other_pod(self, name: str) -> None:
         image = self.lab.push_image(f"{name}:1")

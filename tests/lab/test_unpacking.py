@@ -6,6 +6,7 @@ from typing import Any
 from harness import DOCKER_CONFIG, NAMESPACE, REGISTRY, ROOT, Json, Scenario, wait_for
 
 SNAPSHOTS = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots"
+CONTENT = "/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256"
 CTR = ["ctr", "-n", "k8s.io"]
 
 
@@ -44,8 +45,10 @@ class UnpackingNode(Scenario):
         return own[-1]
 
     def is_downloaded(self, image: str) -> bool:
-        """Whether containerd has downloaded the image's own layer."""
-        return self.lab.images[image][0] in self.lab.on(1, *CTR, "content", "list", "--quiet")
+        """Whether containerd has downloaded the image's own layer, and unpacked it itself."""
+        layer, ctr = self.lab.images[image][0], " ".join(CTR)
+        labels = f"for name in $({ctr} snapshots list | grep -o '^sha256:[^ ]*'); do {ctr} snapshots info $name; done; true"
+        return layer in self.lab.on(1, *CTR, "content", "list", "--quiet") and layer not in self.lab.on(1, "sh", "-c", labels)
 
     def stall_layer(self, image: str) -> None:
         """Has the registry hang when it is asked for the image's own layer."""
@@ -66,11 +69,16 @@ class UnpackingNode(Scenario):
         wait_for("its pull to be held", lambda: self.status().get("running"))
         return image
 
+    def assert_has_data(self, pod: str) -> None:
+        """For a moment after a pod has started, its kubelet may not find the container."""
+        wait_for(f"the files of {pod}", lambda: self.lab.kubectl("exec", pod, "--", "ls", "/data"), seconds=20)
+        self.lab.kubectl("exec", pod, "--", "test", "-s", "/data")
+
     def assert_runs_and_nothing_is_left(self, *pods: str, failures: int = 0) -> None:
         self.resume_layers()
         for pod in pods:
             self.lab.wait_running(pod)
-            self.lab.kubectl("exec", pod, "--", "test", "-s", "/data")
+            self.assert_has_data(pod)
             self.lab.kubectl("delete", "pod", pod, "--wait=false")
         failed = [message for message in self.lab.pull_failures() if message.startswith("Failed to pull")]
         self.assertLessEqual(len(failed), failures, failed)
@@ -108,6 +116,15 @@ class Unpacking(UnpackingNode):
             [pull] = json.loads(self.nearpull("pulls", "--pod", f"default/{pod}", "--json"))
             self.assertEqual((f"{pull['image']}:{pull['tag']}", pull["layers_present"]), (image, 1))
             self.assertGreater(pull["bytes"]["registry"], lab.images[image][1])
+            self.assert_is_stored_once(image)
+
+    def assert_is_stored_once(self, image: str) -> None:
+        """Through the chart's mounts, the cache and containerd come to share the layer's file."""
+        digest = self.lab.images[image][0].removeprefix("sha256:")
+        files = f"/var/lib/nearpull/v1/blobs/*/sha256-{digest} {CONTENT}/{digest}"
+        inodes = wait_for("containerd's blob", lambda: self.lab.on(1, "sh", "-c", f"stat -c %i {files}")).split()
+        self.assertEqual(inodes, [inodes[0]] * 2)
+        wait_for("a whole image", lambda: "incomplete" not in self.lab.on(1, *CTR, "images", "check", f"name=={image}"))
 
     def test_2_the_agent_is_killed(self) -> None:
         image = self.start_stalled_pod("agent-killed")

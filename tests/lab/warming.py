@@ -73,3 +73,10 @@ def wait_peers_ready(lab: Lab, *nodes: int) -> None:
         return all(certificate in lab.on(1, "sh", "-c", hello) for hello in hellos)
 
     wait_for("the daemons to load the certificate", presented)
+
+
+def workload(kind: str, name: str, pod: Json, **spec: object) -> Json:
+    labels = {"app": name}
+    template = {"metadata": {"labels": labels}, "spec": {"terminationGracePeriodSeconds": 0} | pod}
+    spec |= {"selector": {"matchLabels": labels}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}

@@ -1,7 +1,7 @@
 //! containerd brings the pod's login, and nearpull has none.
 
 use nearpull_testkit::{
-    Auth, Authority, Fault, Gate, Image, KIB, MIB, Registry, When, eventually,
+    Auth, Authority, Bucket, Fault, Gate, Image, KIB, MIB, Registry, When, eventually,
     real::{Containerd, Distribution, Sandbox, Skopeo},
 };
 
@@ -40,6 +40,29 @@ fn a_private_image_is_pulled_twice_downloaded_once_and_refused_without_its_login
         eventually("the access log is written", || registry.bytes_sent(blob) >= blob.size());
         assert!(registry.bytes_sent(blob) <= blob.size() + 1, "{blob:?}");
     }
+}
+
+#[test]
+fn a_kept_image_that_the_registry_has_deleted_starts_in_a_new_cluster_with_the_right_login() {
+    let (sandbox, authority) = (Sandbox::enter(), Authority::generate());
+    let ((registry, image), bucket) = (private_registry(&sandbox, &authority), Bucket::start());
+    let node = || {
+        let setup = nearpull(&registry.url()).set_for(HOST, "ca_files", [authority.file()]).bucket(&bucket);
+        setup.set("bucket.private", true).set("keep.images", [HOST]).set("keep.private", true).start()
+    };
+    let first = node();
+    containerd_behind(&sandbox, &first).pull(IMAGE, &["--user", LOGIN]).unwrap();
+    bucket.wait_for_tag(&format!("{HOST}/{APP}"), "v1", image.digest());
+    eventually("the verifier is in the bucket", || !bucket.keys("verifiers/").is_empty());
+    std::fs::remove_dir_all(registry.dir().join("docker")).unwrap();
+
+    let daemon = node();
+    let containerd = containerd_behind(&sandbox, &daemon);
+
+    for wrong in [&[][..], &["--user", "alice:wrong"]] {
+        containerd.pull(IMAGE, wrong).unwrap_err();
+    }
+    containerd.pull(IMAGE, &["--user", LOGIN]).unwrap();
 }
 
 /// containers/image gives a mirror no pod's login, so CRI-O needs the node's.

@@ -1,7 +1,9 @@
 //! Odd registries that real clients pull from: first direct, to show that they do, and then through nearpull.
 
+use std::time::Duration;
+
 use nearpull_testkit::{
-    Auth, Image, KIB, MIB, Quirk, Registry,
+    Auth, Fault, Image, KIB, Kind, MIB, Quirk, Registry, Reply, When,
     real::{Containerd, Sandbox, Skopeo},
 };
 
@@ -81,4 +83,32 @@ fn containerd_answers_a_challenge_whose_realm_is_unquoted() {
     registry.adopt(Quirk::UnquotedRealm);
 
     assert_containerd_pulls(&sandbox, &registry, &image, &["--user", "alice:right"]);
+}
+
+#[test]
+fn skopeo_does_not_notice_that_every_manifest_head_is_forbidden() {
+    let sandbox = Sandbox::enter();
+    let (registry, image) = with_image(Registry::start());
+    registry.always(When::manifests().method("HEAD"), Fault::reply(Reply::error(403, "DENIED")));
+    assert_skopeo_pulls(&sandbox, &registry, &image);
+}
+
+#[test]
+fn containerd_follows_a_redirect_that_is_not_escaped() {
+    let sandbox = Sandbox::enter();
+    let (registry, image) = with_image(Registry::with().cdn().start());
+    let add_quotes = |_: &_, reply: Reply| {
+        let location = reply.headers.get("location").unwrap().replace('?', "?disposition=\"<é>\"&");
+        reply.header("location", location)
+    };
+    registry.always(When::kind(Kind::Blob), Fault::edit(add_quotes));
+    assert_containerd_pulls(&sandbox, &registry, &image, &[]);
+}
+
+#[test]
+fn containerd_waits_for_a_body_that_starts_late() {
+    let sandbox = Sandbox::enter();
+    let (registry, image) = with_image(Registry::start());
+    registry.always(When::blob(&image.layers[0]), Fault::LateBody(Duration::from_secs(12)));
+    assert_containerd_pulls(&sandbox, &registry, &image, &[]);
 }

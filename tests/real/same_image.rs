@@ -139,7 +139,13 @@ fn pull(containerd: &Containerd, image: &str) -> Option<String> {
 }
 
 fn run(setup: &Setup, command: &str) {
-    let output = setup.program().args([command, "--config"]).arg(setup.config_file()).finish();
+    let output = setup
+        .program()
+        .args([command, "--config"])
+        .arg(setup.config_file())
+        .arg("--cache-dir")
+        .arg(setup.cache_dir())
+        .finish();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 

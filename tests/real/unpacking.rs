@@ -1,6 +1,8 @@
 //! The agent unpacks pulls that real containerd makes over CRI.
 
 mod access;
+mod blobs;
+mod builders;
 mod faults;
 mod results;
 
@@ -130,10 +132,27 @@ impl Scene {
         });
     }
 
-    /// For each layer, whether containerd has downloaded it.
+    /// For each layer, whether containerd has downloaded and unpacked it itself.
     fn downloaded(&self, image: &Image) -> Vec<bool> {
-        let content = self.node.ctr(&["content", "list", "--quiet"]);
-        image.layers.iter().map(|layer| content.contains(layer.digest())).collect()
+        let (content, list) =
+            (self.node.ctr(&["content", "list", "--quiet"]), self.node.ctr(&["snapshots", "list"]));
+        let names =
+            list.lines().filter_map(|line| line.split(' ').next()).filter(|name| name.starts_with("sha256:"));
+        let labels: String = names.map(|name| self.node.ctr(&["snapshots", "info", name])).collect();
+        let is_ours = |digest: &str| labels.contains(&format!("\"nearpull/blob\": \"{digest}\""));
+        image
+            .layers
+            .iter()
+            .map(|layer| content.contains(layer.digest()) && !is_ours(layer.digest()))
+            .collect()
+    }
+
+    #[track_caller]
+    fn wait_until_whole(&self, image: &Image) {
+        eventually("containerd has every blob", || {
+            let content = self.node.ctr(&["content", "list", "--quiet"]);
+            image.layers.iter().all(|layer| content.contains(layer.digest()))
+        });
     }
 
     /// Waits until nearpull's leases are gone and the disk has one snapshot for each of these files, and no other.

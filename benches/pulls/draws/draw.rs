@@ -19,6 +19,14 @@ pub struct Draw {
     pub is_hub: bool,
     /// The number of a connection, among those that carry a large response, and what is wrong with it.
     pub bad_connection: Option<(usize, Defect)>,
+    /// The sender keeps to its rates by writing this many bytes at once.
+    pub burst: Option<u64>,
+    /// Each blob's body starts this long after its headers.
+    pub late_body: Option<Duration>,
+    /// From this share of the bytes on, new requests get that status, while open responses go on.
+    pub door: Option<(f64, u16)>,
+    /// A source beside the registry that has the images.
+    pub helper: Option<Helper>,
     pub runtime: Runtime,
     pub workload: Workload,
     /// The layers' sizes, for each pull.
@@ -32,6 +40,14 @@ pub enum Defect {
     Cut,
     Trickles,
     Stalls,
+}
+
+/// With its bytes a second, unless nothing limits them.
+#[derive(Clone, Copy, Debug)]
+pub enum Helper {
+    Bucket(Option<u64>),
+    /// One with a rate is still downloading the images, over a link of its own.
+    Peer(Option<u64>),
 }
 
 #[derive(Debug)]
@@ -71,6 +87,14 @@ impl Draw {
             is_hub: random.one_in(2),
             bad_connection: random.one_in(4).then(|| bad_connection(random)),
             runtime: random.pick(&[Runtime::Containerd, Runtime::Crio]),
+            // These are drawn last, so that they change nothing else about a draw.
+            burst: random.one_in(4).then(|| random.pick(&[128, 512]) * KIB),
+            late_body: random.one_in(8).then(|| Duration::from_millis(random.pick(&[300, 2000, 12_000]))),
+            door: random.one_in(5).then(|| (random.pick(&[0.25, 0.5, 0.75]), random.pick(&[401, 403, 503]))),
+            helper: random.one_in(4).then(|| {
+                let rate = random.pick(&[Some(128 * KIB), Some(MIB), Some(8 * MIB), Some(64 * MIB), None]);
+                random.pick(&[Helper::Bucket(rate), Helper::Peer(rate)])
+            }),
             workload,
             images,
         }
@@ -151,6 +175,11 @@ impl fmt::Display for Draw {
             f,
             "  registry: first byte {first_byte:?}, limit {transfer_limit:?}, bad connection {bad_connection:?}, \
              tokens and CDN {is_hub}"
+        )?;
+        let Self { burst, late_body, door, helper, .. } = self;
+        writeln!(
+            f,
+            "            bursts {burst:?}, late body {late_body:?}, door {door:?}, beside it {helper:?}"
         )?;
         write!(f, "  client:   {runtime:?}, {workload:?}, layers in MiB {images:.2?}")
     }

@@ -3,14 +3,18 @@
 use std::{
     fmt,
     path::Path,
+    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
 
-use nearpull_testkit::{Auth, Client, Fault, Image, KIB, MIB, Registry, Setup, When, in_parallel};
+use nearpull_testkit::{Auth, Client, Fault, Image, KIB, MIB, Registry, When, in_parallel};
 use parking_lot::Mutex;
 
-use super::draw::{Defect, Draw, Workload};
+use super::{
+    draw::{Defect, Draw, Workload},
+    helper::Helping,
+};
 use crate::{HOST, machine::mib};
 
 /// A direct pull that takes longer has failed.
@@ -36,7 +40,7 @@ pub fn both_ways(draw: &Draw, nearpull: &Path) -> (Trial, Trial) {
     let longest = direct.pulls.iter().flatten().copied().fold(0.0, f64::max);
     let deadline = Duration::from_secs_f64(2.0 * longest + 15.0);
     let registry = start_registry(draw, &images);
-    let daemon = Setup::new(nearpull).registry(HOST, &registry).start();
+    let (daemon, _helping) = Helping::start(draw.helper, &images, &registry, nearpull);
     let mut through = pull(draw, &images, &registry, deadline, |repository| daemon.client(HOST, repository));
     if matches!(draw.workload, Workload::Partial { .. } | Workload::Cancelled { .. }) {
         let longest_pause = draw.first_byte + 4 * draw.round_trip;
@@ -45,7 +49,7 @@ pub fn both_ways(draw: &Draw, nearpull: &Path) -> (Trial, Trial) {
     (direct, through)
 }
 
-fn repository(index: usize) -> String {
+pub fn repository(index: usize) -> String {
     format!("team/app{index}")
 }
 
@@ -65,13 +69,43 @@ fn start_registry(draw: &Draw, images: &[Image]) -> Registry {
     if let Some((most, excess)) = draw.transfer_limit {
         options = options.transfer_limit(most, excess);
     }
+    if let Some(bytes) = draw.burst {
+        options = options.bursts(bytes);
+    }
     let registry = options.start();
     images.iter().enumerate().for_each(|(index, image)| registry.push(&repository(index), "v1", image));
+    if let Some((share, status)) = draw.door {
+        registry.if_asked(When::blobs(), door(share, status, draw, images));
+    }
+    if let Some(delay) = draw.late_body {
+        registry.if_asked(
+            When::blobs(),
+            Fault::choose(move |_, reply| {
+                (reply.range.end - reply.range.start > 64 * KIB).then_some(Fault::LateBody(delay))
+            }),
+        );
+    }
     if let Some((number, defect)) = draw.bad_connection {
         let rate = draw.connection_rate.or(draw.total_rate).unwrap_or(MIB);
         registry.if_asked(When::blobs(), bad_connection(number, defect, rate));
     }
     registry
+}
+
+/// It closes by the clock, at that share of the time which the largest layer takes on one connection. So it asks no more of
+/// nearpull than of a direct pull, and no less.
+fn door(share: f64, status: u16, draw: &Draw, images: &[Image]) -> Fault {
+    let largest = images.iter().flat_map(|image| &image.layers).map(|layer| layer.size()).max().unwrap_or(0);
+    let rate = [draw.connection_rate, draw.total_rate].into_iter().flatten().min().unwrap_or(MIB);
+    let (open_for, first) = (Duration::from_secs_f64(share * largest as f64 / rate as f64), OnceLock::new());
+    Fault::choose(move |_, reply| {
+        let began = if reply.range.end - reply.range.start > 64 * KIB {
+            Some(first.get_or_init(Instant::now))
+        } else {
+            first.get()
+        };
+        began.is_some_and(|began| began.elapsed() > open_for).then(|| Fault::status(status))
+    })
 }
 
 fn bad_connection(number: usize, defect: Defect, rate: u64) -> Fault {

@@ -21,6 +21,11 @@ cache:
   # The cache shrinks to keep this much of the disk free. Keep it above the kubelet's thresholds of 15%.
   minFree: 20%
 
+# What a node may use (docs/transfers.md).
+limits:
+  # Bytes a second for all that a node downloads from registries, mirrors and the bucket, such as 50MiB. Empty means no limit.
+  bandwidth: ""
+
 # The container runtime, and how nearpull becomes its mirror (docs/runtimes.md).
 runtime:
   # containerd, crio, or external where the platform owns the runtime's configuration.
@@ -61,10 +66,16 @@ prefetch:
   enabled: false
   # How long a new node also fetches for unscheduled pods that it would admit; 0s turns that off.
   guessFor: 5m
-  # The compressed size of all that a node may fetch for unscheduled pods.
+  # The compressed size of all that a node may fetch for unscheduled pods, and for Deployments that are rolling out.
   guessBudget: 10GiB
+  # When a DaemonSet, StatefulSet or Deployment changes, fetch its new images on the nodes that run its old pods. The
+  # guard may then read those workloads in every namespace, and write one ConfigMap. It needs guard.enabled.
+  rollouts: false
   # Keys of taints that are lifted as a node starts, besides the well-known ones.
   startupTaints: []
+  # Names of pull secrets with which private images may be fetched ahead, such as [regcred]. The agent may then read
+  # Secrets of those names in every namespace (docs/private-registries.md).
+  pullSecrets: []
   # Images are unpacked ahead of their pulls only while containerd's disk has this much free.
   minFree: 20%
 
@@ -102,6 +113,8 @@ peers:
   private: true
   # While a registry is down, take a peer's word for what a tag meant, which lets one node decide a tag for others.
   tagsInOutage: false
+  # Bytes a second for all that a node sends to its peers, such as 100MiB. Empty means no limit.
+  bandwidth: ""
   # The Secret with the peers' certificate. The guard creates and renews it, unless you have created it.
   secretName: nearpull-peer
 
@@ -109,7 +122,7 @@ peers:
 keep:
   # The repositories to keep, such as docker.io/bitnami/*, where * in the path spans slashes.
   images: []
-  # Also serve kept private images, to any pod on the node while their registry is down.
+  # Also serve kept private images, to pods whose pull secret the registry has accepted in the last seven days.
   private: false
 
 # Object storage that keeps images when no node has them (docs/bucket.md). Whoever can write to it chooses which

@@ -44,7 +44,7 @@ pub const PREFETCH_DESCRIBE: &str = "/v1/prefetch/describe";
 
 /// `POST` [`PrefetchLayersRequest`](crate::PrefetchLayersRequest) → events, as for [`WARM`].
 ///
-/// Stores the layers. The node's credentials may open them for a bound pod, but never for a guess.
+/// Stores the layers.
 pub const PREFETCH_LAYERS: &str = "/v1/prefetch/layers";
 
 /// `PUT` [`PrefetchRecord`](crate::PrefetchRecord). Counted in memory, for `status` and the metrics.
@@ -104,3 +104,17 @@ pub const UNPACK_READINESS: &str = "/v1/unpacking/readiness";
 
 /// `PUT` [`UnpackRecord`](crate::UnpackRecord). Counted in memory, for `status` and the metrics.
 pub const UNPACKED: &str = "/v1/unpacking/record";
+
+/// `POST` [`LayerRequest`](crate::LayerRequest) → the path of the layer's file below the cache directory, once it is there.
+///
+/// It fails with `no_room` if the cache cannot take it.
+pub const LAYER_FILE: &str = "/v1/layer/file";
+
+/// `POST` [`LayerRequest`](crate::LayerRequest) → `null`, if the reader may have that layer. It starts no download.
+pub const LAYER_ACCESS: &str = "/v1/layer/access";
+
+/// `GET` → the digests of the blobs that were lately found damaged. The runtime may share their files.
+pub const DAMAGED: &str = "/v1/damaged";
+
+/// `PUT` a list of [`IncompleteImage`](crate::IncompleteImage). Kept in memory, for `status` and `doctor`.
+pub const INCOMPLETE: &str = "/v1/unpacking/incomplete";

@@ -67,6 +67,8 @@ pub struct Disk {
     pub stored: u64,
     /// Held by downloads in progress.
     pub staged: u64,
+    /// Blobs that are the runtime's files too. They take no room of their own, and are not part of `stored`.
+    pub shared: u64,
     /// What is stored of the pinned images.
     pub pinned: u64,
     /// The pinned images that lack a layer, because it was evicted to keep `min_free` or has not arrived yet.

@@ -3,7 +3,7 @@
 //! A runtime asks for an image's layers only once it has the image's config. The proxy therefore holds the
 //! config's response open, and the agent uses that time to unpack the layers.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, os::fd::OwnedFd, time::Duration};
 
 use nearpull_oci::{Digest, Name};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,16 @@ use crate::prefetch::PrefetchRequest;
 pub const FIRST_RENEWAL: Duration = Duration::from_secs(5);
 /// How long each renewal lasts.
 pub const RENEWAL: Duration = Duration::from_secs(10);
+
+/// On a layer's stream: the bytes will not be in the cache afterwards.
+pub const UNCACHED_HEADER: &str = "nearpull-uncached";
+
+pub struct LayerStream {
+    /// A blocking socket or a file, whose next byte is the layer's first. Another process can read it.
+    pub bytes: OwnedFd,
+    /// Nothing else on the node will keep these bytes.
+    pub is_only_copy: bool,
+}
 
 /// Names one held pull, and the process that holds it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +49,17 @@ pub struct HeldPull {
     pub manifest_digest: Digest,
     pub manifest: String,
     pub config: String,
+    /// The manifest embeds its config, so it is the manifest's response that is held.
+    #[serde(default)]
+    pub is_at_manifest: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerRequest {
     pub reader: LayerReader,
     pub digest: Digest,
+    /// As the manifest gives it. The runtime would refuse a blob of another.
+    pub size: Option<u64>,
 }
 
 /// With whose rights a layer is read.
@@ -55,6 +70,10 @@ pub enum LayerReader {
     Hold(HoldId),
     /// Those of a caller on loopback with no credential.
     Prefetch(PrefetchRequest),
+    /// Those of the prefetch itself. The bytes must go no further than staging.
+    Staging(PrefetchRequest),
+    /// Those of an image that the runtime has pulled: whatever its repository has.
+    Image(Name),
 }
 
 /// Whether the agent can unpack on this node.
@@ -187,4 +206,12 @@ pub struct Unpacking {
     pub running: Vec<Name>,
     /// The last few, oldest first.
     pub recent: Vec<UnpackRecord>,
+    pub incomplete: Vec<IncompleteImage>,
+}
+
+/// An image in the runtime that lacks a layer's blob, which the agent cannot supply.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IncompleteImage {
+    pub image: String,
+    pub cause: String,
 }

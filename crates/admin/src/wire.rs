@@ -95,6 +95,8 @@ pub enum FailureKind {
     NoPlatform,
     /// The registry refuses the node's credentials, or the configuration forbids the registry.
     Denied,
+    /// Only for a prefetch: another login may open it.
+    NeedsLogin,
     /// The cache cannot hold it beside what is pinned.
     NoRoom,
     /// An outage, a throttle or a timeout.

@@ -42,8 +42,10 @@ impl Agent {
     pub fn new(settings: Settings) -> Self {
         let (unpack, policy) = (settings.unpack.clone(), &settings.policy);
         let socket = policy.runtime_socket.clone().or(unpack.as_ref().map(|it| it.socket.clone()));
-        let backend =
-            unpack.map(|it| Box::new(Unpacker::new(it, settings.runtime.clone())) as Box<dyn Backend>);
+        let backend = unpack.map(|it| {
+            Box::new(Unpacker::new(it, settings.runtime.clone(), settings.cache_dir.clone()))
+                as Box<dyn Backend>
+        });
         Self {
             proxy: Client::new(&settings.cache_dir),
             runtime: Runtime { cri: socket.map(cri::Runtime::new), backend },
@@ -71,9 +73,16 @@ impl Agent {
             self.lift_own_taint(node.as_ref()).await;
             Ok(())
         };
-        let executor = Executor::new(settings, proxy, runtime, facts, self.plan());
-        let unpack = runtime.backend.as_ref().map(|it| it.unpack_pulls(proxy.clone(), stopping.clone()));
-        tokio::join!(reconcile, executor.run(&stopping), OptionFuture::from(unpack)).0
+        let executor =
+            Executor::new(settings, proxy, runtime, node.as_ref().map(|it| &it.cluster), facts, self.plan());
+        // A pull may be waiting for layers that a prefetch is at work on, so those stop last.
+        let pulls_ended = CancellationToken::new();
+        let unpack = async {
+            let pulls = runtime.backend.as_ref().map(|it| it.unpack_pulls(proxy.clone(), stopping.clone()));
+            tokio::join!(OptionFuture::from(pulls), stopping.cancelled());
+            pulls_ended.cancel();
+        };
+        tokio::join!(reconcile, executor.run(&pulls_ended), unpack).0
     }
 
     /// The loops that have nothing to clean up.

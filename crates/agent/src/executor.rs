@@ -4,6 +4,7 @@
 //! - No pull depends on this. Whatever is not there in time, for any reason, is left to the pull.
 //! - What may be read, with which credentials and on whose quota is the proxy's decision.
 
+mod access;
 mod attempt;
 mod context;
 mod disk_budget;
@@ -16,6 +17,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use nearpull_admin::{Client, PrefetchKind};
+use nearpull_cluster::Cluster;
 use nearpull_oci::ImageRef;
 use tokio::{
     sync::watch,
@@ -33,6 +35,8 @@ use crate::{facts::SharedFacts, layer_queue::Rank, plan::Plan, runtime::Runtime,
 
 /// A pod that is bound here leaves one watch and enters the other, in either order. A guess outlasts the gap.
 const GUESS_LINGERS: Duration = Duration::from_secs(3);
+/// The same for the gap between a workload's old pod and its new one, which a busy controller widens.
+const ROLLOUT_LINGERS: Duration = Duration::from_secs(10);
 /// How long stopped tasks may take to delete their leases. The next agent deletes the rest.
 const WIND_DOWN: Duration = Duration::from_secs(3);
 
@@ -40,7 +44,8 @@ const WIND_DOWN: Duration = Duration::from_secs(3);
 struct Handle {
     rank: watch::Sender<Rank>,
     stop: CancellationToken,
-    /// For a guess that has left the plan.
+    lingers: Duration,
+    /// For an image that has left the plan before a pod was bound.
     stops_at: Option<Instant>,
 }
 
@@ -49,8 +54,8 @@ impl Handle {
     fn update(&mut self, wanted: Option<PrefetchKind>, now: Instant) -> bool {
         let kind = self.rank.borrow().kind;
         let goes_on = match (kind, wanted) {
-            (PrefetchKind::Guess, None) => now < *self.stops_at.get_or_insert(now + GUESS_LINGERS),
-            (PrefetchKind::Bound, None | Some(PrefetchKind::Guess)) => false,
+            (PrefetchKind::Bound, _) => wanted == Some(PrefetchKind::Bound),
+            (_, None) => now < *self.stops_at.get_or_insert(now + self.lingers),
             (_, Some(wanted)) => {
                 self.stops_at = None;
                 self.rank.send_if_modified(|rank| std::mem::replace(&mut rank.kind, wanted) != wanted);
@@ -71,11 +76,14 @@ impl<'a> Executor<'a> {
         settings: &'a Settings,
         proxy: &'a Client,
         runtime: &'a Runtime,
+        cluster: Option<&'a Cluster>,
         facts: &'a SharedFacts,
         plan: watch::Receiver<Plan>,
     ) -> Self {
-        let disk = DiskBudget::new(settings.prefetch.as_ref().map_or(0, |it| it.guess_budget));
-        Self(Context { settings, proxy, runtime, facts, plan, permits: Permits::default(), disk })
+        let (budget, guess_for) =
+            settings.prefetch.as_ref().map(|it| (it.guess_budget, it.guess_for)).unwrap_or_default();
+        let disk = DiskBudget::new(budget, Instant::now() + guess_for);
+        Self(Context { settings, proxy, runtime, cluster, facts, plan, permits: Permits::default(), disk })
     }
 
     /// Follows the plan until `stopping` is cancelled.
@@ -106,12 +114,19 @@ impl<'a> Executor<'a> {
                     let (rank, stop) =
                         (watch::Sender::new(Rank { kind: wanted.kind, order }), stopping.child_token());
                     let (ranks, begun) = (rank.subscribe(), CancellationToken::new());
-                    prefetching
-                        .insert(wanted.image.clone(), Handle { rank, stop: stop.clone(), stops_at: None });
+                    let lingers = if wanted.rollout.is_some() { ROLLOUT_LINGERS } else { GUESS_LINGERS };
+                    prefetching.insert(
+                        wanted.image.clone(),
+                        Handle { rank, stop: stop.clone(), lingers, stops_at: None },
+                    );
                     let after = last_begun.replace(begun.clone());
                     running.push(
-                        prefetch::run(Task { context, wanted, rank: ranks, after, begun }, permit, stop)
-                            .boxed(),
+                        prefetch::run(
+                            Task { context, wanted, rank: ranks, after, begun, refused: Default::default() },
+                            permit,
+                            stop,
+                        )
+                        .boxed(),
                     );
                 }
             }

@@ -35,7 +35,7 @@ pub async fn until_certificate_exists(proxy: &Client, cluster: &Cluster, guard_s
     let guard_runs = async {
         // Most proxies start with their certificate, and their agents ask the API server nothing.
         until_proxy(|lacks| lacks).await;
-        let filter = Filter::default().any_semantic().labels(&slices_of(guard_service));
+        let filter = Filter::default().labels(&slices_of(guard_service));
         follow::until(cluster.in_own_namespace(), filter, has_ready_endpoint, |ready| !ready.is_empty())
             .await;
     };

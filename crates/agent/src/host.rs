@@ -10,6 +10,7 @@ use std::{
 
 use nearpull_admin::{Client, Error, Failure, FailureKind, Hello, ImageState, Membership};
 use nearpull_node::Version;
+use nearpull_store::loopback;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -162,7 +163,7 @@ impl HostLoop<'_> {
     }
 
     /// The runtime passes over a closed port at once, so the entry can be in place before the proxy listens.
-    /// Whatever else holds the port could hang pulls, or ask for their credentials.
+    /// Whatever else holds the port could hold up each request of a pull by its silence.
     async fn is_port_closed(&self) -> bool {
         let answer = nearpull_admin::probe(self.settings.runtime.mirror).await;
         matches!(answer, Err(Error::Connect { cause, .. }) if cause.kind() == ErrorKind::ConnectionRefused)
@@ -253,10 +254,18 @@ impl HostLoop<'_> {
     async fn set_mirror(&mut self, host: &mut Host) {
         self.is_entry_due = false;
         let containerd_version = self.containerd_version().await;
-        let runtime = nearpull_node::Settings { containerd_version, ..self.settings.runtime.clone() };
-        let apply = if host.bypass { nearpull_node::remove } else { nearpull_node::ensure };
-        let outcome =
-            tokio::task::spawn_blocking(move || apply(&runtime).map_err(|error| error.to_string())).await;
+        let mut runtime = nearpull_node::Settings { containerd_version, ..self.settings.runtime.clone() };
+        let (cache_dir, bypass) = (self.settings.cache_dir.clone(), host.bypass);
+        let apply = move || {
+            if bypass {
+                return nearpull_node::remove(&runtime).map_err(|error| error.to_string());
+            } else if runtime.runtime != nearpull_node::Runtime::External {
+                let identity = loopback::identity(&cache_dir, runtime.mirror.ip());
+                runtime.certificate = Some(identity.map_err(|error| error.to_string())?.certificate);
+            }
+            nearpull_node::ensure(&runtime).map_err(|error| error.to_string())
+        };
+        let outcome = tokio::task::spawn_blocking(apply).await;
         match outcome.unwrap_or_else(|error| Err(error.to_string())) {
             Ok(report) => {
                 report.changes.iter().for_each(|change| info!("{change}"));

@@ -34,6 +34,8 @@ pub struct LayerQueue {
     /// Prefetched layers at once, while no pull is being unpacked.
     max_prefetched: usize,
     early_streams: Semaphore,
+    /// For layers that are still arriving. They may be waiting for bytes, so they leave extractors to those that are not.
+    arriving: Semaphore,
     images: watch::Sender<BTreeMap<u64, Image>>,
     next_id: AtomicU64,
 }
@@ -56,6 +58,8 @@ enum Stage {
     Waiting,
     /// It waits for an extractor. An image has one such layer at a time, which is why images take turns.
     Admitted,
+    /// It waits for its bytes, and the layers behind it go ahead.
+    Arriving,
     Running,
 }
 
@@ -75,7 +79,7 @@ pub struct Ticket<'a> {
 impl Image {
     /// The layer that is to start next, if the image has room for another.
     fn next(&self) -> Option<&Layer> {
-        let mut first = self.layers.iter().take(LAYERS_PER_IMAGE);
+        let mut first = self.layers.iter().filter(|it| it.stage != Stage::Arriving).take(LAYERS_PER_IMAGE);
         first.find(|it| it.stage != Stage::Running).filter(|it| it.stage == Stage::Waiting)
     }
 
@@ -91,6 +95,7 @@ impl LayerQueue {
             max_prefetched: settings.large_layers().saturating_sub(1).clamp(1, LAYERS_PER_IMAGE),
             extractor: Extractor::new(settings),
             early_streams: Semaphore::new(EARLY_STREAMS),
+            arriving: Semaphore::new(LAYERS_PER_IMAGE),
             images: watch::Sender::default(),
             next_id: AtomicU64::new(0),
         }
@@ -111,7 +116,7 @@ impl LayerQueue {
         let max = match (all.values().any(|image| image.rank.is_none()), rank.kind) {
             (false, _) => self.max_prefetched,
             (true, PrefetchKind::Bound) => 1,
-            (true, PrefetchKind::Guess) => 0,
+            (true, PrefetchKind::Rollout | PrefetchKind::Guess) => 0,
         };
         let is_started = |it: &&Layer| it.is_behind_pulls && it.stage != Stage::Waiting;
         let waits = |it: &Layer| it.is_behind_pulls && it.stage == Stage::Waiting;
@@ -178,6 +183,22 @@ impl<'a> Ticket<'a> {
             () = may_start => self.enter(Stage::Admitted),
             () = self.image.announce_ranks() => {}
         }
+    }
+
+    /// Waits until the layer may ask for an extractor although it is still arriving, or until it has `arrived`.
+    pub async fn while_arriving(&self, arrived: impl Future<Output = ()>) -> Option<SemaphorePermit<'a>> {
+        let arriving = &self.image.queue.arriving;
+        if let Ok(permit) = arriving.try_acquire() {
+            return Some(permit);
+        }
+        self.enter(Stage::Arriving);
+        let permit = tokio::select! {
+            biased;
+            permit = arriving.acquire() => permit.ok(),
+            () = arrived => None,
+        };
+        self.enter(Stage::Admitted);
+        permit
     }
 
     /// Waits without limit while the image's own layers are running.

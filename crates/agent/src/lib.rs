@@ -34,6 +34,7 @@ mod unscheduled;
 mod watches;
 
 pub use agent::Agent;
+pub use containerd::Unpacker;
 pub use heartbeat::check;
 pub use host::HostsDirectoryReplaced;
 pub use plan::{Plan, Wanted};

@@ -101,7 +101,7 @@ async fn read(cluster: &Cluster, selector: &str, wants_everyone: bool) -> Result
 }
 
 async fn until_changed(cluster: &Cluster, selector: &str, coverage: Coverage, mut revisions: Vec<Revision>) {
-    let mut filter = Filter::default().any_semantic().labels(selector);
+    let mut filter = Filter::default().labels(selector);
     if let Some((oldest, _)) = revisions.first().filter(|_| coverage.needs_only_oldest()) {
         filter = filter.fields(&format!("metadata.name={oldest}"));
         revisions.truncate(1);

@@ -33,7 +33,7 @@ impl BoundPods {
     /// While the API server is away, the pods stay as they last were.
     pub async fn follow(&self, node: &OwnNode) -> Infallible {
         let fields = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", node.name);
-        let filter = Filter::default().any_semantic().fields(&fields);
+        let filter = Filter::default().fields(&fields);
         let publish = |pods| drop(self.0.send_replace(pods));
         follow(node.cluster.everywhere::<Pod>(), filter, |pod| Some(pod.into()), publish).await
     }

@@ -1,9 +1,7 @@
 //! All that the executor knows of the container runtime.
 
-use std::os::fd::OwnedFd;
-
 use futures_util::future::BoxFuture;
-use nearpull_admin::{Client, Declined, ImageDescription, UnpackWork};
+use nearpull_admin::{Client, Declined, ImageDescription, LayerStream, UnpackWork};
 use nearpull_node::cri;
 use nearpull_oci::{Digest, ImageRef, Reference};
 use nearpull_store::Amount;
@@ -50,7 +48,10 @@ pub trait Layers: Send + Sync {
     /// How many of the lowest the runtime had.
     fn present(&self) -> usize;
 
-    /// The caller must be sure that any pod on the node may have them.
+    /// The other layers whose blobs it has, and which need no download.
+    fn stored(&self) -> &[Digest];
+
+    /// Commits them if the image is open to any pod. Otherwise they are only staged, for a pull that is allowed.
     fn unpack<'a>(
         &'a mut self,
         rank: watch::Receiver<Rank>,
@@ -59,14 +60,27 @@ pub trait Layers: Send + Sync {
 
     fn work(&self) -> UnpackWork;
 
-    /// Returns once they should be released: a pull has taken them over, the disk is filling, or time is up.
-    fn until_unneeded(&self) -> BoxFuture<'_, ()>;
+    /// Returns once they should be released: a pull has taken them over, or the disk is filling.
+    fn until_unneeded(&mut self) -> BoxFuture<'_, ()>;
 
     /// Has the runtime remove those that no image and no pull uses.
     fn release(&mut self) -> BoxFuture<'_, ()>;
 }
 
+/// The proxy, and with whose rights it is asked for layers.
 pub trait LayerSource: Sync {
-    /// A stream of the layer's bytes.
-    fn open<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, Result<OwnedFd, Declined>>;
+    fn open<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, Result<LayerStream, Declined>>;
+
+    /// Returns once the layer is in the cache, or will not get there.
+    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, ()>;
+
+    /// Whether it could be opened, which starts no download. Only a pull ever has to show that.
+    fn may_read<'a>(&'a self, _digest: &'a Digest, _size: u64) -> BoxFuture<'a, bool> {
+        Box::pin(async { false })
+    }
+
+    /// Whether the runtime will want the blob itself afterwards.
+    fn wants_blob<'a>(&'a self, _digest: &'a Digest) -> BoxFuture<'a, bool> {
+        Box::pin(async { false })
+    }
 }

@@ -67,14 +67,20 @@ pub struct UnpackSettings {
     pub min_free: Amount,
     /// Whether each layer is synced to disk before it is committed. By default, if containerd would do so.
     pub sync: Option<bool>,
+    /// How long a stopping agent goes on with the pulls that wait for it.
+    pub shutdown_grace: Duration,
 }
 
 #[derive(Clone, Debug)]
 pub struct PrefetchSettings {
+    /// The names of the pull secrets that the agent may read, in any namespace.
+    pub pull_secrets: Vec<ObjectName>,
     /// How long after its creation a node prefetches for unscheduled pods.
     pub guess_for: Duration,
     /// Taints that will be lifted as a node starts, besides the well-known ones.
     pub startup_taints: Vec<TaintKey>,
+    /// Whether to fetch for the rollouts that the guard announces.
+    pub rollouts: bool,
     /// The compressed bytes that all guesses together may fetch.
     pub guess_budget: u64,
     /// Nothing is unpacked ahead of its pull, or kept so, while the snapshots' disk has less than this.

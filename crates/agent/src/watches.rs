@@ -13,9 +13,8 @@ use nearpull_cluster::{
 
 pub async fn run(node: &OwnNode, policy: &Policy, shared: &SharedFacts) -> Infallible {
     let cluster = &node.cluster;
-    // Lists come from the server's cache, so that a thousand new nodes do not reach etcd.
-    let filter = || Filter::default().any_semantic();
-    let named = |name: &str| filter().fields(&format!("metadata.name={name}"));
+
+    let named = |name: &str| Filter::default().fields(&format!("metadata.name={name}"));
 
     let own = follow(
         cluster.nodes(),
@@ -36,8 +35,10 @@ pub async fn run(node: &OwnNode, policy: &Policy, shared: &SharedFacts) -> Infal
             move |lists| shared.set(|facts| facts.lists.entry(namespace.into()).or_default(), lists);
         publish(None);
         let (api, read) = (cluster.within(namespace), |map| Some(WarmList::read(map)));
-        watches
-            .push(follow(api, filter().labels(list::LABEL), read, move |lists| publish(Some(lists))).boxed());
+        watches.push(
+            follow(api, Filter::default().labels(list::LABEL), read, move |lists| publish(Some(lists)))
+                .boxed(),
+        );
     }
 
     if let Some(service) = &policy.peer_service {

@@ -5,6 +5,7 @@
 //! v1/manifests/REGISTRY/sha256-HEX
 //! v1/confirmed/REGISTRY/REPOSITORY/{_public, _manifests/sha256-HEX, _blobs/sha256-HEX, _tags/TAG/CLASS}
 //! v1/denied/…                         the same
+//! v1/verifiers/REGISTRY/REPOSITORY/_logins
 //! v1/uploads/ID, v1/prunes/ID
 //! ```
 //!
@@ -34,6 +35,8 @@ pub enum Key {
     Confirmed(Name, RecordKey),
     /// Its last no.
     Denied(Name, RecordKey),
+    /// Of the logins that open the repository's kept private images.
+    Verifiers(Name),
     /// The notice of an upload in progress.
     Upload(String),
     /// The notice of a prune in progress.
@@ -73,6 +76,10 @@ impl Key {
             ("manifests", rest) => content(Content::Manifest, rest),
             ("confirmed", rest) => subject(rest).map(|(name, record_key)| Self::Confirmed(name, record_key)),
             ("denied", rest) => subject(rest).map(|(name, record_key)| Self::Denied(name, record_key)),
+            ("verifiers", rest) => {
+                let (host, repository) = rest.strip_suffix("/_logins")?.split_once('/')?;
+                Some(Self::Verifiers(Name::new(registry(host)?, repository.parse().ok()?)))
+            }
             (UPLOADS, id) => Some(Self::Upload(id.into())),
             (PRUNES, id) => Some(Self::Prune(id.into())),
             _ => None,
@@ -113,6 +120,9 @@ impl fmt::Display for Key {
             }
             Self::Confirmed(name, record_key) => ("confirmed", subject(name, record_key)),
             Self::Denied(name, record_key) => ("denied", subject(name, record_key)),
+            Self::Verifiers(name) => {
+                ("verifiers", format!("{}/{}/_logins", host(&name.registry), name.repository))
+            }
             Self::Upload(id) => (UPLOADS, id.clone()),
             Self::Prune(id) => (PRUNES, id.clone()),
         };

@@ -16,6 +16,7 @@ mod prune;
 mod records;
 mod settings;
 mod upload;
+mod verifiers;
 
 pub use bucket::{Bucket, Health, Reading};
 pub use error::{Error, Problem};

@@ -7,6 +7,7 @@ mod clock;
 mod errors;
 mod evidence;
 mod grant;
+mod kept_private;
 mod logins;
 mod mirror_backoff;
 mod probe;
@@ -16,6 +17,7 @@ mod record_source;
 mod recorder;
 mod records;
 mod tags;
+mod verifiers;
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,10 +25,10 @@ pub use authority::{Answer, Authorities, Authority};
 pub use evidence::{Description, Evidence};
 pub use grant::Grant;
 use logins::Holder;
-use nearpull_oci::{Digest, Manifest, Name};
+use nearpull_oci::{Digest, Name};
 use nearpull_policy::{self as policy, Decision, Health, Record, RecordKey, Role, Status, Visibility};
 use nearpull_store::Store;
-use nearpull_upstream::{Attempt, Error, ExpiringMap, HostHealth, SingleFlight, Upstreams};
+use nearpull_upstream::{Attempt, Error, HostHealth, SingleFlight, Upstreams};
 use probe::Prober;
 pub use probe::SendOptions;
 use race::Race;
@@ -39,8 +41,6 @@ pub use tags::TagQuery;
 
 use crate::query::{Caller, Origin, Query};
 
-const REMEMBERED: usize = 4096;
-const LONGEST_PULL: Duration = Duration::from_secs(3600);
 const SILENCE_REMEMBERED: Duration = Duration::from_secs(10);
 
 /// How a request is authorized.
@@ -67,8 +67,6 @@ pub struct Access {
     authorities: Arc<Authorities>,
     prober: Arc<Prober>,
     probes: SingleFlight<Query, Evidence>,
-    /// The manifests and blobs of kept private images that count as deleted, with the identity that showed it.
-    deleted: ExpiringMap<(Name, Digest), Visibility>,
 }
 
 /// One question to the policy.
@@ -97,25 +95,20 @@ impl Access {
         authorities: Arc<Authorities>,
     ) -> Self {
         let prober = Arc::new(Prober::new(store.clone(), recorder.clone(), authorities.clone()));
-        let (probes, deleted) = (SingleFlight::default(), ExpiringMap::new(REMEMBERED));
-        Self {
-            shares_private_with_peers,
-            store,
-            upstreams,
-            records,
-            recorder,
-            authorities,
-            prober,
-            probes,
-            deleted,
-        }
+        let probes = SingleFlight::default();
+        Self { shares_private_with_peers, store, upstreams, records, recorder, authorities, prober, probes }
     }
 
     /// Decides whether the caller of `query` may read its object under its name.
     pub async fn authorize(&self, query: &Query, mode: Mode<'_>) -> Result<Grant, Error> {
+        if query.caller.is_hint() {
+            return Ok(Grant::from_record(query, None, None, false));
+        }
         let vouched_by = |grants: &[Grant]| {
+            // A hint shows nothing about any repository.
+            let grants = grants.iter().filter(|it| !it.query().caller.is_hint());
             let is_here = |it: &&Grant| it.query().name == query.name && it.query().object == query.object;
-            grants.iter().filter(is_here).map(Grant::visibility).max()
+            grants.filter(is_here).map(Grant::visibility).max()
         };
         let (vouched, options) = match mode {
             Mode::Evidence(evidence) if evidence.query() == query => {
@@ -175,14 +168,6 @@ impl Access {
         }
     }
 
-    /// `manifest` is being served stale. If it counts as a deleted private one, so does what it lists.
-    pub fn note_stale(&self, name: &Name, manifest: &Manifest) {
-        let Some(identity) = self.deleted.get(&(name.clone(), manifest.digest().clone())) else { return };
-        for part in manifest.contents().manifests.iter().chain(manifest.contents().blobs()) {
-            self.deleted.insert((name.clone(), part.digest.clone()), identity, LONGEST_PULL);
-        }
-    }
-
     /// Whether the whole repository is known to be open to this caller.
     pub async fn is_open(&self, caller: &Caller, name: &Name) -> bool {
         let inquiry = self.inquiry(caller, name, RecordKey::Repository, None);
@@ -220,7 +205,23 @@ impl Access {
             is_tag: key.is_tag(),
             memory: SILENCE_REMEMBERED.min(self.recorder.ttls().public),
         };
-        race.run(ask, from_records).await
+        let or_login = |health| {
+            let answer = from_records(health);
+            async move {
+                match answer.await {
+                    Some(answer) => Some(Ok(answer)),
+                    None => Box::pin(self.login_instead((caller, name, key), false)).await.map(Err),
+                }
+            }
+        };
+        match race.run(ask, or_login).await {
+            Ok(Winner::Registry(answer)) => Ok(Winner::Registry(answer)),
+            Ok(Winner::Records(answer)) => answer.map(Winner::Records),
+            Err(error @ Error::Refused(_)) => {
+                Err(Box::pin(self.login_instead((caller, name, key), true)).await.unwrap_or(error))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     async fn ask(
@@ -245,25 +246,22 @@ impl Access {
         health: Health,
         options: Option<SendOptions>,
     ) -> Option<Grant> {
-        let (name, digest) = (&query.name, query.digest());
-        let mut inquiry = self.inquiry(&query.caller, name, query.record_key(), vouched);
-        inquiry.caller.deleted_for = self.deleted.get(&(name.clone(), digest.clone()));
+        let mut inquiry = self.inquiry(&query.caller, &query.name, query.record_key(), vouched);
         // What no client waits for is not worth a round of questions, nor serving stale.
         let is_optional = options.is_some_and(|it| it.attempt == Attempt::Optional);
         let held =
             if is_optional { self.held(&inquiry).await } else { self.gathered(&inquiry, health).await };
-        if health == Health::Missing && !is_optional && inquiry.decide(&held.records, health) == Decision::Ask
-        {
-            inquiry.caller.deleted_for = self.prober.reader_of_repository(query, options?).await;
-        }
+        // Checking a login is slow, so it is done only where that alone stands in the way.
+        inquiry.caller.is_verified =
+            matches!(inquiry.decide(&held.records, health), Decision::Ask | Decision::Deny);
         match inquiry.decide(&held.records, health) {
             Decision::Allow(link) => Some(Grant::from_record(query, link, held.size, false)),
             Decision::Stale { record, deleted_for } if !is_optional => {
-                if let Some(identity) = deleted_for.filter(|it| *it != Visibility::Anyone) {
-                    self.deleted.insert((name.clone(), digest.clone()), identity, LONGEST_PULL);
+                if inquiry.caller.is_verified && !Box::pin(self.is_verified(query, health, options)).await {
+                    return None;
                 }
                 if let Some(identity) = deleted_for.filter(|_| query.is_manifest()) {
-                    self.records.deny(name, &inquiry.key, Status::Missing, identity).await;
+                    self.records.deny(&query.name, &inquiry.key, Status::Missing, identity).await;
                 }
                 Some(Grant::from_record(query, Some(record), held.size, true))
             }
@@ -287,7 +285,7 @@ impl Access {
             },
             credential: caller.credential.as_ref().map(|credential| login(credential.into())),
             node: self.authorities.may_use_node(caller, name).then(|| login(Holder::Node)),
-            deleted_for: None,
+            is_verified: false,
         };
         let settings = policy::Settings {
             public_ttl: self.recorder.ttls().public,

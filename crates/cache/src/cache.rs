@@ -16,6 +16,7 @@ use nearpull_upstream::{Error, Request, Upstreams};
 
 use crate::{
     access::{Access, Authorities, Authority, Keep, RecordSource, Recorder, Records, SendOptions, Ttls},
+    bandwidth::{Bandwidth, Rate},
     budget::Budget,
     download::{DownloadHandle, DownloadStatus, Downloads, Limits},
     fetch::{Demand, Fetcher, Priority},
@@ -38,12 +39,15 @@ pub struct Settings {
     /// Downloads at once, for the node and for pods.
     pub fills: usize,
     pub pod_fills: usize,
+    /// For all that comes from registries, mirrors and the bucket.
+    pub bandwidth: Option<Rate>,
     pub public_ttl: Duration,
     pub credential_ttl: Duration,
 }
 
 pub struct Cache {
     allowed_registries: Option<Repositories>,
+    bandwidth: Option<Rate>,
     store: Arc<Store>,
     upstreams: Arc<Upstreams>,
     stats: Arc<Stats>,
@@ -73,8 +77,16 @@ impl Cache {
         peers: Option<Arc<Peers>>,
         bucket: Option<(Arc<SharedBucket>, Arc<dyn RecordSource>)>,
     ) -> Arc<Self> {
-        let Settings { allowed_registries, keep, read_ahead, fills, pod_fills, public_ttl, credential_ttl } =
-            settings;
+        let Settings {
+            allowed_registries,
+            keep,
+            read_ahead,
+            fills,
+            pod_fills,
+            bandwidth,
+            public_ttl,
+            credential_ttl,
+        } = settings;
         let (store, stats) = (Arc::new(store), Arc::new(Stats::default()));
         let (bucket, bucket_records) = bucket.unzip();
         let peer_records = peers.clone().map(PeerRecords::new);
@@ -95,8 +107,14 @@ impl Cache {
         );
         let access = Arc::new(access);
 
-        let fetcher =
-            Arc::new(Fetcher::new(access.clone(), authorities.clone(), peers, bucket, stats.clone()));
+        let fetcher = Arc::new(Fetcher::new(
+            access.clone(),
+            authorities.clone(),
+            peers,
+            bucket,
+            stats.clone(),
+            bandwidth.map(Bandwidth::new),
+        ));
         let limits = Limits { node: fills, pods: pod_fills };
         let downloads = Arc::new(Downloads::new(limits, store.clone(), access.clone(), fetcher.clone()));
         let read_ahead =
@@ -133,6 +151,7 @@ impl Cache {
         });
         Arc::new(Self {
             allowed_registries,
+            bandwidth,
             store,
             upstreams,
             stats,
@@ -158,6 +177,7 @@ impl Cache {
     ) -> Answer<'a, ManifestAnswer> {
         async move {
             self.check_allowed(name)?;
+            self.access.ask_for_login(caller, name).await?;
             let answer = self.manifests.get(caller, name, reference, accept, with_body).await?;
             if matches!(caller.origin, Origin::Node | Origin::Remote | Origin::Pod) {
                 answer.manifest.iter().for_each(|manifest| self.read_ahead.note_manifest(name, manifest));
@@ -171,6 +191,7 @@ impl Cache {
     pub fn blob<'a>(&'a self, query: &'a Query, ranges: &'a [ByteRange]) -> Answer<'a, BlobAnswer> {
         async move {
             self.check_allowed(&query.name)?;
+            self.access.ask_for_login(&query.caller, &query.name).await?;
             self.blobs.get(query, ranges).await
         }
         .boxed()
@@ -189,18 +210,17 @@ impl Cache {
     pub fn blob_size<'a>(&'a self, query: &'a Query) -> Answer<'a, (Outcome, Option<u64>)> {
         async move {
             self.check_allowed(&query.name)?;
+            self.access.ask_for_login(&query.caller, &query.name).await?;
             self.blobs.size(query).await
         }
         .boxed()
     }
 
-    /// The stored blob, once this process has seen it match its digest.
-    pub fn verified_blob<'a>(&'a self, query: &'a Query) -> Answer<'a, Option<Arc<Blob>>> {
+    pub fn stored_blob<'a>(&'a self, query: &'a Query) -> Answer<'a, Option<Arc<Blob>>> {
         async move {
             let budget = self.blobs.budget(query);
             let stored = budget.within(&query.name.registry, self.blobs.stored(query, &budget)).await?;
-            let Some(blob) = stored else { return Ok(None) };
-            Ok(self.store.verify(&query.key(), &blob).await.then_some(blob))
+            Ok(stored.map(|(blob, _)| blob))
         }
         .boxed()
     }
@@ -276,6 +296,12 @@ impl Cache {
         self.store.has_blob(blob).await
     }
 
+    /// Whether the blob is stored, and the registry is known to have it in that repository. It authorizes nobody.
+    pub async fn has_linked_blob(&self, query: &Query) -> bool {
+        self.is_stored(&query.key()).await
+            && self.store.confirmation(&query.name, &query.record_key()).await.is_some()
+    }
+
     /// Waits until nothing is being downloaded for the repository.
     pub async fn idle(&self, name: &Name) {
         self.downloads.idle(name).await;
@@ -283,7 +309,7 @@ impl Cache {
 
     /// Waits for the blobs that have arrived whole to be committed, and for the disk to have them.
     pub async fn settle(&self) {
-        self.downloads.committed().await;
+        tokio::join!(self.downloads.committed(), self.access.settle());
         let _ = self.store.flush().await;
     }
 
@@ -293,6 +319,10 @@ impl Cache {
 
     pub fn upstreams(&self) -> &Upstreams {
         &self.upstreams
+    }
+
+    pub fn bandwidth(&self) -> Option<Rate> {
+        self.bandwidth
     }
 
     pub fn stats(&self) -> &Stats {

@@ -155,7 +155,10 @@ impl Download {
 
     /// Whether a prefetch is among those who want it.
     pub fn is_prefetched(&self) -> bool {
-        self.demands.borrow().iter().any(|it| matches!(it.priority, Priority::Prefetch | Priority::Guess))
+        self.demands
+            .borrow()
+            .iter()
+            .any(|it| matches!(it.priority, Priority::Prefetch | Priority::Rollout | Priority::Guess))
     }
 
     pub fn state(&self) -> State {
@@ -189,11 +192,15 @@ impl Download {
 
     /// Lends the download the credential of a caller who has just been authorized.
     pub fn adopt(&self, grant: &Grant) {
-        if self.target().is_some_and(|target| target.is_size_claimed) && *grant.query() != self.query {
+        // A hint opens no registry, so it serves only a download that it has started, and until another caller comes.
+        let is_useless = |target: &Target| {
+            grant.query().caller.is_hint() || (target.is_size_claimed && *grant.query() != self.query)
+        };
+        if self.target().is_some_and(is_useless) {
             return;
         }
         let mut grants = self.grants.lock();
-        grants.retain(|known| known.query() != grant.query());
+        grants.retain(|known| known.query() != grant.query() && !known.query().caller.is_hint());
         grants.push(grant.clone());
         if grants.len() > GRANTS {
             // The first is kept: it holds the evidence of the answer that the download began with.

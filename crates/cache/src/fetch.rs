@@ -5,6 +5,8 @@
 mod failover;
 mod range_set;
 mod scheduler;
+mod share;
+mod slow_source;
 mod stream;
 
 use std::{
@@ -19,11 +21,11 @@ pub use failover::{Failover, Part};
 use http::StatusCode;
 use nearpull_oci::{Name, Registry};
 use nearpull_peers::Peers;
-use nearpull_upstream::{Attempt, Error, ExpiringMap, Tuning};
+use nearpull_upstream::{Attempt, Error, ExpiringMap, Tuning, Waiting};
 use parking_lot::Mutex;
 pub use range_set::RangeSet;
 use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler};
-pub use scheduler::{Demand, Priority, Received};
+pub use scheduler::{Demand, Priority, Received, Then};
 pub use stream::PassThrough;
 use tokio::{
     sync::Notify,
@@ -35,19 +37,36 @@ use tracing::trace;
 use crate::{
     Stats,
     access::{Access, Authorities, SendOptions},
+    bandwidth::Bandwidth,
     budget::Budget,
     query::{Object, Query},
     sources::{self, Choice, Host, SharedBucket},
+    transfers::Connections,
 };
 
 /// How often the scheduler looks at the clock while there are downloads.
 const TICK: Duration = Duration::from_millis(25);
-const SUSPECTS: usize = 1024;
+const REMEMBERED: usize = 1024;
 /// How long a server is given to notice that extra connections have been closed.
 const AFTER_GIVING_BACK: Duration = Duration::from_millis(200);
 
-/// What last arrived with the wrong digest. It is next fetched from the registry alone, as one stream.
-type Suspects = ExpiringMap<(Registry, Object), ()>;
+/// What all transfers have in common.
+struct Common {
+    bandwidth: Option<Arc<Bandwidth>>,
+    /// What last arrived with the wrong digest. It is next fetched from the registry alone, as one stream.
+    suspects: ExpiringMap<(Registry, Object), ()>,
+    verdicts: Arc<slow_source::Verdicts>,
+}
+
+impl Common {
+    fn new(bandwidth: Option<Arc<Bandwidth>>) -> Arc<Self> {
+        Arc::new(Self {
+            bandwidth,
+            suspects: ExpiringMap::new(REMEMBERED),
+            verdicts: Arc::new(ExpiringMap::new(REMEMBERED)),
+        })
+    }
+}
 
 pub struct Fetcher {
     access: Arc<Access>,
@@ -55,7 +74,7 @@ pub struct Fetcher {
     peers: Option<Arc<Peers>>,
     bucket: Option<Arc<SharedBucket>>,
     stats: Arc<Stats>,
-    suspects: Arc<Suspects>,
+    common: Arc<Common>,
     dispatch: Arc<Mutex<Dispatch>>,
     hasher: RandomState,
 }
@@ -65,8 +84,16 @@ struct Dispatch {
     scheduler: Scheduler,
     /// For each job, the connections that it has yet to open.
     queues: HashMap<JobId, (VecDeque<Opening>, Arc<Notify>)>,
-    closers: HashMap<ConnectionId, CancellationToken>,
+    controls: HashMap<ConnectionId, Controls>,
     is_ticking: bool,
+    bandwidth: Option<Arc<Bandwidth>>,
+}
+
+/// How the scheduler's orders reach a connection.
+#[derive(Clone, Default)]
+struct Controls {
+    close: CancellationToken,
+    resume: Arc<Notify>,
 }
 
 struct Opening {
@@ -77,14 +104,16 @@ struct Opening {
 
 impl Dispatch {
     fn plan(&mut self) {
+        self.scheduler.is_capped = self.bandwidth.as_ref().is_some_and(|it| it.is_reached());
         for order in self.scheduler.plan(Instant::now()) {
             trace!(?order, "scheduled");
             match order {
-                Order::Close(id) => self.closers.remove(&id).iter().for_each(CancellationToken::cancel),
+                Order::Close(id) => self.controls.remove(&id).iter().for_each(|it| it.close.cancel()),
+                Order::Resume(id) => self.controls.get(&id).iter().for_each(|it| it.resume.notify_one()),
                 Order::Open { id, span, is_extra } => {
                     if let Some((queue, wake)) = self.queues.get_mut(&id.job) {
                         queue.push_back(Opening { id, span, is_extra });
-                        self.closers.insert(id, CancellationToken::new());
+                        self.controls.insert(id, Controls::default());
                         wake.notify_one();
                     }
                 }
@@ -113,15 +142,17 @@ impl Fetcher {
         peers: Option<Arc<Peers>>,
         bucket: Option<Arc<SharedBucket>>,
         stats: Arc<Stats>,
+        bandwidth: Option<Arc<Bandwidth>>,
     ) -> Self {
-        let (suspects, dispatch) = (Arc::new(ExpiringMap::new(SUSPECTS)), Arc::default());
-        Self { access, authorities, peers, bucket, stats, suspects, dispatch, hasher: RandomState::new() }
+        let common = Common::new(bandwidth.clone());
+        let dispatch = Arc::new(Mutex::new(Dispatch { bandwidth, ..Dispatch::default() }));
+        Self { access, authorities, peers, bucket, stats, common, dispatch, hasher: RandomState::new() }
     }
 
     /// The sources for one object. Peers are among them only if it `will_be_stored`.
     pub async fn sources(&self, query: &Query, will_be_stored: bool) -> Result<Failover, Error> {
         let choice = match will_be_stored {
-            _ if self.suspects.contains(&(query.name.registry.clone(), query.object.clone())) => {
+            _ if self.common.suspects.contains(&(query.name.registry.clone(), query.object.clone())) => {
                 Choice::RegistryOnly
             }
             true => Choice::All,
@@ -129,7 +160,7 @@ impl Fetcher {
         };
         let list = sources::list(&self.authorities, self.peers.as_ref(), self.bucket.as_ref(), query, choice)
             .await?;
-        Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.suspects.clone()))
+        Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.common.clone()))
     }
 
     pub fn blob_budget(&self, name: &Name, tuning: &Tuning) -> Budget {
@@ -220,16 +251,20 @@ impl Job {
         dispatch.plan();
     }
 
+    pub fn connections(&self) -> Option<Connections> {
+        self.dispatch.lock().scheduler.connections_of(self.id, Instant::now())
+    }
+
     /// Waits for the scheduler to order a connection.
     pub async fn next_connection(&self) -> Connection {
         loop {
             {
-                let Dispatch { queues, closers, .. } = &mut *self.dispatch.lock();
+                let Dispatch { queues, controls, .. } = &mut *self.dispatch.lock();
                 while let Some(Opening { id, span, is_extra }) =
                     queues.get_mut(&self.id).and_then(|(queue, _)| queue.pop_front())
                 {
-                    if let Some(closer) = closers.get(&id).cloned() {
-                        return Connection { id, span, is_extra, closer, dispatch: self.dispatch.clone() };
+                    if let Some(controls) = controls.get(&id).cloned() {
+                        return Connection { id, span, is_extra, controls, dispatch: self.dispatch.clone() };
                     }
                 }
             }
@@ -254,14 +289,19 @@ pub struct Connection {
     pub span: Range<u64>,
     /// No client would have had it without nearpull.
     pub is_extra: bool,
-    closer: CancellationToken,
+    controls: Controls,
     dispatch: Arc<Mutex<Dispatch>>,
 }
 
 impl Connection {
     /// Runs `work`, unless the scheduler takes the connection back first.
     pub async fn unless_closed<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.closer.run_until_cancelled(work).await
+        self.controls.close.run_until_cancelled(work).await
+    }
+
+    /// Waits for the end of a [`Then::Pause`].
+    pub async fn resumed(&self) {
+        self.controls.resume.notified().await;
     }
 
     /// Returns whether to read the answer.
@@ -272,10 +312,10 @@ impl Connection {
         is_wanted
     }
 
-    pub fn received(&self, length: usize, has_backlog: bool) -> Received {
+    pub fn received(&self, length: usize, waiting: Option<Waiting>) -> Received {
         let mut dispatch = self.dispatch.lock();
-        if has_backlog {
-            dispatch.scheduler.note_backlog(self.id, Instant::now());
+        if let Some(waiting) = waiting {
+            dispatch.scheduler.note_backlog(self.id, waiting, Instant::now());
         }
         let received = dispatch.scheduler.received(self.id, length as u64, Instant::now());
         if received.needs_plan {
@@ -293,7 +333,7 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let mut dispatch = self.dispatch.lock();
-        dispatch.closers.remove(&self.id);
+        dispatch.controls.remove(&self.id);
         dispatch.scheduler.closed(self.id, Instant::now());
         dispatch.plan();
     }

@@ -16,6 +16,7 @@
 //! - No response that holds a whole blob completes before the digest matches, unless the blob was stored already.
 
 mod access;
+mod bandwidth;
 mod budget;
 mod cache;
 mod download;
@@ -29,13 +30,14 @@ mod stats;
 mod transfers;
 
 pub use access::{Keep, RecordSource, Records, Removal};
+pub use bandwidth::{Bandwidth, Precedence, Rate};
 pub use cache::{Cache, PriorityBoost, Settings};
 pub use download::DownloadStatus;
 pub use lookup::{BlobAnswer, BlobBody, BlobContent, LONGEST_QUEUE, ManifestAnswer, Piece};
 pub use nearpull_upstream::Error;
 pub use outcome::{Outcome, SourceKind};
-pub use query::{Caller, Origin, Prefetch, Query};
+pub use query::{Caller, Need, Origin, Prefetch, Query, Rights, Unasked};
 pub use sharing::{RemovalOrder, Shared, Sharing};
 pub use sources::{SharedBucket, UploadState};
 pub use stats::{Counters, Stats};
-pub use transfers::{Activity, TransferReport, Transfers};
+pub use transfers::{Activity, Connections, TransferReport, Transfers};

@@ -21,6 +21,8 @@ pub struct Caller {
     pub credential: Option<Credential>,
     /// Whether it goes on to its next host when nearpull refuses.
     pub has_fallback: bool,
+    /// Present if it is on this node and has yet to be asked for a login.
+    pub unasked: Option<Unasked>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,13 +42,39 @@ pub enum Origin {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Prefetch {
-    /// Into the cache, where every reader is authorized again. It may use the node's identity.
-    Cache,
-    /// Into the runtime, where any pod can use it. It may read only what the runtime could with no credential.
-    Unpack,
-    /// For a pod that may never come. It uses no identity.
+pub struct Prefetch {
+    pub need: Need,
+    pub rights: Rights,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Need {
+    /// The pod is on this node.
+    Bound,
+    /// The pod will come when its turn in a rollout does. It gets only spare capacity.
+    Rollout,
+    /// The pod may never come. It spends no quota either.
     Guess,
+}
+
+/// What a prefetch may read, which follows from where the bytes go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Rights {
+    /// What the runtime could with no credential. They go into its store, where any pod can use them.
+    AnyPod,
+    /// What its credential or the node's identity opens. They go into the cache or into staging, where every reader is
+    /// authorized again.
+    Identity,
+    /// What the cache, the peers and the bucket have, to the same places. No registry is asked, so nothing is recorded.
+    Hint,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Unasked {
+    /// It gives a pod's login to a mirror that asks, and comes back with none if the pod has none.
+    Containerd,
+    /// A challenge may make it give up.
+    OtherClient,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -57,7 +85,15 @@ pub enum Object {
 
 impl Caller {
     pub const fn anonymous(origin: Origin) -> Self {
-        Self { origin, credential: None, has_fallback: false }
+        Self { origin, credential: None, has_fallback: false, unasked: None }
+    }
+
+    pub fn is_hint(&self) -> bool {
+        matches!(self.origin, Origin::Prefetch(Prefetch { rights: Rights::Hint, .. }))
+    }
+
+    pub(crate) fn is_guess(&self) -> bool {
+        matches!(self.origin, Origin::Prefetch(Prefetch { need: Need::Guess, .. }))
     }
 }
 

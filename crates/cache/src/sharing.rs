@@ -31,6 +31,8 @@ pub struct Shared<T> {
     pub answer: T,
     /// The value of [`wire::LINKED`], if the registry is known to have the object in the repository that the peer named.
     pub linked: Option<&'static str>,
+    /// The value of [`wire::RELAYED`].
+    pub relayed: Option<&'static str>,
 }
 
 impl<T> Shared<T> {
@@ -41,7 +43,7 @@ impl<T> Shared<T> {
             // The peer's callers may not be entitled to this node's identity.
             Visibility::Node => None,
         };
-        Self { answer, linked }
+        Self { answer, linked, relayed: None }
     }
 }
 
@@ -82,7 +84,10 @@ impl Sharing {
     pub async fn records(&self, question: &Question) -> Reply {
         let Question { name, key } = question;
         let records = self.records.to_relay(name, key, self.peers.shares_private()).await;
-        self.peer_records.reply(question, &records)
+        let has_verifiers = self.peers.shares_private() && self.records.keeps_private(name) && !key.is_blob();
+        let verifiers =
+            if has_verifiers { self.store.verifiers(name).await.to_relay() } else { Default::default() };
+        self.peer_records.reply(question, &records, verifiers)
     }
 
     pub fn note_announcement(&self, announcement: Announcement) {
@@ -132,20 +137,19 @@ impl Sharing {
             if let Some(download) = self.downloads.get(&query.key())
             && self.peers.may_follow(&query.subject(), ticket).await
             // Read-ahead may have stopped part of the way.
-            && let _interest = download.want(Demand { priority: Priority::Runtime, until: u64::MAX })
+            && let _interest = download.want(Demand { priority: Priority::Peer, until: u64::MAX })
             && let State::Running { .. } | State::Verified = download.opened().await
             {
                 let grant = self.access.authorize(&query, Mode::Offline(&download.grants())).await.ok()?;
-                return Some(Shared::new(
-                    BlobAnswer::following(Outcome::Collapsed, &download, &grant, ranges, None)?,
-                    &grant,
-                ));
+                let answer = BlobAnswer::following(Outcome::Collapsed, &download, &grant, ranges, None)?;
+                return Some(Shared {
+                    relayed: download.target().map(|it| it.source.as_str()),
+                    ..Shared::new(answer, &grant)
+                });
             }
             let grant = self.access.authorize(&query, Mode::Offline(&[])).await.ok()?;
-            let blob = grant.stored_blob(&self.store).await?;
-            // A damaged file must not spread, so a peer waits until this process has hashed it.
-            let is_right = timeout(self.stall_timeout, self.store.verify(&query.key(), &blob)).await.ok()?;
-            is_right.then(|| Shared::new(BlobAnswer::stored(blob, ranges), &grant))
+            let blob = timeout(self.stall_timeout, grant.stored_blob(&self.store)).await.ok()??;
+            Some(Shared::new(BlobAnswer::stored(blob, ranges, None), &grant))
         })
     }
 }

@@ -8,9 +8,10 @@ mod mirror;
 mod opened;
 mod peer;
 mod registry;
+mod stall;
 mod upload_states;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bucket::BucketSource;
 pub use bucket::SharedBucket;
@@ -20,7 +21,7 @@ use mirror::MirrorSource;
 use nearpull_oci::{Accept, ByteRange, Reference};
 use nearpull_peers::Peers;
 use nearpull_upstream::{Error, Request, Tuning};
-pub use opened::{Extent, Opened};
+pub use opened::{Extent, Opened, Relay};
 use peer::PeerSource;
 use registry::RegistrySource;
 pub use upload_states::{UploadState, UploadStates};
@@ -47,8 +48,11 @@ pub trait Source: Send + Sync {
         self.note_failure(error);
     }
 
-    /// The object has arrived whole and right, from whichever source.
-    fn note_complete(&self) {}
+    /// A later source has proved faster, and takes over.
+    fn note_outpaced(&self) {}
+
+    /// The object has arrived whole and right, from whichever source. If it `was_relayed`, a peer was downloading it too.
+    fn note_complete(&self, _was_relayed: bool) {}
 }
 
 /// Why a source opened nothing.
@@ -74,6 +78,8 @@ pub struct Host {
     /// The most connections that may be added to those that clients would have had themselves.
     pub extra_connections: usize,
     pub connections_per_blob: usize,
+    /// After this without a byte, it is suspected of being slow.
+    pub long_silence: Duration,
 }
 
 impl Host {
@@ -82,6 +88,7 @@ impl Host {
             name: name.to_string().into(),
             extra_connections: tuning.connections,
             connections_per_blob: tuning.connections_per_blob,
+            long_silence: tuning.stall_timeout / 10,
         }
     }
 }

@@ -30,6 +30,14 @@ pub enum Activity {
     Retrying,
 }
 
+/// The most connections that a download had at once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Connections {
+    pub most: usize,
+    /// Why not more, in words for an operator.
+    pub limited_by: &'static str,
+}
+
 #[derive(Debug, Clone)]
 pub struct TransferReport {
     pub began: Instant,
@@ -37,6 +45,7 @@ pub struct TransferReport {
     /// In the order of [`SourceKind::ALL`].
     pub bytes: [u64; SourceKind::ALL.len()],
     pub retries: u64,
+    pub connections: Option<Connections>,
 }
 
 pub struct Transfers {
@@ -56,6 +65,7 @@ struct State {
     bytes: [u64; SourceKind::ALL.len()],
     last_byte: Instant,
     failures: u64,
+    connections: Option<Connections>,
     /// A pull has been charged with the bytes, so later pulls get them from the cache.
     is_charged: bool,
 }
@@ -83,6 +93,7 @@ impl Transfers {
                 bytes: Default::default(),
                 last_byte: Instant::now(),
                 failures: 0,
+                connections: None,
                 is_charged: false,
             })))
         });
@@ -115,7 +126,13 @@ impl Transfers {
         }
         // A failure that was the end of it led to no retry.
         let retries = state.failures - u64::from(state.is_failing && state.stages == [0; 4]);
-        Some(TransferReport { began: state.changes.first()?.0, stages, bytes: state.bytes, retries })
+        Some(TransferReport {
+            began: state.changes.first()?.0,
+            stages,
+            bytes: state.bytes,
+            retries,
+            connections: state.connections,
+        })
     }
 
     pub(crate) fn note_retry(&self, name: &Name, time: Range<Instant>) {
@@ -165,6 +182,10 @@ impl Stage {
     /// Another stage of the same transfer.
     pub fn enter(&self, activity: Activity) -> Self {
         Self::new(self.transfer.clone(), activity)
+    }
+
+    pub fn note_connections(&self, connections: Option<Connections>) {
+        self.transfer.0.lock().connections = connections;
     }
 
     pub fn note_bytes(&self, source: SourceKind, length: usize) {

@@ -20,7 +20,7 @@ pub fn is_on_for(node: &NodeView) -> bool {
 
 /// Tells `publish` whether the cluster's switch is on, once that is known and after each change.
 pub async fn watch(cluster: &Cluster, mut publish: impl FnMut(bool)) -> Infallible {
-    let filter = Filter::default().any_semantic().fields(&format!("metadata.name={MAP}"));
+    let filter = Filter::default().fields(&format!("metadata.name={MAP}"));
     follow(cluster.in_own_namespace(), filter, |_: ConfigMap| Some(()), |maps| publish(!maps.is_empty()))
         .await
 }

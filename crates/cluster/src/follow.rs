@@ -1,6 +1,6 @@
 //! A live view of a set of objects.
 
-use std::{collections::BTreeMap, convert::Infallible, fmt::Debug, pin::pin, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, fmt::Debug, time::Duration};
 
 use futures_util::StreamExt;
 use kube::{
@@ -15,6 +15,8 @@ pub use watcher::Config as Filter;
 use crate::{Error, api::retry_delays};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// The API server itself gives a list a minute.
+const LIST_DEADLINE: Duration = Duration::from_secs(70);
 
 /// Watches what `filter` selects, through any outage, keeping only what `project` makes of each object.
 ///
@@ -31,13 +33,23 @@ where
 {
     let namespace = api.namespace().map(str::to_owned);
     let entry = |object: K| ((object.namespace(), object.name_any()), project(object));
-    let mut events = pin!(watcher(api, filter));
+    // The server answers such a list from its cache, but only if it is not paged. Otherwise each new node makes etcd scan.
+    let filter = Filter { page_size: None, ..filter.any_semantic() };
+    let start = || watcher(api.clone(), filter.clone()).boxed();
+    let (mut events, mut is_listing) = (start(), true);
     let (mut items, mut listing) = (BTreeMap::new(), BTreeMap::new());
     let mut backoff = retry_delays(LONGEST_PAUSE);
     let mut complaint = String::new();
-    while let Some(event) = events.next().await {
+    loop {
+        let deadline = if is_listing { LIST_DEADLINE } else { Duration::MAX };
+        let Ok(Some(event)) = tokio::time::timeout(deadline, events.next()).await else {
+            warn!(kind = %K::plural(&()), namespace, "the API server has not answered a list; trying again");
+            events = start();
+            continue;
+        };
         let changed = match event {
             Ok(Event::Init) => {
+                is_listing = true;
                 listing.clear();
                 false
             }
@@ -46,7 +58,7 @@ where
                 false
             }
             Ok(Event::InitDone) => {
-                items = std::mem::take(&mut listing);
+                (items, is_listing) = (std::mem::take(&mut listing), false);
                 true
             }
             Ok(Event::Apply(object)) => {
@@ -69,7 +81,6 @@ where
             publish(items.values().flatten().cloned().collect());
         }
     }
-    unreachable!("a watcher's stream is endless")
 }
 
 /// Follows until the whole set satisfies `holds`, and then ends the watch.

@@ -1,10 +1,12 @@
 //! The guard, one to a cluster. It does what a node's agent cannot when the agent is missing: it lifts the taint, and
-//! marks the node's condition Unknown. It also keeps the peers' certificates.
+//! marks the node's condition Unknown. It also keeps the peers' certificates, and announces rollouts.
 //!
 //! It stores nothing, and a write that is repeated changes nothing, so two guards at once are harmless.
 
 mod agents;
+mod rollouts;
 mod taints;
+mod workloads;
 
 use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
@@ -32,6 +34,8 @@ pub struct Settings {
     pub agent_lost_after: Option<Duration>,
     /// The Secret for the peers' certificates, if there are peers.
     pub peer_secret: Option<ObjectName>,
+    /// Whether to watch workloads, and tell the nodes of their rollouts.
+    pub rollouts: bool,
 }
 
 /// What the watches have shown so far.
@@ -70,5 +74,6 @@ pub async fn run(cluster: Cluster, settings: Settings) -> Infallible {
         never = taints::run(cluster, settings, view) => never,
         never = watch_agents => never,
         never = certify => never,
+        never = rollouts::run(cluster), if settings.rollouts => never,
     }
 }

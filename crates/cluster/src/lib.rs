@@ -17,9 +17,11 @@ mod name;
 pub mod node;
 pub mod placement;
 pub mod pod;
+pub mod rollout;
 mod selector;
 pub mod taint;
 pub mod view;
+pub mod workload;
 
 pub use api::{Cluster, Error, Target};
 pub use list::ListPattern;

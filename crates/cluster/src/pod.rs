@@ -2,9 +2,13 @@
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use nearpull_oci::ImageRef;
+use serde::{Deserialize, Serialize};
+
+use crate::workload::Workload;
 
 /// Far more than any real pod has, and a bound on what is kept of one.
 const MOST_IMAGES: usize = 32;
+const MOST_SECRETS: usize = 16;
 
 /// Unlike a Pod, this changes only when a container first starts or gets another image.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,8 +16,11 @@ pub struct PodView {
     pub namespace: String,
     pub name: String,
     pub uid: Option<String>,
+    pub owner: Option<Workload>,
     /// In the order in which the kubelet pulls them: image volumes, init containers and sidecars, then the others.
     pub images: Vec<PodImage>,
+    /// By name, in its namespace. Admission has added those of its service account.
+    pub pull_secrets: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,7 +34,7 @@ pub struct PodImage {
 }
 
 /// The one that asks most of the registry is the greatest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PullPolicy {
     Never,
     IfNotPresent,
@@ -85,6 +92,14 @@ impl From<Pod> for PodView {
         });
         Self {
             images: images.take(MOST_IMAGES).collect(),
+            pull_secrets: spec
+                .image_pull_secrets
+                .into_iter()
+                .flatten()
+                .take(MOST_SECRETS)
+                .map(|it| it.name)
+                .collect(),
+            owner: Workload::of_pod(&pod.metadata),
             namespace: pod.metadata.namespace.unwrap_or_default(),
             name: pod.metadata.name.unwrap_or_default(),
             uid: pod.metadata.uid,

@@ -24,7 +24,7 @@ pub use entry::Entry;
 use futures_util::future::BoxFuture;
 use metrics::PullMetrics;
 use nearpull_admin::{
-    BySource, Phase, PullNotes, PullQuery, PullRecord, PullResult, PullTimeline, RuntimePull,
+    BySource, Phase, PrefetchRecord, PullNotes, PullQuery, PullRecord, PullResult, PullTimeline, RuntimePull,
 };
 use nearpull_cache::{Cache, Outcome, SourceKind};
 use nearpull_oci::Name;
@@ -70,6 +70,15 @@ impl PullHistory {
 
     pub fn enter(&self, client: Client, name: &Name, ask: RequestKind<'_>) -> Entry {
         Entry::new(&self.table, client, name, ask)
+    }
+
+    /// Lets the pull of an image say that it was fetched for a rollout.
+    pub fn note_prefetch(&self, record: &PrefetchRecord) {
+        if let Some((manifest, workload)) =
+            record.manifest.clone().zip(record.rollout.clone()).filter(|_| record.bytes > 0)
+        {
+            self.table.note_rollout(manifest, workload);
+        }
     }
 
     /// Closes the pulls that are over and saves them, for ever.

@@ -1,6 +1,6 @@
 //! What the agent has unpacked, for `status` and the metrics.
 
-use nearpull_admin::{UnpackReadiness, UnpackRecord, UnpackWork, Unpacking};
+use nearpull_admin::{IncompleteImage, PrefetchRecord, UnpackReadiness, UnpackRecord, Unpacking};
 use nearpull_oci::Name;
 use parking_lot::Mutex;
 
@@ -23,15 +23,33 @@ impl UnpackHistory {
             None => history.images += 1,
         }
         history.work.add(&record.work);
-        if history.recent.len() == RECENT {
-            history.recent.remove(0);
+        // The pull of a prefetched image has nothing to show, and its prefetch has.
+        let is_shown =
+            |earlier: &UnpackRecord| earlier.manifest == record.manifest && earlier.declined.is_none();
+        if record.work.layers > 0 || record.declined.is_some() || !history.recent.iter().any(is_shown) {
+            show(history, record);
         }
-        history.recent.push(record);
     }
 
-    /// For what was unpacked outside any pull.
-    pub fn add_work(&self, work: &UnpackWork) {
-        self.0.lock().iter_mut().for_each(|history| history.work.add(work));
+    pub fn add_prefetch(&self, PrefetchRecord { image, manifest, seconds, unpacking, .. }: &PrefetchRecord) {
+        let Some(history) = &mut *self.0.lock() else { return };
+        history.work.add(unpacking);
+        if let Some(manifest) = manifest.clone().filter(|_| unpacking.layers > 0) {
+            show(
+                history,
+                UnpackRecord {
+                    image: image.name.clone(),
+                    manifest,
+                    seconds: *seconds,
+                    work: unpacking.clone(),
+                    declined: None,
+                },
+            );
+        }
+    }
+
+    pub fn set_incomplete(&self, images: Vec<IncompleteImage>) {
+        self.0.lock().get_or_insert_default().incomplete = images;
     }
 
     /// `active` says whether an agent is watching pulls, and `running` which it holds.
@@ -39,4 +57,11 @@ impl UnpackHistory {
         let history = self.0.lock().clone()?;
         Some(Unpacking { active, running, ..history })
     }
+}
+
+fn show(history: &mut Unpacking, record: UnpackRecord) {
+    if history.recent.len() == RECENT {
+        history.recent.remove(0);
+    }
+    history.recent.push(record);
 }

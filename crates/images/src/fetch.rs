@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, mem::take, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use nearpull_cache::{
-    BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Piece, Query,
+    BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Query,
 };
 use nearpull_oci::{Accept, Descriptor, Digest, Manifest, Name, Platform, Reference};
 use nearpull_store::PinError;
@@ -13,6 +13,8 @@ use tokio::time::timeout;
 
 const BLOBS_AT_ONCE: usize = 8;
 const DEEPEST_INDEX: usize = 4;
+/// Far more images than any index has for one platform.
+pub const EVERY_IMAGE: usize = 32;
 pub const OPERATOR: Caller = Caller::anonymous(Origin::Operator);
 
 #[derive(Debug, thiserror::Error)]
@@ -63,32 +65,45 @@ pub struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
-    /// What `reference` resolves to, and the manifests from there to the one for `platform`.
+    /// What `reference` resolves to, and the manifests under it that a runtime on `platform` may ask for, up to `most` images.
+    /// The image that it runs comes first of those.
     pub async fn manifests(
         self,
         reference: &Reference,
         platform: &Platform,
+        most: usize,
     ) -> Result<(ManifestAnswer, Vec<Arc<Manifest>>), FetchError> {
-        let (mut reference, mut root, mut chain) = (reference.clone(), None, Vec::new());
-        while chain.len() <= DEEPEST_INDEX {
+        let get = async |reference: &Reference| {
             let answer =
-                self.cache.manifest(self.caller, self.name, &reference, Accept::anything(), true).await?;
-            let manifest = answer.manifest.clone().ok_or_else(|| Error::broken("no manifest came"))?;
-            let root = root.get_or_insert(answer).clone();
-            chain.push(manifest.clone());
+                self.cache.manifest(self.caller, self.name, reference, Accept::anything(), true).await?;
+            Ok::<_, Error>((
+                answer.manifest.clone().ok_or_else(|| Error::broken("no manifest came"))?,
+                answer,
+            ))
+        };
+        let (mut manifest, root) = get(reference).await?;
+        let (mut found, mut pending, mut depth, mut images) = (Vec::new(), Vec::new(), 0, 0);
+        loop {
             let entries = &manifest.contents().manifests;
-            if entries.is_empty() {
-                return Ok((root, chain));
-            }
-            let Some(entry) = platform.select(entries) else {
+            let selected = platform.select(entries);
+            if !entries.is_empty() && depth == DEEPEST_INDEX {
+                return Err(FetchError::TooDeep);
+            } else if !entries.is_empty() && selected.is_empty() && pending.is_empty() && images == 0 {
                 let offered = entries.iter().filter_map(|entry| Some(entry.platform.as_ref()?.to_string()));
                 let offered: Vec<String> =
                     offered.filter(|platform| platform != "unknown/unknown").take(32).collect();
                 return Err(FetchError::NoPlatform { wanted: platform.clone(), offered: offered.join(", ") });
+            }
+            images += usize::from(entries.is_empty());
+            pending
+                .extend(selected.into_iter().take(most).rev().map(|entry| (entry.digest.clone(), depth + 1)));
+            found.push(manifest);
+            let is_enough = images >= most || found.len() > most * DEEPEST_INDEX;
+            let Some((digest, below)) = pending.pop().filter(|_| !is_enough) else {
+                return Ok((root, found));
             };
-            reference = Reference::Digest(entry.digest.clone());
+            (manifest, depth) = (get(&Reference::Digest(digest)).await?.0, below);
         }
-        Err(FetchError::TooDeep)
     }
 
     pub async fn store_blobs(self, blobs: Vec<Descriptor>, progress: &Progress) -> Result<(), FetchError> {
@@ -101,15 +116,16 @@ impl Fetch<'_> {
     pub async fn store_blob(self, blob: &Descriptor, progress: &Progress) -> Result<(), FetchError> {
         let query = Query::blob(self.caller, self.name, &blob.digest);
         let no_room = || FetchError::NoRoom(blob.digest.clone());
+        if blob.size > self.cache.store().usage().cap && self.cache.store().usage().scanned {
+            return Err(no_room());
+        }
         let mut may_ask_again = true;
         'ask: loop {
             let answer = self.cache.blob_in_background(&query, blob.size).await?;
             let BlobContent::Whole(mut body) = answer.content else { return Err(no_room()) };
             loop {
-                match timeout(LONGEST_QUEUE, body.next_piece(u64::MAX)).await.unwrap_or(Err(Error::Busy)) {
-                    Ok(Some(Piece::File(_, span))) => progress.advance(blob, span.end),
-                    // It is being passed through.
-                    Ok(Some(Piece::Bytes(_))) => return Err(no_room()),
+                match timeout(LONGEST_QUEUE, body.follow()).await.unwrap_or(Err(Error::Busy)) {
+                    Ok(Some(bytes)) => progress.advance(blob, bytes),
                     Ok(None) => break,
                     // The failure of another caller's download says nothing about this one.
                     Err(_) if answer.outcome == Outcome::Collapsed && take(&mut may_ask_again) => {
@@ -118,8 +134,12 @@ impl Fetch<'_> {
                     Err(error) => return Err(error.into()),
                 }
             }
+            drop(body);
+            if !self.cache.is_stored(&query.key()).await {
+                return Err(no_room());
+            }
             progress.advance(blob, blob.size);
-            return if self.cache.is_stored(&query.key()).await { Ok(()) } else { Err(no_room()) };
+            return Ok(());
         }
     }
 }

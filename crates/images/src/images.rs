@@ -4,16 +4,14 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_bucket::Bucket;
-use nearpull_cache::{
-    Cache, Caller, Error, ManifestAnswer, Prefetch, Query, RecordSource, Settings, SharedBucket,
-};
-use nearpull_oci::{Accept, ImageRef, Name, Platform, Reference};
+use nearpull_cache::{Cache, Caller, Error, ManifestAnswer, Query, RecordSource, Settings, SharedBucket};
+use nearpull_oci::{Accept, Descriptor, ImageRef, Name, Platform, Reference};
 use nearpull_peers::Peers;
 use nearpull_store::Store;
 use nearpull_upstream::Upstreams;
 
 use crate::{
-    fetch::{FetchError, OPERATOR, Progress},
+    fetch::{Fetch, FetchError, OPERATOR, Progress},
     inventory::Inventory,
     prefetch::Prefetcher,
     retention::Retention,
@@ -62,9 +60,9 @@ impl Images {
         self.uploads.as_ref()
     }
 
-    pub fn prefetcher<'a>(&'a self, name: &'a Name, prefetch: Prefetch) -> Result<Prefetcher<'a>, Error> {
+    pub fn prefetcher<'a>(&'a self, name: &'a Name, caller: Caller) -> Result<Prefetcher<'a>, Error> {
         self.cache.check_allowed(name)?;
-        Ok(Prefetcher::new(&self.cache, name, prefetch))
+        Ok(Prefetcher::new(&self.cache, name, caller))
     }
 
     /// Stores `image`, whose repository is really `name`. With an `owner` it is pinned, once it is whole.
@@ -80,6 +78,17 @@ impl Images {
             let warmed = warm::warm(&self.cache, image, name, platform, owner, progress).await?;
             self.note_manifest(&OPERATOR, (name, &image.reference, &Accept::anything()), &warmed.root).await;
             Ok(warmed)
+        }
+        .boxed()
+    }
+
+    /// Waits until the blob is in the cache.
+    pub fn store_blob<'a>(&'a self, query: &'a Query, size: u64) -> BoxFuture<'a, Result<(), FetchError>> {
+        async move {
+            let blob = Descriptor { digest: query.digest().clone(), size, platform: None, foreign: false };
+            Fetch { cache: &self.cache, caller: &query.caller, name: &query.name }
+                .store_blob(&blob, &Progress::default())
+                .await
         }
         .boxed()
     }

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use nearpull_cache::{Cache, Records, Removal};
-use nearpull_oci::{Digest, ImageRef, Manifest, Name, Reference};
+use nearpull_oci::{Digest, ImageRef, Manifest, Name, Platform, Reference};
 use nearpull_policy::RecordKey;
 use nearpull_store::{Key, KnownName, Store};
 
@@ -23,7 +23,7 @@ pub struct StoredImage {
     /// What is stored of it. A layer that several images share counts for each.
     pub size: u64,
     pub last_use: Option<SystemTime>,
-    /// For at least one platform, every layer is stored.
+    /// For at least one platform, all that a runtime may ask for is stored.
     pub is_complete: bool,
     pub is_kept: bool,
     /// It is kept, and the registry has said that it no longer has it.
@@ -81,13 +81,23 @@ impl<'a> Inventory<'a> {
         let manifests = self.manifests_under(&image.name, &digest).await;
         let registry = image.name.registry.clone();
         let last_use = self.store.last_use(&Key::manifest(&registry, manifests.first()?.digest())).await;
-        let is_kept = self.records.is_kept(&image.name);
-        let is_deleted = self.records.is_deleted(&image.name, key).await;
+        let is_kept = self.records.keeps_image(&image.name, &digest).await;
+        let is_deleted = is_kept && self.records.is_deleted(&image.name, key).await;
         let mut stored =
             StoredImage { image, digest, size: 0, last_use, is_complete: false, is_kept, is_deleted };
-        let mut counted = HashSet::new();
-        for manifest in &manifests {
-            let mut is_complete = manifest.contents().manifests.is_empty();
+        let (mut counted, mut complete) = (HashSet::new(), HashSet::new());
+        // Each comes after the manifests that it names.
+        for manifest in manifests.iter().rev() {
+            let entries = &manifest.contents().manifests;
+            let has_all = |platform: Platform| {
+                let selected = platform.select(entries);
+                !selected.is_empty() && selected.iter().all(|entry| complete.contains(&entry.digest))
+            };
+            let mut is_complete = entries.is_empty()
+                || entries
+                    .iter()
+                    .map(|entry| entry.platform.clone().unwrap_or_else(Platform::host))
+                    .any(has_all);
             for blob in manifest.contents().blobs() {
                 let last_use = self.store.last_use(&Key::blob(&registry, &blob.digest)).await;
                 if last_use.is_some() && counted.insert(&blob.digest) {
@@ -95,8 +105,9 @@ impl<'a> Inventory<'a> {
                 }
                 is_complete &= last_use.is_some();
             }
-            stored.is_complete |= is_complete;
+            complete.extend(is_complete.then(|| manifest.digest()));
         }
+        stored.is_complete = complete.contains(&stored.digest);
         Some(stored)
     }
 

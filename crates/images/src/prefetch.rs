@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
-use nearpull_cache::{BlobAnswer, BlobContent, Cache, Caller, Error, Origin, Prefetch, Query};
+use nearpull_cache::{BlobAnswer, BlobContent, Cache, Caller, Error, Need, Origin, Prefetch, Query, Rights};
 use nearpull_oci::{Accept, Descriptor, Digest, Manifest, Name, Platform, Reference};
+use nearpull_policy::RecordKey;
 
 use crate::fetch::{Fetch, FetchError, Progress};
 
@@ -19,8 +20,8 @@ pub struct Prefetcher<'a> {
 }
 
 impl<'a> Prefetcher<'a> {
-    pub(crate) fn new(cache: &'a Cache, name: &'a Name, prefetch: Prefetch) -> Self {
-        Self { cache, name, caller: Caller::anonymous(Origin::Prefetch(prefetch)) }
+    pub(crate) fn new(cache: &'a Cache, name: &'a Name, caller: Caller) -> Self {
+        Self { cache, name, caller }
     }
 
     fn fetch(&self) -> Fetch<'_> {
@@ -29,6 +30,11 @@ impl<'a> Prefetcher<'a> {
 
     /// What `reference` means now. This is a HEAD, which registries do not count against a quota.
     pub async fn resolve(&self, reference: &Reference) -> Result<Digest, Error> {
+        if self.caller.is_hint() {
+            let hint =
+                self.cache.records().hint(self.name, &RecordKey::of(reference, &Accept::anything())).await;
+            return hint.ok_or_else(|| Error::Forbidden("no peer and no bucket knows the tag".into()));
+        }
         Ok(self.cache.manifest(&self.caller, self.name, reference, Accept::anything(), false).await?.digest)
     }
 
@@ -38,7 +44,7 @@ impl<'a> Prefetcher<'a> {
         reference: &'b Reference,
     ) -> BoxFuture<'b, Result<Arc<Manifest>, FetchError>> {
         Box::pin(async move {
-            let (_, mut chain) = self.fetch().manifests(reference, &Platform::host()).await?;
+            let (_, mut chain) = self.fetch().manifests(reference, &Platform::host(), 1).await?;
             Ok(chain.pop().ok_or_else(|| Error::broken("no manifest came"))?)
         })
     }
@@ -79,7 +85,10 @@ impl<'a> Prefetcher<'a> {
 
     /// Whether the runtime would be served the repository if it brought no credential.
     pub async fn is_open_to_unpacking(&self) -> bool {
-        let unpacking = Caller::anonymous(Origin::Prefetch(Prefetch::Unpack));
-        self.cache.may_use_node(&unpacking, self.name) || self.is_public().await
+        let unpacking =
+            Caller::anonymous(Origin::Prefetch(Prefetch { need: Need::Bound, rights: Rights::AnyPod }));
+        // What took a login or a hint was not open, whatever is on record.
+        let took_more = self.caller.credential.is_some() || self.caller.is_hint();
+        !took_more && (self.cache.may_use_node(&unpacking, self.name) || self.is_public().await)
     }
 }

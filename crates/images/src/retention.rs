@@ -16,7 +16,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use crate::fetch::{Fetch, FetchError, OPERATOR, Progress, blobs_of};
+use crate::fetch::{EVERY_IMAGE, Fetch, FetchError, OPERATOR, Progress, blobs_of};
 
 const MOST_TASKS: usize = 256;
 const REMEMBERED: usize = 4096;
@@ -177,7 +177,7 @@ impl Parts {
         // What is public is fetched with no credential, so that the records say that it is.
         let caller = if self.cache.records().was_public(name).await { &OPERATOR } else { caller };
         let fetch = Fetch { cache: &self.cache, caller, name };
-        let (_, manifests) = fetch.manifests(reference, &Platform::host()).await?;
+        let (_, manifests) = fetch.manifests(reference, &Platform::host(), EVERY_IMAGE).await?;
         fetch.store_blobs(blobs_of(&manifests), &Progress::default()).await
     }
 

@@ -6,7 +6,7 @@ use nearpull_policy::RecordKey;
 use nearpull_store::{Key, Pin};
 
 use crate::{
-    fetch::{Fetch, FetchError, OPERATOR, Progress, blobs_of},
+    fetch::{EVERY_IMAGE, Fetch, FetchError, OPERATOR, Progress, blobs_of},
     inventory::files_of,
 };
 
@@ -26,7 +26,7 @@ pub async fn warm(
     progress: &Progress,
 ) -> Result<Warmed, FetchError> {
     let fetch = Fetch { cache, caller: &OPERATOR, name };
-    let (root, manifests) = fetch.manifests(&image.reference, &platform).await?;
+    let (root, manifests) = fetch.manifests(&image.reference, &platform, EVERY_IMAGE).await?;
     let mut files: Vec<(Key, u64)> = manifests.iter().flat_map(|manifest| files_of(name, manifest)).collect();
     let tag = Some(RecordKey::of(&image.reference, &Accept::anything())).filter(RecordKey::is_tag);
     files

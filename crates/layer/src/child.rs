@@ -5,7 +5,7 @@ mod seccomp;
 
 use std::{
     fs::{File, OpenOptions},
-    io::{self, BufRead, BufReader, Cursor, Read},
+    io::{self, BufRead, BufReader, Cursor, Read, Write},
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     sync::{
@@ -96,8 +96,15 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
             }
             Task::Extract(job) => {
                 let reserve = |bytes| parent.reserve(bytes);
-                pipeline::extract(job, Stream, root.as_fd(), &journal, &counters, reserve)
-                    .map(Message::Extracted)
+                pipeline::extract(
+                    job,
+                    Stream { copies: job.copies },
+                    root.as_fd(),
+                    &journal,
+                    &counters,
+                    reserve,
+                )
+                .map(Message::Extracted)
             }
         }
     };
@@ -125,11 +132,16 @@ fn schedule_as_batch() {
 }
 
 /// Standard input without the standard library's buffer, which would read past the layer's end.
-struct Stream;
+struct Stream {
+    copies: bool,
+}
 
 impl Read for Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Ok(rustix::io::read(io::stdin(), buffer)?)
+        let length = rustix::io::read(io::stdin(), &mut *buffer)?;
+        // A copy that is short fails its digest, and costs the layer nothing.
+        self.copies = self.copies && io::stderr().write_all(&buffer[..length]).is_ok();
+        Ok(length)
     }
 }
 
@@ -146,7 +158,15 @@ fn open_directories(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
 /// It changes the process's working directory.
 pub fn unpack_unconfined(layer: &[u8], root: &Path, lower: &[PathBuf]) -> Result<Digest> {
     let (size, base) = (layer.len() as u64, lower.is_empty());
-    let job = Extract { size, format: Format::Detect, base, min_free: 0, threads: 1 };
+    let job = Extract {
+        size,
+        format: Format::Detect,
+        base,
+        min_free: 0,
+        threads: 1,
+        creates_files: true,
+        copies: false,
+    };
     let (root, counters) = (open_directory(root)?, Arc::default());
     let journal = tempfile::tempfile().or_cannot("create the list of directories")?;
     let summary =

@@ -1,7 +1,7 @@
 //! From a layer's stream to its tar archive.
 
 use std::{
-    io::{self, BufReader, Cursor, Read},
+    io::{self, BufRead, BufReader, Cursor, Read},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
@@ -26,14 +26,14 @@ const INPUT_BUFFER: usize = 128 * KIB as usize;
 const HEAD: u64 = 18;
 
 impl Format {
-    /// `None` for a foreign, encrypted or unknown layer, and for Docker's zstd type, which only some versions
-    /// of containerd accept.
+    /// `None` for a foreign, encrypted or unknown layer.
     pub fn of(media_type: &str) -> Option<Self> {
         match media_type {
             "application/vnd.oci.image.layer.v1.tar" => Some(Self::Tar),
             "application/vnd.oci.image.layer.v1.tar+gzip"
             | "application/vnd.oci.image.layer.v1.tar+zstd"
             | "application/vnd.docker.image.rootfs.diff.tar"
+            | "application/vnd.docker.image.rootfs.diff.tar.zstd"
             | "application/vnd.docker.image.rootfs.diff.tar.gzip" => Some(Self::Detect),
             _ => None,
         }
@@ -66,6 +66,23 @@ impl<R: Read> Read for Input<R> {
     }
 }
 
+/// Go refuses a longer name or comment in a gzip header, and so does containerd.
+const LONGEST_GZIP_TEXT: usize = 511;
+
+struct Gzip<R>(MultiGzDecoder<R>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        let mut texts =
+            self.0.header().into_iter().flat_map(|header| [header.filename(), header.comment()]).flatten();
+        match texts.any(|text| text.len() > LONGEST_GZIP_TEXT) {
+            true => Err(io::Error::other("a gzip header has too long a name or comment")),
+            false => Ok(length),
+        }
+    }
+}
+
 /// The uncompressed form of `size` bytes of `stream`. `reserve` is asked for the memory of a zstd window.
 pub fn open(
     stream: impl Read + Send + 'static,
@@ -79,7 +96,7 @@ pub fn open(
     input.by_ref().take(HEAD).read_to_end(&mut head).map_err(read_failure)?;
     let input = BufReader::with_capacity(INPUT_BUFFER, Cursor::new(head.clone()).chain(input));
     let window = match (format, &head[..]) {
-        (Format::Detect, [0x1f, 0x8b, 0x08, ..]) => return Ok(Box::new(MultiGzDecoder::new(input))),
+        (Format::Detect, [0x1f, 0x8b, 0x08, ..]) => return Ok(Box::new(Gzip(MultiGzDecoder::new(input)))),
         (Format::Detect, [0x28, 0xb5, 0x2f, 0xfd, header @ ..]) => zstd_window(header).unwrap_or(0),
         // A skippable zstd frame.
         (Format::Detect, [0x50..=0x5f, 0x2a, 0x4d, 0x18, _, _, _, _, ..]) => 0,
@@ -91,8 +108,9 @@ pub fn open(
     }
     let window = window.max(USUAL_WINDOW).next_power_of_two();
     reserve(window)?;
+    // The first frame says nothing of later ones: that of zstd:chunked is tiny.
     let mut decoder = zstd::Decoder::with_buffer(input).or_cannot("start zstd")?;
-    decoder.window_log_max(window.ilog2()).or_cannot("limit zstd's window")?;
+    decoder.window_log_max(MAX_WINDOW.ilog2()).or_cannot("limit zstd's window")?;
     Ok(Box::new(decoder))
 }
 

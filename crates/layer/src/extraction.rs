@@ -60,13 +60,32 @@ pub struct Extraction {
 }
 
 impl Extraction {
-    pub(crate) fn start(slot: ExtractorPermit, job: Job, stream: OwnedFd) -> Result<Self> {
-        let ExtractorPermit { extractor, threads, permits } = slot;
+    pub(crate) fn start(
+        slot: ExtractorPermit,
+        job: Job,
+        stream: OwnedFd,
+        creates_files: bool,
+    ) -> Result<Self> {
+        let ExtractorPermit { extractor, threads, permits, copy } = slot;
         let Job { size, format, base, min_free, .. } = job;
         let started = Instant::now();
         let staging = Arc::new(Staging::create(&job.staging)?);
-        let task = Task::Extract(Extract { size, format, base, min_free, threads });
-        let process = Process::start(&extractor, &staging, task, stream.into(), permits)?;
+        let task = Task::Extract(Extract {
+            size,
+            format,
+            base,
+            min_free,
+            threads,
+            creates_files,
+            copies: copy.is_some(),
+        });
+        let process = Process::start(
+            &extractor,
+            &staging,
+            task,
+            (stream.into(), copy.map_or(Stdio::null(), Stdio::from)),
+            permits,
+        )?;
         Ok(Self { extractor, process, staging, job, started })
     }
 
@@ -119,7 +138,9 @@ impl Extracted {
         let Self { extractor, staging, report, needs_lower } = self;
         if needs_lower {
             let task = Task::Inherit(lower.to_vec());
-            Process::start(&extractor, &staging, task, Stdio::null(), Permits::new())?.run().await?;
+            Process::start(&extractor, &staging, task, (Stdio::null(), Stdio::null()), Permits::new())?
+                .run()
+                .await?;
         }
         if sync {
             let root = File::open(staging.root()).or_cannot("open the layer's directory")?;
@@ -156,13 +177,26 @@ impl Extractor {
     /// Proves that this process has the privileges for any layer, and that the file system of `staging` can hold one.
     pub async fn check(&self, staging: &Path) -> Result<()> {
         let staging = Arc::new(Staging::create(staging)?);
-        Process::start(self, &staging, Task::Check, Stdio::null(), Permits::new())?.run().await.map(drop)
+        Process::start(self, &staging, Task::Check, (Stdio::null(), Stdio::null()), Permits::new())?
+            .run()
+            .await
+            .map(drop)
     }
 }
 
 impl ExtractorPermit {
     /// Starts the process that extracts `stream`: a pipe, a socket or a file, at the layer's first byte.
     pub fn start(self, job: Job, stream: impl Into<OwnedFd>) -> Result<Extraction> {
-        Extraction::start(self, job, stream.into())
+        Extraction::start(self, job, stream.into(), true)
+    }
+
+    /// Succeeds if `stream` has the job's diffID. It creates no file.
+    pub async fn verify(self, job: Job, stream: impl Into<OwnedFd>) -> Result<()> {
+        Extraction::start(self, job, stream.into(), false)?.wait().await.map(drop)
+    }
+
+    /// Has the stream written to `copy` too, as it is read.
+    pub fn copying_to(self, copy: Option<File>) -> Self {
+        Self { copy, ..self }
     }
 }

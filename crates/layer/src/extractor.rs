@@ -83,7 +83,7 @@ impl Extractor {
             biased;
             slot = self.shared_permit(1) => slot,
             Ok(permit) = self.0.small_layers.clone().acquire_owned() => {
-                ExtractorPermit { extractor: self.clone(), threads: 1, permits: vec![permit] }
+                ExtractorPermit { extractor: self.clone(), threads: 1, permits: vec![permit], copy: None }
             }
         }
     }
@@ -96,7 +96,7 @@ impl Extractor {
         permits.extend((1..wanted).map_while(|_| self.0.threads.clone().try_acquire_owned().ok()));
         let threads = permits.len();
         permits.extend(layer);
-        ExtractorPermit { extractor: self.clone(), threads, permits }
+        ExtractorPermit { extractor: self.clone(), threads, permits, copy: None }
     }
 
     /// Waits for memory for a zstd window. Whoever holds some waits for nothing else, so this cannot deadlock.
@@ -115,6 +115,7 @@ pub struct ExtractorPermit {
     pub(crate) extractor: Extractor,
     pub(crate) threads: usize,
     pub(crate) permits: Permits,
+    pub(crate) copy: Option<std::fs::File>,
 }
 
 #[cfg(test)]

@@ -47,12 +47,14 @@ pub fn extract(
 ) -> Result<Summary> {
     let archive = decompress::open(stream, job.size, job.format, counters.clone(), reserve)?;
     let hash = Arc::new(Mutex::new(Context::new(&SHA256)));
-    let chunks = on_own_thread(job.threads >= 3, INFLATED_QUEUE, inflate(archive, counters.clone()))?;
+    let chunks =
+        on_own_thread(job.threads >= 3, INFLATED_QUEUE, inflate(archive, job.size, counters.clone()))?;
     let chunks =
         on_own_thread(job.threads >= 2, HASHED_QUEUE, hashed(chunks, hash.clone(), counters.clone()))?;
 
     let mut archive = Archive::new(chunks);
-    let has_unlisted_parents = directory::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?;
+    let has_unlisted_parents =
+        job.creates_files && directory::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?;
     // The diffID also covers whatever follows the archive's end.
     archive.drain()?;
 
@@ -67,14 +69,14 @@ pub fn extract(
     })
 }
 
-fn inflate(mut archive: Box<dyn Read + Send>, counters: Arc<Counters>) -> Chunks {
+fn inflate(mut archive: Box<dyn Read + Send>, size: u64, counters: Arc<Counters>) -> Chunks {
     let pool = Pool::default();
     let mut next = move || {
         let mut buffer = Buffer::from(&pool);
         let length = timed(&counters.inflating, || fill(&mut archive, &mut buffer.bytes));
         let length = length.map_err(decompress::read_failure)?;
         let unpacked = counters.unpacked.fetch_add(length as u64, Relaxed) + length as u64;
-        limits::check_growth(counters.read.load(Relaxed), unpacked)?;
+        limits::check_growth(size, unpacked)?;
         Ok((length > 0).then(|| Bytes::from_owner(buffer).slice(..length)))
     };
     Box::new(std::iter::from_fn(move || next().transpose()).fuse())

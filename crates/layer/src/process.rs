@@ -64,7 +64,7 @@ impl Process {
         extractor: &Extractor,
         staging: &Arc<Staging>,
         task: Task,
-        stream: Stdio,
+        (stream, copy): (Stdio, Stdio),
         permits: Permits,
     ) -> Result<Self> {
         let program = &extractor.settings().program;
@@ -74,7 +74,7 @@ impl Process {
             let socket = BufReader::new(UnixStream::from_std(ours)?);
             let mut command = Command::new(program);
             command.arg0("nearpull").arg("extract").env_clear();
-            let child = command.stdin(stream).stdout(OwnedFd::from(theirs)).stderr(Stdio::null()).spawn()?;
+            let child = command.stdin(stream).stdout(OwnedFd::from(theirs)).stderr(copy).spawn()?;
             io::Result::Ok((socket, child))
         };
         let (socket, child) = start().or_cannot(format_args!("start {}", program.display()))?;

@@ -44,6 +44,10 @@ pub struct Extract {
     pub base: bool,
     pub min_free: u64,
     pub threads: usize,
+    /// Without this, only the diffID is computed.
+    pub creates_files: bool,
+    /// The stream is also written to standard error, which is then a file.
+    pub copies: bool,
 }
 
 #[derive(Serialize, Deserialize)]

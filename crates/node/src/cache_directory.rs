@@ -70,7 +70,11 @@ impl<'a> CacheDirectory<'a> {
 }
 
 fn give(path: &Path, user: u32) -> io::Result<()> {
-    if path.symlink_metadata()?.is_dir() {
+    let file = path.symlink_metadata()?;
+    if file.is_file() && file.nlink() > 1 {
+        // The runtime holds it too, and the proxy must not be able to change that.
+        return Ok(());
+    } else if file.is_dir() {
         fs::read_dir(path)?.try_for_each(|entry| unless_missing(give(&entry?.path(), user)))?;
     }
     lchown(path, Some(user), Some(user))

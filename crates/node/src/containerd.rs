@@ -149,7 +149,7 @@ impl<'a> Tree<'a> {
             return Ok(directory.restored());
         }
         let is_direct = self.is_direct(name);
-        let url = self.settings.mirror_url();
+        let entry = directory.entry_for(self.settings);
         if goal == Goal::Removed || (directory.is_operators && is_direct) {
             return Ok(directory.restored());
         }
@@ -158,7 +158,7 @@ impl<'a> Tree<'a> {
                 findings.push(Finding::IgnoredHostsFile { path: directory.file(), reason });
                 return Ok(directory.restored());
             }
-            let change = directory.with_mirror(&url)?;
+            let change = directory.with_mirror(&entry)?;
             findings.extend(directory.unmounted_certificates(self.host));
             findings.extend(self.why_not_first(name, &directory));
             return Ok(change);
@@ -171,9 +171,9 @@ impl<'a> Tree<'a> {
             None if name != DEFAULT => Ok(directory.restored()),
             Some(source) => {
                 let may_add = !lists_us(&source) && !source.is_uncertain();
-                directory.as_copy_of(&source, may_add.then_some(&url))
+                directory.as_copy_of(&source, may_add.then_some(&entry))
             }
-            None => directory.with_mirror(&url),
+            None => directory.with_mirror(&entry),
         }
     }
 

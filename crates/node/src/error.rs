@@ -15,6 +15,8 @@ pub enum Error {
          CRI-O; pass --runtime or --hosts-dir"
     )]
     NoRuntime,
+    #[error("there is no certificate by which the runtime could know nearpull")]
+    NoCertificate,
     #[error("{} holds {name:?}, which is not nearpull's; give the cache a directory of its own", path.display())]
     SharedDirectory { path: PathBuf, name: OsString },
     #[error("{} is kept, since a proxy or an agent still uses it; stop them first", path.display())]

@@ -55,6 +55,9 @@ enum Goal {
 /// Makes nearpull the runtime's first mirror, writing only what differs.
 pub fn ensure(settings: &Settings) -> Result<Report, Error> {
     export_hosts(settings)?;
+    if settings.certificate.is_none() && settings.runtime != Runtime::External {
+        return Err(Error::NoCertificate);
+    }
     reach(settings, Goal::Installed)
 }
 
@@ -99,7 +102,7 @@ fn reach(settings: &Settings, goal: Goal) -> Result<Report, Error> {
         report.findings.extend(crio::reload::send(&host));
     }
     if goal == Goal::Removed {
-        report.directories.iter().for_each(|directory| made_directories::remove(&host.locate(directory)));
+        made_directories::remove(&Vec::from_iter(report.directories.iter().map(|it| host.locate(it))));
     }
     Ok(report)
 }

@@ -3,10 +3,11 @@
 //! Each holds an empty marker file, which no runtime reads.
 
 use std::{
+    cmp::Reverse,
     fs::{self, Permissions},
     io::{self, ErrorKind},
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 const MARKER: &str = ".nearpull-created";
@@ -26,9 +27,13 @@ pub(crate) fn create(directory: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes `directory` and its parents for as long as they are marked. One that now holds other files stays.
-pub(crate) fn remove(directory: &Path) {
-    for directory in directory.ancestors().take_while(|it| fs::remove_file(it.join(MARKER)).is_ok()) {
-        _ = fs::remove_dir(directory);
+/// Removes `directories` and their parents for as long as they are marked. One that now holds other files stays.
+pub(crate) fn remove(directories: &[PathBuf]) {
+    let unmark = |it: &&Path| fs::remove_file(it.join(MARKER)).is_ok();
+    let mut marked = Vec::new();
+    for directory in directories {
+        marked.extend(directory.ancestors().take_while(unmark));
     }
+    marked.sort_by_key(|directory| Reverse(directory.components().count()));
+    marked.into_iter().for_each(|directory| _ = fs::remove_dir(directory));
 }

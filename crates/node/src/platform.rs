@@ -58,7 +58,7 @@ pub fn platform_settings(
     }
     for (registry, mirrors) in &mut routes {
         match registry.as_ref().filter(|registry| settings.direct.contains(registry)) {
-            None => mirrors.insert(0, settings.mirror_url()),
+            None => mirrors.insert(0, settings.plain_url()),
             Some(registry) if mirrors.is_empty() => mirrors.push(own_url(registry)),
             Some(_) => {}
         }

@@ -52,6 +52,8 @@ pub struct Settings {
     pub runtime: Runtime,
     /// Where the runtime reaches nearpull.
     pub mirror: SocketAddr,
+    /// By which the runtime knows nearpull, as PEM. Without it the configuration can be inspected, but not written.
+    pub certificate: Option<String>,
     /// Where this process sees the node's `/`.
     pub host_root: PathBuf,
     /// containerd's hosts directory; found from its configuration if absent.
@@ -76,6 +78,7 @@ impl Default for Settings {
         Self {
             runtime: Runtime::Auto,
             mirror: (Ipv4Addr::LOCALHOST, 7439).into(),
+            certificate: None,
             host_root: "/".into(),
             hosts_dir: None,
             containerd_config: None,
@@ -89,7 +92,17 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(crate) fn mirror_url(&self) -> String {
+    /// What to write where the file now holds `current`.
+    pub(crate) fn certificate<'a>(&'a self, current: Option<&'a str>) -> &'a str {
+        const END: &str = "-----END CERTIFICATE-----";
+        let present = current.and_then(|text| {
+            text.get(text.find("-----BEGIN CERTIFICATE-----")?..text.find(END)? + END.len())
+        });
+        self.certificate.as_deref().or(present).unwrap_or("(this node's certificate)").trim_end()
+    }
+
+    /// For platforms that own the runtime's configuration, and cannot be given a certificate for each node.
+    pub(crate) fn plain_url(&self) -> String {
         format!("http://{}", self.mirror)
     }
 

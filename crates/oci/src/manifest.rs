@@ -1,5 +1,6 @@
 pub mod platform;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -36,6 +37,8 @@ pub struct Manifest {
 #[derive(Debug, Clone, Default)]
 pub struct Contents {
     pub config: Option<Descriptor>,
+    /// The config itself, if its descriptor has it as `data`.
+    pub embedded_config: Option<Bytes>,
     pub layers: Vec<Descriptor>,
     pub manifests: Vec<Descriptor>,
 }
@@ -67,6 +70,7 @@ struct Entry {
     size: i64,
     platform: Option<EntryPlatform>,
     urls: Option<Vec<IgnoredAny>>,
+    data: Option<serde_json::Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -119,6 +123,11 @@ impl Manifest {
         let descriptors =
             |list: Option<Vec<Entry>>| list.into_iter().flatten().filter_map(Entry::descriptor).collect();
         let contents = Contents {
+            embedded_config: document
+                .config
+                .as_ref()
+                .and_then(|it| BASE64_STANDARD.decode(it.data.as_ref()?.as_str()?).ok())
+                .map(Bytes::from),
             config: document.config.and_then(Entry::descriptor),
             layers: descriptors(document.layers),
             manifests: descriptors(document.manifests),

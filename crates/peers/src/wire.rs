@@ -32,6 +32,12 @@ pub const LINKED: &str = "nearpull-linked";
 pub const LINKED_FOR_ANYONE: &str = "1";
 pub const LINKED_FOR_CALLERS: &str = "credential";
 
+/// On a pull's answer: present if the node is still downloading the blob, with the kind of source that it has.
+pub const RELAYED: &str = "nearpull-relayed";
+/// On a pull's answer: present if a cap on bandwidth holds the blob back, with the least that it leaves for one answer,
+/// in bytes a second.
+pub const LEAST_SHARE: &str = "nearpull-least-share";
+
 /// Microseconds since the Unix epoch, by somebody's clock. Only their order matters.
 pub type Time = u64;
 

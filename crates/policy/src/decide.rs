@@ -10,7 +10,7 @@ pub enum Decision<'a> {
     Allow(Option<&'a Record>),
     /// Serve it on an earlier answer. If the registry has deleted it, `deleted_for` says for which identity.
     Stale { record: &'a Record, deleted_for: Option<Visibility> },
-    /// Ask the registry, or go on waiting for it. After a 404: ask whether the caller can read the repository at all.
+    /// Ask the registry, or go on waiting for it.
     Ask,
     /// Pass on the registry's refusal or failure.
     Deny,
@@ -136,31 +136,17 @@ impl<'a> Case<'a, '_> {
 
     /// Only kept images outlive their deletion.
     fn after_deletion(&self, health: Health) -> Option<Decision<'a>> {
-        let stale = |identity: Visibility| {
-            let record = self.best(|record| self.settings.is_kept && record.visibility >= identity)?;
-            Some(Decision::Stale { record, deleted_for: Some(identity) })
-        };
-        if let Some(public) = stale(Visibility::Anyone) {
-            return Some(public);
-        } else if health != Health::Missing || !self.may_read_kept_private() || !self.has_identity() {
-            return None;
+        let stale = |record, identity| Decision::Stale { record, deleted_for: Some(identity) };
+        if let Some(public) = self.best(|it| self.settings.is_kept && it.visibility == Visibility::Anyone) {
+            return Some(stale(public, Visibility::Anyone));
         }
-
         // Some registries answer 404 to whoever may not read a repository. So a 404 shows that a private object is
-        // deleted only if it went to an identity that could read it, now or earlier.
-        let has_read = |login: Option<Login>| login.is_some_and(|it| it.has_read);
-        let reader = match self.caller.credential {
-            Some(login) => login.has_read.then_some(Visibility::Credential),
-            None => (has_read(self.caller.node)
-                || self.own_confirmations().any(|it| it.visibility == Visibility::Node))
-            .then_some(Visibility::Node),
-        };
-        let earlier =
-            deletions(self.records, self.key).map(|it| it.visibility).chain(self.caller.deleted_for);
-        match earlier.filter(|identity| *identity != Visibility::Anyone).chain(reader).min() {
-            Some(identity) => stale(identity),
-            None => stale(Visibility::Node).map(|_| Decision::Ask),
-        }
+        // deleted only if it went to an identity that could read it.
+        let record = self.best(|_| health == Health::Missing && self.may_read_kept_private())?;
+        Some(stale(
+            record,
+            if self.caller.credential.is_some() { Visibility::Credential } else { Visibility::Node },
+        ))
     }
 
     /// A tag keeps its newest resolution through an outage, and a kept one also after its deletion.
@@ -184,7 +170,10 @@ impl<'a> Case<'a, '_> {
     }
 
     fn may_read_kept_private(&self) -> bool {
-        self.settings.keeps_private && self.caller.role == Role::Local
+        self.settings.keeps_private
+            && self.caller.role == Role::Local
+            && self.has_identity()
+            && self.caller.is_verified
     }
 
     fn has_identity(&self) -> bool {

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::Visibility;
-
 /// Who asks, and how its identities stand with the repository.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Caller {
@@ -12,8 +10,8 @@ pub struct Caller {
     pub credential: Option<Login>,
     /// Present if it may use the node's identity: it is the operator, or `share_private` covers it.
     pub node: Option<Login>,
-    /// The identity to which a 404 for this object is known to mean that it is deleted, and not that it is hidden.
-    pub deleted_for: Option<Visibility>,
+    /// One of those two opens kept private images: see [`Verifiers`](crate::Verifiers).
+    pub is_verified: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -31,8 +29,6 @@ pub enum Role {
 pub struct Login {
     /// When the registry last accepted it for the repository, or for the blob that is asked for.
     pub accepted: Option<SystemTime>,
-    /// It has read the repository at some time, and has not been refused since.
-    pub has_read: bool,
 }
 
 /// What has come of asking the registry.

@@ -6,8 +6,10 @@ mod decide;
 mod inputs;
 mod record;
 mod relay;
+mod verifiers;
 
 pub use decide::{Decision, decide, deletions, is_overtaken, needs_relayed};
 pub use inputs::{Caller, Health, Login, Role, Settings, Silence};
 pub use record::{Record, RecordKey, Status, Visibility, optional_time};
 pub use relay::{is_admissible, may_relay};
+pub use verifiers::{LOGIN_LASTS, RENEW_LOGIN_AFTER, Verifier, Verifiers};

@@ -83,7 +83,8 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::POST, route::PREFETCH_LAYERS) => Ok(prefetch::layers(state.clone(), read(body).await?)),
         (Method::PUT, route::PREFETCHED) => {
             let record: PrefetchRecord = read(body).await?;
-            state.history.unpacking.add_work(&record.unpacking);
+            state.history.unpacking.add_prefetch(&record);
+            state.history.pulls.note_prefetch(&record);
             state.history.prefetch.add(record);
             Ok(done())
         }
@@ -117,6 +118,13 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::PUT, route::RENEW) => unpacking::renew(state, &read(body).await?),
         (Method::PUT, route::RELEASE) => unpacking::release(state, &read(body).await?),
         (Method::POST, route::LAYER) => layer::stream(state, read(body).await?).await,
+        (Method::POST, route::LAYER_FILE) => json(&layer::file(state, read(body).await?).await?),
+        (Method::POST, route::LAYER_ACCESS) => json(&layer::check_access(state, read(body).await?).await?),
+        (Method::GET, route::DAMAGED) => json(&state.cache.store().damaged_digests()),
+        (Method::PUT, route::INCOMPLETE) => {
+            state.history.unpacking.set_incomplete(read(body).await?);
+            Ok(done())
+        }
         (Method::PUT, route::UNPACK_READINESS) => {
             state.history.unpacking.set_readiness(read(body).await?);
             Ok(done())

@@ -26,7 +26,7 @@ pub const TEXT: &str = "text/plain; charset=utf-8";
 const MAPPED_PIECE: u64 = 4 << 20;
 const LARGE_PIECE: usize = 1 << 20;
 const LONGEST_REQUEST: usize = 4 << 20;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A stretch of a blob response.
 pub enum Part {
@@ -110,7 +110,7 @@ async fn next_frame(body: &mut BlobBody, files: Option<&Files>) -> Result<Option
         None => return Ok(None),
     };
     let unreadable = |error| Error::broken(format_args!("cannot read the cached blob: {error}"));
-    blob.load(span.clone()).await.map_err(unreadable)?;
+
     files.announce(&blob);
     // SAFETY: the frame goes straight to hyper, which is set to queue frames without looking at them, and from there
     // to the socket that owns `files`, which sends an announced file's slices by `sendfile`.

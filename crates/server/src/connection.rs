@@ -16,15 +16,16 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
     sync::Notify,
-    time::timeout,
+    time::{sleep, timeout},
 };
 
 use crate::{
     body::{Response, TEXT, respond, whole},
     listener::Role,
-    pull,
+    login, pull,
     socket::{Files, WriteTimeout, ZeroCopy},
     state::State,
+    tls,
 };
 
 /// Several times the longest token that a registry issues.
@@ -35,9 +36,32 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub async fn serve(state: Arc<State>, role: Role, mut stream: TcpStream, client: SocketAddr) {
     let _ = stream.set_nodelay(true);
-    let files = Files::default();
-    let socket = ZeroCopy { stream: &mut stream, files: files.clone() };
-    speak_http(&state, socket, |request| route(&state, role, client, files.clone(), request)).await;
+    let is_draining = async {
+        state.draining.cancelled().await;
+        sleep(FIRST_REQUEST).await;
+    };
+    let wants_tls = tokio::select! {
+        biased;
+        first = timeout(state.settings.idle_timeout, tls::is_wanted(&stream)) => first.ok(),
+        () = is_draining => None,
+    };
+    match wants_tls {
+        Some(true) if role == Role::Node => {
+            let secure = async {
+                if let Some(tls) = state.tls.accept(&mut stream).await {
+                    speak_http(&state, tls, |request| route(&state, role, client, None, request)).await;
+                }
+            };
+            Box::pin(secure).await;
+        }
+        Some(_) => {
+            let files = Files::default();
+            let socket = ZeroCopy { stream: &mut stream, files: files.clone() };
+            speak_http(&state, socket, |request| route(&state, role, client, Some(files.clone()), request))
+                .await;
+        }
+        None => {}
+    }
     close(stream).await;
 }
 
@@ -93,14 +117,15 @@ pub async fn speak_http<F>(
     let _ = connection.await;
 }
 
+/// A connection has `files` unless it uses TLS.
 async fn route(
     state: &Arc<State>,
     role: Role,
     client: SocketAddr,
-    files: Files,
+    files: Option<Files>,
     request: Request<Incoming>,
 ) -> Response {
-    let (request, _) = request.into_parts();
+    let (request, body) = request.into_parts();
     let verdict = |is_well: bool, problem: &'static str| match is_well {
         true => respond(StatusCode::OK, TEXT, whole("ok\n")),
         false => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, whole(problem)),
@@ -111,6 +136,9 @@ async fn route(
             return verdict(state.heartbeat.is_beating(), "a serving loop has stopped turning\n");
         }
         (_, "/readyz") => return verdict(!state.draining.is_cancelled(), "shutting down\n"),
+        (Role::Node, login::REALM) if client.ip().is_loopback() => {
+            return login::answer(&request, body).await;
+        }
         (_, "/metrics") => return metrics(state),
         (Role::Node, _) if client.ip().is_loopback() => Origin::Node,
         (Role::Node, _) => Origin::Remote,

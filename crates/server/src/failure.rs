@@ -49,7 +49,7 @@ pub fn of_cache(failure: &Error, resource: &Resource, has_credential: bool) -> R
         Error::Status { status, retry_after, .. } if status.is_client_error() || retry_after.is_some() => {
             *status
         }
-        Error::Forbidden(_) => StatusCode::FORBIDDEN,
+        Error::Forbidden(_) | Error::LoginWanted(_) => StatusCode::FORBIDDEN,
         Error::Busy => StatusCode::SERVICE_UNAVAILABLE,
         // Every client goes on to its next host at once.
         Error::SteppedAside(_) => StatusCode::NOT_FOUND,

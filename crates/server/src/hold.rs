@@ -1,4 +1,4 @@
-//! Holding a pull at its config, so that the agent can unpack the layers before the client asks for them.
+//! Holding a pull at its config, or at a manifest that embeds that, so that the agent can unpack the layers before the client asks for them.
 //!
 //! - Nothing is held unless an agent is watching, and then only for clients on loopback.
 //! - A hold lasts only while the agent keeps renewing it. However it ends, the client gets the rest of the config
@@ -15,16 +15,18 @@ use nearpull_admin::{DeclineReason, FIRST_RENEWAL, HeldPull, HoldId, RENEWAL, Un
 use nearpull_cache::{Cache, Caller, Origin, PriorityBoost};
 use nearpull_history::{History, RequestKind};
 use nearpull_oci::{Digest, Manifest, Name};
+use nearpull_upstream::{Credential, ExpiringMap, Refusal};
 use parking_lot::Mutex;
-pub use response::{begin, resume};
+pub use response::{begin, begin_at_manifest, resume};
 use tokio::{
     sync::{mpsc, watch},
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
-const MOST_HOLDS: usize = 32;
+/// More than a node has pods.
+const MOST_HOLDS: usize = 256;
 const MANIFESTS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// Both are far above any real image's, and bound what is kept in memory.
 pub const LARGEST_MANIFEST: usize = 128 << 10;
@@ -34,13 +36,21 @@ const PULL_STARTING: Duration = Duration::from_secs(10);
 /// After a cut, the runtime may have to wait behind other pulls for a download slot.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(120);
 
+/// How long a released runtime gets to ask for the rest of its config.
+const COMES_BACK_WITHIN: Duration = Duration::from_millis(300);
+
+/// For this long after a pull, the layers that it did not need can be fetched with its credential.
+const CREDENTIAL_KEPT: Duration = Duration::from_secs(120);
+/// The runtime comes back every few seconds, and then needs a moment to get a token.
+const NEW_TOKEN_WITHIN: Duration = Duration::from_secs(25);
+
 pub struct Holds {
     table: Mutex<Table>,
     cache: Arc<Cache>,
     history: Arc<History>,
     instance: String,
+    credentials: ExpiringMap<Name, Credential>,
 }
-
 struct Table {
     watcher: Option<Watcher>,
     /// The manifests that were read lately, by the digest of their config.
@@ -48,6 +58,8 @@ struct Table {
     last_manifest_request: Option<Instant>,
     held: BTreeMap<u64, Arc<Hold>>,
     next_number: u64,
+    /// The proxy is stopping, and holds no further pull.
+    is_closed: bool,
 }
 
 #[derive(Clone)]
@@ -69,17 +81,21 @@ pub struct Hold {
     /// The layers that a prefetch had begun, and that this pull now waits for.
     pub boost: Mutex<PriorityBoost>,
     config_digest: Digest,
-    config: Bytes,
+    /// The object whose response is held: the config or the manifest.
+    held_digest: Digest,
+    held: Bytes,
     started: Instant,
     client: Mutex<Client>,
+    caller: watch::Sender<Caller>,
     /// When the agent last renewed it. The first renewal says that the client is the runtime.
     renewed: watch::Sender<Option<Instant>>,
     ended: CancellationToken,
 }
 
 struct Client {
-    caller: Caller,
-    /// How much of the config it has been sent.
+    /// Of its token. Its next request gets this, and then it brings a new one.
+    refusal: Option<Refusal>,
+    /// How much of the object it has been sent.
     offset: usize,
     /// When its last response was cut, or the first began.
     last_cut: Instant,
@@ -90,9 +106,9 @@ impl Table {
         self.watcher.as_ref().filter(|watcher| !watcher.gone.is_cancelled())
     }
 
-    fn find(&self, name: &Name, config: &Digest) -> Option<&Arc<Hold>> {
+    fn find(&self, name: &Name, held: &Digest) -> Option<&Arc<Hold>> {
         let mut running = self.held.values().filter(|hold| !hold.ended.is_cancelled());
-        running.find(|hold| hold.config_digest == *config && hold.name == *name)
+        running.find(|hold| hold.held_digest == *held && hold.name == *name)
     }
 }
 
@@ -104,8 +120,15 @@ impl Holds {
             last_manifest_request: None,
             held: BTreeMap::new(),
             next_number: 0,
+            is_closed: false,
         };
-        Arc::new(Self { table: Mutex::new(table), cache, history, instance })
+        Arc::new(Self {
+            table: Mutex::new(table),
+            cache,
+            history,
+            instance,
+            credentials: ExpiringMap::new(MOST_HOLDS),
+        })
     }
 
     /// Returns nothing while another agent is watching.
@@ -117,6 +140,33 @@ impl Holds {
         let ((sender, pulls), gone) = (mpsc::channel(MOST_HOLDS), draining.child_token());
         table.watcher = Some(Watcher { pulls: sender, gone: gone.clone() });
         Some(Watch { pulls, _on_drop: gone.clone().drop_guard(), gone })
+    }
+
+    /// Waits for the pulls that are held now.
+    pub async fn finish(&self) {
+        let held = {
+            let mut table = self.table.lock();
+            table.is_closed = true;
+            Vec::from_iter(table.held.values().cloned())
+        };
+        for hold in &held {
+            hold.ended.cancelled().await;
+        }
+        if !held.is_empty() {
+            tokio::time::sleep(COMES_BACK_WITHIN).await;
+        }
+    }
+
+    /// That of a pull from this repository which has just been held.
+    pub fn credential_of(&self, name: &Name) -> Option<Credential> {
+        let running = self
+            .table
+            .lock()
+            .held
+            .values()
+            .filter(|hold| hold.name == *name)
+            .find_map(|hold| hold.caller().credential);
+        running.or_else(|| self.credentials.get(name))
     }
 
     pub fn is_watched(&self) -> bool {
@@ -169,7 +219,19 @@ impl Holds {
 
 impl Hold {
     pub fn caller(&self) -> Caller {
-        self.client.lock().caller.clone()
+        self.caller.borrow().clone()
+    }
+
+    /// Has the runtime replace the token of `refused`, and returns the caller that it then is.
+    pub async fn caller_after(&self, refused: &Caller, refusal: &Refusal) -> Option<Caller> {
+        let challenge =
+            refusal.challenge.as_ref().filter(|_| refused.credential.is_some())?.with_invalid_token();
+        if self.caller() == *refused {
+            self.client.lock().refusal = Some(Refusal { challenge: Some(challenge), ..refusal.clone() });
+        }
+        let mut callers = self.caller.subscribe();
+        let renewed = timeout(NEW_TOKEN_WITHIN, callers.wait_for(|caller| caller != refused));
+        Some(self.ended.run_until_cancelled(renewed).await?.ok()?.ok()?.clone())
     }
 
     /// Whether the client has failed to come back for the rest of the config.
@@ -205,14 +267,20 @@ fn offer(
     name: Name,
     manifest: Arc<Manifest>,
     config: Bytes,
+    is_at_manifest: bool,
 ) -> Option<Arc<Hold>> {
     let config_digest = manifest.contents().config.as_ref()?.digest.clone();
     let text = |bytes: &[u8]| str::from_utf8(bytes).ok().map(String::from);
     let (manifest_text, config_text) = (text(manifest.bytes())?, text(&config)?);
 
+    let (held_digest, held) = if is_at_manifest {
+        (manifest.digest().clone(), manifest.bytes().clone())
+    } else {
+        (config_digest.clone(), config)
+    };
     let mut table = holds.table.lock();
     let is_full = table.held.len() >= MOST_HOLDS;
-    if is_full || table.find(&name, &config_digest).is_some() {
+    if is_full || table.is_closed || table.find(&name, &held_digest).is_some() {
         return None;
     }
     let (watcher, number) = (table.watcher()?.clone(), table.next_number);
@@ -222,6 +290,7 @@ fn offer(
         manifest_digest: manifest.digest().clone(),
         manifest: manifest_text,
         config: config_text,
+        is_at_manifest,
     };
     watcher.pulls.try_send(pull).ok()?;
     let hold = Arc::new(Hold {
@@ -229,9 +298,11 @@ fn offer(
         manifest,
         boost: Mutex::default(),
         config_digest,
-        config,
+        held_digest,
+        held,
+        caller: watch::Sender::new(caller),
         started: Instant::now(),
-        client: Mutex::new(Client { caller, offset: 0, last_cut: Instant::now() }),
+        client: Mutex::new(Client { refusal: None, offset: 0, last_cut: Instant::now() }),
         renewed: watch::Sender::new(None),
         ended: CancellationToken::new(),
     });
@@ -266,6 +337,9 @@ async fn supervise(holds: Arc<Holds>, number: u64, hold: Arc<Hold>, watcher_gone
         never = account_for(&holds, &hold) => match never {},
     };
     hold.release();
+    if let Some(credential) = hold.caller().credential {
+        holds.credentials.insert(hold.name.clone(), credential, CREDENTIAL_KEPT);
+    }
     holds.table.lock().held.remove(&number);
     if let Some(cause) = fault {
         warn!(image = %hold.name, cause, "left the unpacking to the runtime");

@@ -15,6 +15,7 @@ mod hold;
 mod inspect;
 mod listener;
 mod listeners;
+mod login;
 mod peer;
 mod peer_uploads;
 mod probe;
@@ -23,6 +24,7 @@ mod run_dir;
 mod server;
 mod socket;
 mod state;
+mod tls;
 mod watchdog;
 
 pub use listener::Role;

@@ -80,7 +80,7 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
     let shared = match &resource {
         Resource::Manifest(Reference::Digest(digest)) => {
             let shared = sharing.manifest(&name, digest, ticket).await;
-            shared.map(|Shared { answer, linked }| (manifest_response(&answer), linked))
+            shared.map(|Shared { answer, linked, relayed }| (manifest_response(&answer), linked, relayed))
         }
         Resource::Blob(digest) => {
             let Some(upload) = state.peer_uploads.start(digest) else {
@@ -92,16 +92,21 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
             };
             let shared = sharing.blob(&name, digest, &ranges_of(request), ticket).await;
             let count = move |length| upload.count(length);
-            shared.map(|Shared { answer, linked }| (blob_response(digest, answer, None, count), linked))
+            shared.map(|Shared { answer, linked, relayed }| {
+                let response = blob_response(digest, answer, None, count);
+                (state.peer_uploads.limit(response, relayed.is_some()), linked, relayed)
+            })
         }
         // What a tag meant is a record, which the asker weighs.
         _ => None,
     };
-    let Some((mut response, linked)) = shared else {
+    let Some((mut response, linked, relayed)) = shared else {
         return failure::not_found(&resource, "this node does not offer it");
     };
-    response.headers_mut().extend(
-        linked.map(|value| (http::HeaderName::from_static(wire::LINKED), HeaderValue::from_static(value))),
-    );
+    for (name, value) in [(wire::LINKED, linked), (wire::RELAYED, relayed)] {
+        response.headers_mut().extend(
+            value.map(|value| (http::HeaderName::from_static(name), HeaderValue::from_static(value))),
+        );
+    }
     response
 }

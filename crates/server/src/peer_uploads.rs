@@ -8,16 +8,22 @@ use std::{
     },
 };
 
+use http_body_util::BodyExt;
+use nearpull_cache::{Bandwidth, Precedence, Rate};
 use nearpull_oci::Digest;
-use nearpull_peers::FANOUT;
+use nearpull_peers::{FANOUT, wire};
 use parking_lot::Mutex;
+
+use crate::body::{self, Response};
 
 /// Coordinators send [`FANOUT`]. One more is for a peer that is leaving as its replacement comes.
 const MAX_PER_BLOB: usize = FANOUT + 1;
 const MAX_IN_ALL: usize = 128;
 
-#[derive(Default)]
 pub struct PeerUploads {
+    bandwidth: Option<Arc<Bandwidth>>,
+    /// The cap on downloads, which also holds back a blob that is passed on as it arrives.
+    download_rate: Option<Rate>,
     /// To how many peers each.
     running: Mutex<HashMap<Digest, usize>>,
     bytes: AtomicU64,
@@ -27,6 +33,23 @@ pub struct PeerUploads {
 pub struct PeerUpload(Arc<PeerUploads>, Digest);
 
 impl PeerUploads {
+    pub fn new(rate: Option<Rate>, download_rate: Option<Rate>) -> Arc<Self> {
+        let (running, bytes) = Default::default();
+        Arc::new(Self { bandwidth: rate.map(Bandwidth::new), download_rate, running, bytes })
+    }
+
+    /// Holds a blob's response to the cap, and tells the peer how slow that may make it.
+    pub fn limit(&self, mut response: Response, is_relayed: bool) -> Response {
+        let caps = [self.bandwidth.as_ref().map(|it| it.rate()), self.download_rate.filter(|_| is_relayed)];
+        if let Some(cap) = caps.into_iter().flatten().min() {
+            body::set(&mut response, wire::LEAST_SHARE, cap.get() / MAX_IN_ALL as u64);
+        }
+        let Some(bandwidth) = self.bandwidth.clone() else { return response };
+        // A peer does not say why it wants a blob, so all take equal turns.
+        response
+            .map(|blob| body::streamed(bandwidth.pace(blob.into_data_stream(), || Precedence::WaitingPod)))
+    }
+
     pub fn start(self: &Arc<Self>, digest: &Digest) -> Option<PeerUpload> {
         let mut running = self.running.lock();
         if running.values().sum::<usize>() >= MAX_IN_ALL || running.get(digest) >= Some(&MAX_PER_BLOB) {

@@ -10,9 +10,9 @@ use std::{
 
 use http::{HeaderName, HeaderValue, Method, StatusCode, header, request::Parts};
 use nearpull_admin::Puller;
-use nearpull_cache::{BlobAnswer, Caller, Error, Origin, Outcome, Query, SourceKind};
+use nearpull_cache::{BlobAnswer, Caller, Error, Origin, Outcome, Query, SourceKind, Unasked};
 use nearpull_history::{Client, Entry, Refusal, RequestKind};
-use nearpull_oci::{Accept, ByteRange, Digest, ErrorCode, Name, Resource, Route};
+use nearpull_oci::{Accept, ByteRange, Digest, ErrorCode, Name, Reference, Resource, Route};
 use nearpull_upstream::{Credential, Side};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
@@ -20,7 +20,7 @@ use tracing::{debug, info, warn};
 use crate::{
     body::{self, JSON, Response, respond, set, whole},
     content::{blob_headers, blob_response, manifest_response, ranges_of},
-    failure, hold,
+    failure, hold, login,
     socket::Files,
     state::State,
 };
@@ -49,7 +49,7 @@ fn is_whole(ranges: &[ByteRange]) -> bool {
     matches!(ranges, [] | [ByteRange::From(0)])
 }
 
-pub async fn handle(state: &Arc<State>, origin: Origin, files: Files, request: &Parts) -> Response {
+pub async fn handle(state: &Arc<State>, origin: Origin, files: Option<Files>, request: &Parts) -> Response {
     let mut response = match state.naming.route(request.uri.path(), request.uri.query()) {
         _ if !matches!(request.method, Method::GET | Method::HEAD) => {
             let message = "nearpull only serves pulls; push to the registry itself";
@@ -61,9 +61,19 @@ pub async fn handle(state: &Arc<State>, origin: Origin, files: Files, request: &
         Ok(Route::Ping) => respond(StatusCode::OK, JSON, whole("{}")),
         Ok(Route::Pull(name, resource)) => {
             let query = request.uri.query();
+            let authorization = request.headers.get(header::AUTHORIZATION);
+            let is_containerd = request
+                .headers
+                .get(header::USER_AGENT)
+                .is_some_and(|it| it.as_bytes().starts_with(b"containerd/"));
+            let client = if is_containerd { Unasked::Containerd } else { Unasked::OtherClient };
+            let credential = authorization.and_then(Credential::new);
+            let keeps_logins =
+                origin == Origin::Node && credential.is_some() && state.cache.records().keeps_private(&name);
             let caller = Caller {
                 origin,
-                credential: request.headers.get(header::AUTHORIZATION).and_then(Credential::new),
+                credential: if keeps_logins { credential.map(Credential::into_login) } else { credential },
+                unasked: (origin == Origin::Node && authorization.is_none()).then_some(client),
                 has_fallback: origin != Origin::Pod
                     && query.is_some_and(|query| query.split('&').any(|pair| pair.starts_with("ns=")))
                     && !state.naming.names_nearpull(query),
@@ -82,7 +92,7 @@ struct Pull<'a> {
     caller: Caller,
     name: Name,
     resource: Resource,
-    files: Files,
+    files: Option<Files>,
     started: Instant,
 }
 
@@ -103,7 +113,10 @@ impl Pull<'_> {
             return response;
         }
         let ranges = ranges_of(self.request);
-        if let (Resource::Blob(digest), &[ByteRange::From(first)]) = (&self.resource, &*ranges)
+        if let (
+            Resource::Blob(digest) | Resource::Manifest(Reference::Digest(digest)),
+            &[ByteRange::From(first)],
+        ) = (&self.resource, &*ranges)
             && let Some(rest) =
                 Box::pin(hold::resume(&self.state.holds, &self.caller, &self.name, digest, first)).await
         {
@@ -216,9 +229,13 @@ impl Pull<'_> {
     }
 
     fn fail(&self, error: &Error) -> Response {
-        let mut response = if matches!(error, Error::Refused(_)) && self.may_mean_another_registry() {
+        let mut response = if matches!(error, Error::Refused(_) | Error::LoginWanted(_))
+            && self.may_mean_another_registry()
+        {
             let advice = "name the registry in the path, as in /v2/registry.example/team/app/";
             failure::not_found(&self.resource, &format!("{error}; if another registry is meant, {advice}"))
+        } else if let Error::LoginWanted(why) = error {
+            return login::challenge(self.request, self.files.is_none(), why);
         } else {
             failure::of_cache(error, &self.resource, self.caller.credential.is_some())
         };
@@ -257,7 +274,15 @@ impl Pull<'_> {
                 );
                 entry.note_manifest(&answer, is_get);
                 self.state.holds.note_manifest(caller, name, answer.manifest.as_ref());
-                Ok((answer.outcome, manifest_response(&answer)))
+                let mut response = manifest_response(&answer);
+                if let Some(manifest) = answer
+                    .manifest
+                    .as_ref()
+                    .filter(|_| is_get && ranges.is_empty() && matches!(reference, Reference::Digest(_)))
+                {
+                    hold::begin_at_manifest(&self.state.holds, caller, name, manifest, &mut response);
+                }
+                Ok((answer.outcome, response))
             }
             Resource::Blob(digest) if is_get => {
                 let query = Query::blob(caller, name, digest);
@@ -300,7 +325,7 @@ impl Pull<'_> {
             bytes: 0,
             left_out,
         });
-        blob_response(digest, answer, Some(self.files.clone()), move |length| {
+        blob_response(digest, answer, self.files.clone(), move |length| {
             counters.add_served(outcome, 0, length as u64);
             entry.note_bytes(length as u64);
             receipt.iter_mut().for_each(|receipt| receipt.bytes += length as u64);

@@ -25,9 +25,11 @@ use crate::{
     hold::Holds,
     listener::{Listener, Role},
     listeners::Listeners,
+    peer_uploads::PeerUploads,
     probe,
     run_dir::{self, Claim},
     state::{Settings, State},
+    tls::LoopbackTls,
     watchdog::{self, Heartbeat},
 };
 
@@ -88,9 +90,14 @@ async fn run(listeners: Listeners, settings: Settings, images: Images) -> io::Re
     };
     told_to_stop().await;
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    until_drain.shutdown().await;
-    tokio::select! {
-        () = drain(&state) => {}
+    let deadline = Instant::now() + state.settings.shutdown_grace;
+    let finish = async {
+        // A held pull needs both the port and the admin socket. Released now, its runtime would start each layer from zero.
+        let _ = timeout_at(deadline, state.holds.finish()).await;
+        until_drain.shutdown().await;
+        drain(&state, deadline).await;
+    };
+    tokio::select! { () = finish => {}
         () = told_to_stop() => warn!("told to stop again; not waiting"),
     }
     Ok(())
@@ -108,6 +115,7 @@ fn new_state(listeners: &Listeners, settings: Settings, images: Images) -> State
             own: upstream.own.clone(),
         },
         holds: Holds::new(cache.clone(), history.clone(), instance.clone()),
+        tls: LoopbackTls::new(settings.cache_dir.clone()),
         instance,
         heartbeat: Heartbeat::new(bound.len(), settings.watchdog),
         draining: Default::default(),
@@ -115,7 +123,7 @@ fn new_state(listeners: &Listeners, settings: Settings, images: Images) -> State
         bypass: Default::default(),
         last_request: Default::default(),
         agent: Default::default(),
-        peer_uploads: Default::default(),
+        peer_uploads: PeerUploads::new(settings.peer_bandwidth, cache.bandwidth()),
         hit_log: LogLimiter::new(200, Duration::from_secs(5)),
         failure_log: LogLimiter::new(10, Duration::from_secs(60)),
         bound,
@@ -162,8 +170,7 @@ async fn offer(state: Arc<State>, listeners: Vec<Listener>) {
     }
 }
 
-async fn drain(state: &State) {
-    let deadline = Instant::now() + state.settings.shutdown_grace;
+async fn drain(state: &State, deadline: Instant) {
     info!(connections = state.connections.len(), "draining");
     state.draining.cancel();
     state.connections.close();

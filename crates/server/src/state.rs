@@ -11,14 +11,14 @@ use std::{
 
 use ipnet::IpNet;
 use nearpull_admin::{AgentReport, Unpacking};
-use nearpull_cache::Cache;
+use nearpull_cache::{Cache, Rate};
 use nearpull_history::{History, LogLimiter};
 use nearpull_images::Images;
 use nearpull_oci::{Naming, Registry, Repositories};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{hold::Holds, listener::Role, peer_uploads::PeerUploads, watchdog::Heartbeat};
+use crate::{hold::Holds, listener::Role, peer_uploads::PeerUploads, tls::LoopbackTls, watchdog::Heartbeat};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -35,6 +35,8 @@ pub struct Settings {
     pub shutdown_grace: Duration,
     pub watchdog: Duration,
     pub pods: PodSettings,
+    /// For all that is sent to peers.
+    pub peer_bandwidth: Option<Rate>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -72,6 +74,7 @@ pub struct State {
     pub last_request: AtomicU64,
     pub agent: Mutex<Option<AgentReport>>,
     pub holds: Arc<Holds>,
+    pub tls: LoopbackTls,
     pub peer_uploads: Arc<PeerUploads>,
     pub hit_log: LogLimiter,
     pub failure_log: LogLimiter,

@@ -1,6 +1,6 @@
 use std::{
     fs::File,
-    io::{self, IoSliceMut},
+    io::{self, ErrorKind, IoSliceMut},
     num::NonZeroU64,
     ops::Range,
     os::{
@@ -16,10 +16,39 @@ use memmap2::MmapOptions;
 use parking_lot::Mutex;
 use rustix::{fs::Advice, io::ReadWriteFlags};
 
-use crate::{off_thread::DropOffThread, pool::DiskPool};
+use crate::{
+    checksums::{CHUNK, Checksums, chunks_of},
+    off_thread::DropOffThread,
+    pool::DiskPool,
+};
 
 /// Pages that have just been read are the last that the kernel reclaims.
 const STAYS_RESIDENT: Duration = Duration::from_millis(100);
+/// A chunk is checked again after this long. Its pages may have left memory, and another reader brought them back.
+const STAYS_CHECKED: Duration = Duration::from_secs(2);
+
+/// What a stored blob is checked against. A staged one has just been hashed.
+pub(crate) struct Integrity {
+    sums: Arc<Checksums>,
+    /// When each chunk last matched.
+    checked: Mutex<Vec<Option<Instant>>>,
+    on_damage: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Integrity {
+    pub fn new(sums: Arc<Checksums>, size: u64, on_damage: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
+            sums,
+            checked: Mutex::new(vec![None; size.div_ceil(CHUNK) as usize]),
+            on_damage: Box::new(on_damage),
+        }
+    }
+
+    fn has_checked(&self, chunks: Range<usize>, now: Instant) -> bool {
+        let is_recent = |time: &Option<Instant>| time.is_some_and(|time| now < time + STAYS_CHECKED);
+        self.checked.lock().get(chunks).is_some_and(|times| times.iter().all(is_recent))
+    }
+}
 
 /// An open blob, stored or still being staged. It stays readable after it is evicted.
 pub struct Blob {
@@ -30,16 +59,18 @@ pub struct Blob {
     reads: DiskPool,
     /// When all of it was last found in memory, if it is small enough to be sent in one piece.
     resident: Mutex<Option<Instant>>,
+    integrity: Option<Integrity>,
 }
 
 impl Blob {
-    pub(crate) fn new(file: File, size: u64, reads: DiskPool) -> Arc<Self> {
+    pub(crate) fn new(file: File, size: u64, reads: DiskPool, integrity: Option<Integrity>) -> Arc<Self> {
         Arc::new(Self {
             file: DropOffThread::new(file),
             size,
             mapping: OnceLock::new(),
             reads,
             resident: Mutex::default(),
+            integrity,
         })
     }
 
@@ -49,6 +80,9 @@ impl Blob {
 
     /// A copy of `span`.
     pub async fn read(self: &Arc<Self>, span: Range<u64>) -> io::Result<Bytes> {
+        if !span.is_empty() {
+            self.load(span.clone()).await?;
+        }
         let mut bytes = vec![0; (span.end - span.start) as usize];
         if self.read_from_memory(&mut bytes, span.start) {
             return Ok(bytes.into());
@@ -62,17 +96,20 @@ impl Blob {
     }
 
     /// Brings `span`, which is not empty, into the page cache, so that a `sendfile` of it does not wait for the disk.
+    /// It fails if the span is damaged, and the blob has then left the store.
     pub async fn load(self: &Arc<Self>, span: Range<u64>) -> io::Result<()> {
         let (is_whole, now) = (span == (0..self.size), Instant::now());
         if is_whole && self.resident.lock().is_some_and(|seen| now < seen + STAYS_RESIDENT) {
             return Ok(());
         }
-        if [span.start, span.end - 1].into_iter().all(|offset| self.read_from_memory(&mut [0], offset)) {
+        let is_resident =
+            [span.start, span.end - 1].into_iter().all(|offset| self.read_from_memory(&mut [0], offset));
+        if is_resident && self.integrity.as_ref().is_none_or(|it| it.has_checked(chunks_of(&span), now)) {
             *self.resident.lock() = is_whole.then_some(now);
             return Ok(());
         }
         let blob = self.clone();
-        self.reads.run(move || blob.page_in(span)).await
+        self.reads.run(move || blob.page_in(span, is_resident)).await
     }
 
     /// `span` as a slice of the file's mapping, for a socket that will [`Self::locate`] it and call `sendfile`.
@@ -105,17 +142,31 @@ impl Blob {
             == Ok(length)
     }
 
-    fn page_in(&self, span: Range<u64>) -> io::Result<()> {
-        // Twice the span, so that the disk reads the next one while this one is sent.
-        let _ = rustix::fs::fadvise(
-            &*self.file,
-            span.start,
-            NonZeroU64::new((span.end - span.start) * 2),
-            Advice::WillNeed,
-        );
-        // The advice does not wait, and the kernel may cut it short.
-        let mut probes = span.clone().step_by(128 << 10).chain([span.end - 1]);
-        probes.try_for_each(|offset| self.file.read_exact_at(&mut [0], offset))
+    fn page_in(&self, span: Range<u64>, is_resident: bool) -> io::Result<()> {
+        if !is_resident {
+            // Twice the span, so that the disk reads the next one while this one is sent.
+            let ahead = NonZeroU64::new((span.end - span.start) * 2);
+            let _ = rustix::fs::fadvise(&*self.file, span.start, ahead, Advice::WillNeed);
+            // Whatever the kernel reads ahead comes from the disk too.
+            self.integrity.iter().for_each(|it| it.checked.lock().fill(None));
+        }
+        let mut buffer = vec![0; self.size.min(CHUNK) as usize];
+        for chunk in chunks_of(&span) {
+            let start = chunk as u64 * CHUNK;
+            let bytes = &mut buffer[..(self.size - start).min(CHUNK) as usize];
+            let read = self.file.read_exact_at(bytes, start);
+            match &self.integrity {
+                None => read?,
+                Some(it) if read.is_ok() && it.sums.matches(chunk, bytes) => {
+                    it.checked.lock()[chunk] = Some(Instant::now())
+                }
+                Some(it) => {
+                    (it.on_damage)();
+                    return read.and(Err(io::Error::new(ErrorKind::InvalidData, "it is damaged")));
+                }
+            }
+        }
+        Ok(())
     }
 }
 

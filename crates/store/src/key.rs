@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
     Blob,
+    /// Of the blob with the same digest.
+    Checksums,
     Manifest,
     BlobLink,
     ManifestLink,
@@ -20,28 +22,33 @@ pub enum Kind {
     Public,
     #[serde(rename = "statements")]
     RecordList,
+    Verifiers,
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Blob,
+        Self::Checksums,
         Self::Manifest,
         Self::BlobLink,
         Self::ManifestLink,
         Self::Tag,
         Self::Public,
         Self::RecordList,
+        Self::Verifiers,
     ];
 
     pub fn directory(self) -> &'static str {
         match self {
             Self::Blob => "blobs",
+            Self::Checksums => "checksums",
             Self::Manifest => "manifests",
             Self::BlobLink => "blob-links",
             Self::ManifestLink => "manifest-links",
             Self::Tag => "tags",
             Self::Public => "public",
             Self::RecordList => "statements",
+            Self::Verifiers => "verifiers",
         }
     }
 }
@@ -70,6 +77,10 @@ impl Key {
         Self { kind: Kind::Manifest, ..Self::blob(registry, digest) }
     }
 
+    pub(crate) fn checksums(&self) -> Self {
+        Self { kind: Kind::Checksums, ..self.clone() }
+    }
+
     /// The file of the node's own confirmation.
     pub fn confirmation(name: &Name, key: &RecordKey) -> Self {
         let repository = &name.repository;
@@ -87,6 +98,10 @@ impl Key {
 
     pub(crate) fn record_list(name: &Name, key: &RecordKey) -> Self {
         Self::hashed(Kind::RecordList, name, format_args!("{} {key}", name.repository))
+    }
+
+    pub(crate) fn verifiers(name: &Name) -> Self {
+        Self::hashed(Kind::Verifiers, name, format_args!("{}", name.repository))
     }
 
     /// A record is filed under the hash of what it is about, which no name can outgrow or escape from.

@@ -4,13 +4,16 @@
 //! scanned, survives a kill at any instant and is safe for two processes at once.
 //!
 //! - A blob enters only through [`Staging::commit`], which takes proof that its digest matched.
+//! - A stored blob's bytes leave only after their chunk has matched its checksum.
 //! - No caller waits on the disk without a deadline, and no disk failure is worse than a miss.
 //! - Everything stored counts against one cap and leaves in order of last use, unless it is pinned. The files
 //!   of kept images leave last.
 
 mod blob;
+mod checksums;
 mod directory;
 mod key;
+pub mod loopback;
 mod off_thread;
 mod pins;
 mod pool;

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use nearpull_oci::{Digest, Name, Tag};
-use nearpull_policy::{Record, RecordKey, Visibility, optional_time};
+use nearpull_policy::{Record, RecordKey, Verifiers, Visibility, optional_time};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Key, key::Kind};
@@ -84,6 +84,13 @@ pub struct RecordList {
     pub records: Vec<Record>,
 }
 
+/// Of the logins that open a repository's kept private images.
+#[derive(Serialize, Deserialize)]
+pub struct VerifierList {
+    pub name: Name,
+    pub verifiers: Verifiers,
+}
+
 impl RecordFile for Public {
     const KIND: Kind = Kind::Public;
 
@@ -121,5 +128,13 @@ impl RecordFile for RecordList {
 
     fn key(&self) -> Key {
         Key::record_list(&self.name, &self.key)
+    }
+}
+
+impl RecordFile for VerifierList {
+    const KIND: Kind = Kind::Verifiers;
+
+    fn key(&self) -> Key {
+        Key::verifiers(&self.name)
     }
 }

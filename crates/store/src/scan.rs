@@ -3,6 +3,7 @@
 use std::{
     fs::{self, Metadata},
     io,
+    os::unix::fs::MetadataExt,
     time::SystemTime,
 };
 
@@ -11,6 +12,11 @@ use crate::{Key, directory::Directory, key::Kind};
 /// What a file of `length` bytes takes of the disk.
 pub fn on_disk(length: u64) -> u64 {
     length.max(1).div_ceil(4096).saturating_mul(4096)
+}
+
+/// Whether the runtime has a link to the file too. It then takes no room of its own, and evicting it frees none.
+pub fn is_shared(file: &Metadata) -> bool {
+    file.nlink() > 1
 }
 
 /// A file's last use is its access time, which the store sets itself. That leaves the modification time to

@@ -4,7 +4,7 @@ mod eviction;
 mod kept;
 mod reservation;
 
-use std::{collections::HashMap, fs, io, mem, sync::Arc, time::SystemTime};
+use std::{collections::HashMap, fs, io, mem, os::unix::fs::MetadataExt, sync::Arc, time::SystemTime};
 
 use eviction::Candidates;
 use nearpull_oci::Repositories;
@@ -12,9 +12,17 @@ use parking_lot::Mutex;
 pub use reservation::Reservation;
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT};
 
-use crate::{Key, directory::Directory, pins::Pins, scan::on_disk};
+use crate::{
+    Key,
+    directory::Directory,
+    key::Kind,
+    pins::Pins,
+    scan::{self, on_disk},
+};
 
 const PENDING_USES: usize = 65_536;
+/// The cache may take this much even where the disk is short of `min_free`, so that records and manifests are kept.
+const LEAST_LIMIT: u64 = 4 << 20;
 
 /// A size, or a share of the disk.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -38,6 +46,8 @@ pub struct Usage {
     pub scanned: bool,
     pub stored: u64,
     pub files: u64,
+    /// Blobs that the runtime holds too, as the same files. They are not part of `stored`.
+    pub shared: u64,
     /// The room that downloads in progress in this process have taken so far.
     pub staged: u64,
     /// The room that the pins claim, whether or not their files are stored.
@@ -68,6 +78,10 @@ impl DiskUsage {
     fn total(&self) -> u64 {
         self.usage.stored + self.usage.staged + self.foreign
     }
+}
+
+fn least_limit(cap: u64) -> u64 {
+    LEAST_LIMIT.min(cap / 10)
 }
 
 pub struct Space {
@@ -137,6 +151,13 @@ impl Space {
         fs::metadata(self.directory.path(key.path())?)
     }
 
+    /// A blob that was shared belongs to root, so its uses show only on its checksums.
+    pub fn last_use(&self, key: &Key, file: &fs::Metadata) -> SystemTime {
+        let sums =
+            (key.kind == Kind::Blob && file.uid() == 0).then(|| self.stat(&key.checksums()).ok()).flatten();
+        sums.iter().map(scan::last_use).fold(scan::last_use(file), Ord::max)
+    }
+
     /// Sets what all processes together have in staging.
     pub fn set_staging_total(&self, bytes: u64) {
         let mut disk_usage = self.disk_usage.lock();
@@ -153,19 +174,23 @@ impl Space {
             (disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize));
         let (cap, pinned) = (self.max_size.of(size), self.pins.current()?.bytes);
         let mut disk_usage = self.disk_usage.lock();
-        // A tenth of the cap is always allowed, so that a node with a full disk keeps the fast path.
+
         let limit = disk_usage
             .total()
             .saturating_add(free)
             .saturating_sub(self.min_free.of(size))
-            .clamp(cap / 10, cap);
+            .clamp(least_limit(cap), cap);
         disk_usage.usage = Usage { cap, limit, pinned, disk_free: free, ..disk_usage.usage };
         Ok(disk_usage.usage.clone())
     }
 
     /// Deletes a file, and returns the room that it took.
     pub fn remove(&self, key: &Key) -> Option<u64> {
-        let size = on_disk(self.stat(key).ok()?.len());
+        if key.kind == Kind::Blob {
+            self.remove(&key.checksums());
+        }
+        let file = self.stat(key).ok()?;
+        let size = if scan::is_shared(&file) { 0 } else { on_disk(file.len()) };
         fs::remove_file(self.directory.path(key.path()).ok()?).ok()?;
         (self.on_removal)(key);
         let usage = &mut self.disk_usage.lock().usage;

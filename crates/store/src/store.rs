@@ -1,42 +1,44 @@
-pub(crate) mod checker;
+mod blobs;
 mod inventory;
 pub(crate) mod janitor;
 mod records;
+mod sealer;
 pub(crate) mod staging;
 
 use std::{
     any::Any,
     io,
     num::NonZeroUsize,
-    os::unix::fs::MetadataExt,
     path::PathBuf,
     sync::atomic::{AtomicU64, Ordering},
     sync::{Arc, atomic::Ordering::Relaxed},
     thread,
-    time::SystemTime,
+    time::{Duration, Instant, SystemTime},
 };
 
 use bytes::Bytes;
 use lru::LruCache;
-use nearpull_oci::{MAX_MANIFEST_SIZE, Manifest, Registry, Repositories};
+use nearpull_oci::{Digest, MAX_MANIFEST_SIZE, Manifest, Registry, Repositories};
 use parking_lot::Mutex;
 pub use records::{Confirmation, KnownName};
+use tokio::sync::Semaphore;
 
 use crate::{
     Amount, Blob, Key, Staging, Usage,
     directory::Directory,
     key::Kind,
     pool::DiskPool,
-    scan,
     small_files::{self, Entry, Recent},
     space::Space,
-    store::checker::{Checker, Stamp, Verdict},
+    store::blobs::Stamp,
     store::janitor::{Task, Tasks},
+    store::sealer::Sealer,
 };
 
 const OPEN_BLOBS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-/// A blob up to this size is hashed before it is first served, which takes about a millisecond.
-const HASHED_AT_ONCE: u64 = 1 << 20;
+const REMEMBERED_WRONG: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+const SHARING_TAKES: Duration = Duration::from_secs(20);
+const LONG_HASHES: usize = 3;
 const LONGEST_SMALL_FILE: usize = MAX_MANIFEST_SIZE + 512;
 
 #[derive(Debug, Clone)]
@@ -67,13 +69,19 @@ impl Memory {
 pub(crate) struct Shared {
     pub directory: Arc<Directory>,
     pub space: Arc<Space>,
-    pub checker: Checker,
+    pub sealer: Sealer,
     pub tasks: Tasks,
     pub reads: DiskPool,
     pub writes: DiskPool,
     pub hashes: DiskPool,
     memory: Arc<Memory>,
     damaged: AtomicU64,
+    /// Until when the runtime may come to share a blob, which only a scan shows.
+    sharing_until: Mutex<Option<Instant>>,
+    /// The files that were found damaged, since a read-only disk cannot delete them.
+    wrong: Mutex<LruCache<Key, Stamp>>,
+    /// For large blobs that have no checksums.
+    long_hashes: Arc<Semaphore>,
 }
 
 impl Shared {
@@ -88,34 +96,9 @@ impl Shared {
         self.memory.change_small(|small| *small = Recent::new());
     }
 
-    /// Deletes a blob unless it has been replaced since `stamp`.
-    pub fn discard_damaged(&self, key: &Key, stamp: Stamp) {
-        self.damaged.fetch_add(1, Relaxed);
-        self.memory.open.lock().pop(key);
-        if self.space.stat(key).is_ok_and(|file| Stamp::of(&file) == stamp) {
-            self.space.remove(key);
-        }
-    }
-
-    fn open_blob(&self, key: &Key, size: Option<u64>) -> io::Result<Option<Arc<Blob>>> {
-        let file = self.directory.open(key)?;
-        let metadata = file.metadata()?;
-        let stamp = Stamp::of(&metadata);
-        let size = size.unwrap_or(metadata.len());
-        if metadata.len() != size || checker::may_be_torn(&metadata) {
-            self.discard_damaged(key, stamp);
-            return Ok(None);
-        }
-        match self.checker.verdict(key, stamp) {
-            Some(Verdict::Right | Verdict::Queued { .. }) => {}
-            Some(Verdict::Wrong) => return Ok(None),
-            verdict if size > HASHED_AT_ONCE => self.checker.hash_later(key, stamp, verdict.is_some()),
-            _ if checker::verify(self, key, &file)? => {}
-            _ => return Ok(None),
-        }
-        let blob = Blob::new(file, size, self.reads.clone());
-        let _closed_after_the_lock = self.memory.open.lock().push(key.clone(), (blob.clone(), stamp));
-        Ok(Some(blob))
+    fn write_small(&self, key: Key, value: Arc<dyn Any + Send + Sync>, bytes: Vec<u8>) {
+        self.memory.change_small(|small| small.put(key.clone(), Some(value), bytes.len()));
+        self.tasks.send(Task::Write(key, bytes));
     }
 }
 
@@ -124,7 +107,7 @@ pub struct Store(Arc<Shared>);
 
 impl Drop for Store {
     fn drop(&mut self) {
-        self.0.checker.stop();
+        self.0.sealer.stop();
     }
 }
 
@@ -154,18 +137,21 @@ impl Store {
                 forget,
             )),
             directory,
-            checker: Checker::new(),
+            sealer: Sealer::default(),
             tasks,
             reads: DiskPool::new(16),
             writes: DiskPool::new(8),
             hashes: DiskPool::new(thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)),
             memory,
             damaged: AtomicU64::new(0),
+            sharing_until: Mutex::default(),
+            wrong: Mutex::new(LruCache::new(REMEMBERED_WRONG)),
+            long_hashes: Arc::new(Semaphore::new(LONG_HASHES)),
         });
-        let (writer, janitor, checker) = (Arc::downgrade(&shared), Arc::downgrade(&shared), shared.clone());
+        let (writer, janitor, sealer) = (Arc::downgrade(&shared), Arc::downgrade(&shared), shared.clone());
         thread::Builder::new().name("writer".into()).spawn(move || janitor::write(writer, receiver))?;
         thread::Builder::new().name("janitor".into()).spawn(move || janitor::tidy(janitor))?;
-        thread::Builder::new().name("checker".into()).spawn(move || checker::run(&checker))?;
+        thread::Builder::new().name("sealer".into()).spawn(move || sealer::run(&sealer))?;
         Ok(Self(shared))
     }
 
@@ -184,29 +170,15 @@ impl Store {
         self.0.damaged.load(Relaxed)
     }
 
-    /// Opens a blob, unless it is not of the `size` expected. The first time, it is also hashed.
-    pub async fn blob(&self, key: &Key, size: Option<u64>) -> Option<Arc<Blob>> {
-        let open = self.0.memory.open.lock().get(key).cloned();
-        // The inode of an open file is in memory, so looking at it cannot wait for the disk.
-        let is_intact = |(blob, stamp): &(Arc<Blob>, Stamp)| {
-            size.is_none_or(|size| size == blob.size())
-                && blob.file.metadata().is_ok_and(|file| file.nlink() > 0 && Stamp::of(&file) == *stamp)
-        };
-        let blob = match open.filter(is_intact) {
-            Some((blob, _)) => blob,
-            None => {
-                let (shared, key) = (self.0.clone(), key.clone());
-                self.0.reads.run(move || shared.open_blob(&key, size)).await.ok()??
-            }
-        };
-        self.0.space.touch(key);
-        Some(blob)
+    /// The latest of them.
+    pub fn damaged_digests(&self) -> Vec<Digest> {
+        self.0.wrong.lock().iter().map(|(key, _)| key.digest.clone()).collect()
     }
 
-    /// Waits until this process has hashed `blob`, which [`Self::blob`] opened. Returns whether it matches its digest.
-    pub async fn verify(&self, key: &Key, blob: &Blob) -> bool {
-        let Ok(file) = blob.file.metadata() else { return false };
-        self.0.checker.outcome(key, Stamp::of(&file)).await
+    /// Where a blob lies below the cache directory, for the agent, which may then share it with the runtime.
+    pub fn offer_file(&self, key: &Key) -> PathBuf {
+        *self.0.sharing_until.lock() = Some(Instant::now() + SHARING_TAKES);
+        PathBuf::from("v1").join(key.path())
     }
 
     /// Whether a blob's file is there. For a blob in use this takes no other thread.
@@ -218,7 +190,7 @@ impl Store {
     /// When a file was last used, if it is stored. Asking is not a use.
     pub async fn last_use(&self, key: &Key) -> Option<SystemTime> {
         let (shared, key) = (self.0.clone(), key.clone());
-        self.0.reads.run(move || shared.space.stat(&key)).await.ok().map(|file| scan::last_use(&file))
+        self.0.reads.run(move || Ok(shared.space.last_use(&key, &shared.space.stat(&key)?))).await.ok()
     }
 
     pub async fn stage(&self, key: &Key, size: u64) -> io::Result<Staging> {
@@ -236,7 +208,7 @@ impl Store {
     }
 
     pub fn put_manifest(&self, registry: &Registry, manifest: &Arc<Manifest>) {
-        self.write_small(
+        self.0.write_small(
             Key::manifest(registry, manifest.digest()),
             manifest.clone(),
             small_files::encode_manifest(manifest),
@@ -274,11 +246,6 @@ impl Store {
             }))
         };
         self.0.reads.run(load).await.ok()??.downcast().ok()
-    }
-
-    fn write_small(&self, key: Key, value: Arc<dyn Any + Send + Sync>, bytes: Vec<u8>) {
-        self.0.memory.change_small(|small| small.put(key.clone(), Some(value), bytes.len()));
-        self.0.tasks.send(Task::Write(key, bytes));
     }
 }
 

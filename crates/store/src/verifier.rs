@@ -3,6 +3,8 @@ use std::{fs::File, io, os::unix::fs::FileExt};
 use aws_lc_rs::digest::{Context, SHA256, SHA512};
 use nearpull_oci::{Algorithm, Digest};
 
+use crate::checksums::Summer;
+
 /// Small enough to stay in the CPU's cache between the copy and the hash.
 const BUFFER: u64 = 128 << 10;
 
@@ -41,15 +43,23 @@ impl Verifier {
         self.length += bytes.len() as u64;
     }
 
-    /// Hashes `file` from the present position up to `end`. Blocks.
-    pub(crate) fn read_to(&mut self, file: &File, end: u64) -> io::Result<()> {
+    /// Hashes `file` from the present position up to `end`, and gives `summer` the same bytes. Blocks.
+    pub(crate) fn read_to(&mut self, file: &File, end: u64, summer: &mut Summer) -> io::Result<()> {
         let mut buffer = vec![0; end.saturating_sub(self.length).min(BUFFER) as usize];
         while self.length < end {
             let piece = &mut buffer[..(end - self.length).min(BUFFER) as usize];
             file.read_exact_at(piece, self.length)?;
             self.update(piece);
+            summer.update(piece);
         }
         Ok(())
+    }
+
+    /// Hashes a whole file. Blocks.
+    pub fn check_file(expected: &Digest, file: &File) -> io::Result<()> {
+        let mut verifier = Self::new(expected);
+        verifier.read_to(file, file.metadata()?.len(), &mut Summer::default())?;
+        verifier.finish().map(drop).map_err(|mismatch| io::Error::new(io::ErrorKind::InvalidData, mismatch))
     }
 
     pub fn finish(self) -> Result<Verified, Mismatch> {

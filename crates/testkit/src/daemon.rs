@@ -5,7 +5,7 @@ use std::{
     fs::{self, File, Permissions},
     net::SocketAddr,
     ops::{Deref, DerefMut},
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
     process::{Command, Stdio},
     sync::Arc,
@@ -212,6 +212,16 @@ impl Daemon {
         let file = File::options().write(true).open(&path).unwrap();
         file.set_permissions(before).unwrap();
         file
+    }
+
+    /// Flips one bit of a stored blob as a failing disk would: its times stay, and none of it is in memory.
+    pub fn rot(&self, registry: &str, blob: &Blob, offset: u64) {
+        let file = self.tamper_with(registry, blob);
+        let modified = file.metadata().unwrap().modified().unwrap();
+        file.write_all_at(&[blob.slice(offset..offset + 1)[0] ^ 1], offset).unwrap();
+        file.set_modified(modified).unwrap();
+        file.sync_all().unwrap();
+        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
     }
 
     /// A blob is committed a little after its last byte is served.

@@ -8,6 +8,7 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
+    time::{Duration, Instant},
 };
 
 use tokio::{
@@ -15,18 +16,40 @@ use tokio::{
     net::TcpStream,
 };
 
-/// So many unread bytes are more than a burst.
 const BACKLOG: u64 = 256 << 10;
+/// A burst leaves bytes waiting too. They are a backlog only once the socket has not been emptied for this long, and
+/// over this many bytes.
+const LASTING: (Duration, usize) = (Duration::from_millis(50), 1 << 20);
 /// Looking takes system calls, so it is done once in so many bytes.
 const LOOK_EVERY: usize = 128 << 10;
 
-/// Set while a connection's bytes arrive faster than this process reads them.
+/// Shows whether a connection's bytes arrive faster than this process reads them.
 #[derive(Debug, Clone, Default)]
-pub struct Backlog(Arc<AtomicBool>);
+pub struct Backlog(Arc<Flags>);
+
+#[derive(Debug, Default)]
+struct Flags {
+    was_seen: AtomicBool,
+    is_lasting: AtomicBool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Waiting {
+    /// After a burst, or a pause of this process.
+    Briefly,
+    /// This node is the bottleneck.
+    Lasting,
+}
 
 impl Backlog {
-    pub fn is_set(&self) -> bool {
-        self.0.load(Relaxed)
+    /// Whether bytes have been waiting since the last call.
+    pub fn take(&self) -> Option<Waiting> {
+        let was_seen = self.0.was_seen.swap(false, Relaxed);
+        if self.0.is_lasting.load(Relaxed) {
+            Some(Waiting::Lasting)
+        } else {
+            was_seen.then_some(Waiting::Briefly)
+        }
     }
 }
 
@@ -35,12 +58,14 @@ pub struct Watched {
     socket: TcpStream,
     backlog: Backlog,
     since_look: usize,
+    /// Since when the socket has had bytes waiting, and how many have been read meanwhile.
+    busy: Option<(Instant, usize)>,
 }
 
 impl Watched {
     pub fn new(socket: TcpStream) -> (Self, Backlog) {
         let backlog = Backlog::default();
-        (Self { socket, backlog: backlog.clone(), since_look: 0 }, backlog)
+        (Self { socket, backlog: backlog.clone(), since_look: 0, busy: None }, backlog)
     }
 }
 
@@ -51,15 +76,26 @@ impl AsyncRead for Watched {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        let read = Pin::new(&mut self.socket).poll_read(cx, buffer);
+        if read.is_pending() {
+            self.busy = None;
+            self.backlog.0.is_lasting.store(false, Relaxed);
+        }
+        ready!(read)?;
         self.since_look += buffer.filled().len() - before;
         if self.since_look >= LOOK_EVERY {
-            self.since_look = 0;
+            let read = std::mem::take(&mut self.since_look);
             let unread = rustix::io::ioctl_fionread(&self.socket).unwrap_or_default();
             // A new connection's buffer is smaller than that, and the kernel counts its own overhead in the size.
             let buffer =
                 rustix::net::sockopt::socket_recv_buffer_size(&self.socket).unwrap_or(usize::MAX) as u64;
-            self.backlog.0.store(unread >= BACKLOG.min(buffer / 2), Relaxed);
+            self.busy = (unread > 0)
+                .then(|| self.busy.map_or((Instant::now(), 0), |(since, bytes)| (since, bytes + read)));
+            let is_lasting =
+                self.busy.is_some_and(|(since, bytes)| since.elapsed() >= LASTING.0 && bytes >= LASTING.1);
+            let is_much = unread >= BACKLOG.min(buffer / 2);
+            self.backlog.0.was_seen.fetch_or(is_much, Relaxed);
+            self.backlog.0.is_lasting.store(is_lasting && is_much, Relaxed);
         }
         Poll::Ready(Ok(()))
     }

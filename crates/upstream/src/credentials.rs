@@ -6,16 +6,16 @@ mod docker;
 mod program;
 mod provider;
 
-use std::{fmt, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use http::HeaderValue;
 use nearpull_oci::{Registry, Repository};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use crate::{CredentialSettings, PasswordFile, SingleFlight};
+pub use self::docker::PullSecret;
+
+use crate::{CredentialSettings, Login, PasswordFile, SingleFlight};
 
 const REREAD_AFTER: Duration = Duration::from_secs(1);
 /// How long a source that failed is left alone, so that it floods neither the node nor the log.
@@ -23,34 +23,6 @@ const FAILURE_BACKOFF: Duration = Duration::from_secs(10);
 /// Enough to read a file, or to find a helper's answer waiting.
 const GLANCE: Duration = Duration::from_millis(20);
 const FILE_TIMEOUT: Duration = Duration::from_secs(3);
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Login {
-    Password {
-        username: String,
-        password: String,
-    },
-    /// An OAuth refresh token.
-    IdentityToken(String),
-    /// A bearer token for the registry itself.
-    RegistryToken(String),
-}
-
-impl Login {
-    pub fn basic(&self) -> Option<HeaderValue> {
-        let Self::Password { username, password } = self else { return None };
-        let encoded = BASE64_STANDARD.encode(format!("{username}:{password}"));
-        let mut header = HeaderValue::try_from(format!("Basic {encoded}")).ok()?;
-        header.set_sensitive(true);
-        Some(header)
-    }
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Login")
-    }
-}
 
 /// What a source says. Its error names the source and holds none of its output.
 type Found = Result<Option<Login>, String>;

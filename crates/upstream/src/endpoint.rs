@@ -128,7 +128,13 @@ impl Endpoint {
             if request.attempt != Attempt::Optional {
                 self.health.note_result(&request.repository, result.as_ref().err());
             }
-            result
+            // There is nowhere else to turn, and a direct client would wait.
+            let patience = if self.is_last_resort {
+                self.tuning.layer_timeout.max(self.tuning.stall_timeout)
+            } else {
+                self.tuning.stall_timeout
+            };
+            result.map(|response| Response { stall_timeout: patience, ..response })
         })
     }
 
@@ -200,7 +206,16 @@ impl Endpoint {
         {
             response.drain().await;
             let whole = Request { headers: exchange.headers.clone(), ..request.clone() };
-            response = self.answer_foreign_challenge(&whole, transport.send(exchange).await?).await?;
+            response = self.answer_foreign_challenge(&whole, transport.send(exchange.clone()).await?).await?;
+        }
+        // containers/image never sends a HEAD, so a registry works for it whatever it makes of one.
+        if matches!(response.status.as_u16(), 400 | 403 | 406)
+            && request.method == Method::HEAD
+            && matches!(request.resource, Resource::Manifest(_))
+        {
+            let get = Request { method: Method::GET, ..request.clone() };
+            exchange.method = Method::GET;
+            response = self.answer_foreign_challenge(&get, transport.send(exchange).await?).await?;
         }
         self.throttle.note_response(&response);
         let is_html = response.content_type().is_some_and(|it| it.starts_with("text/html"));

@@ -44,6 +44,9 @@ pub enum Error {
     SteppedAside(StepAside),
     #[error("nearpull is at its limit of requests to registries")]
     Busy,
+    /// The answer depends on the caller's login, and it has not been asked for that.
+    #[error("{0}")]
+    LoginWanted(Arc<str>),
 }
 
 /// Which side an error is down to.
@@ -119,7 +122,7 @@ impl Error {
             {
                 Side::Upstream
             }
-            Self::Refused(_) | Self::Status { .. } => Side::Caller,
+            Self::Refused(_) | Self::Status { .. } | Self::LoginWanted(_) => Side::Caller,
             Self::Unreachable(_)
             | Self::Timeout(_)
             | Self::Broken(_)

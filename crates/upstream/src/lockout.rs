@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use nearpull_oci::Repository;
+use nearpull_oci::{Digest, Repository};
 use tokio::sync::{Mutex, MutexGuard};
 
-use crate::{ExpiringMap, credentials::Login};
+use crate::{ExpiringMap, Login};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15 * 60);
@@ -17,10 +17,11 @@ const REFUSALS_OF_A_GOOD_LOGIN: usize = 2;
 const REMEMBERED_FOR: Duration = Duration::from_secs(24 * 3600);
 const REMEMBERED: usize = 256;
 
+/// It knows logins by their fingerprints, and so keeps none in memory.
 pub struct Lockout {
-    records: ExpiringMap<Login, Record>,
+    records: ExpiringMap<Digest, Record>,
     /// The logins that are being left alone: for one repository, or for all.
-    pauses: ExpiringMap<(Login, Option<Repository>), ()>,
+    pauses: ExpiringMap<(Digest, Option<Repository>), ()>,
     /// Held while a login that has not yet worked is tried, so that a burst of pulls makes one attempt.
     trial: Mutex<()>,
 }
@@ -34,7 +35,7 @@ struct Record {
 /// Permission to present a login.
 pub struct LoginAttempt<'a> {
     lockout: &'a Lockout,
-    login: &'a Login,
+    login: Digest,
     repository: &'a Repository,
     _trial: Option<MutexGuard<'a, ()>>,
 }
@@ -49,23 +50,27 @@ impl Lockout {
     }
 
     /// How much longer this login is being left alone.
-    fn pause(&self, login: &Login, repository: &Repository) -> Option<Duration> {
+    fn pause(&self, login: &Digest, repository: &Repository) -> Option<Duration> {
         let left = |scope| self.pauses.get_with_time_left(&(login.clone(), scope)).map(|((), left)| left);
         left(None).max(left(Some(repository.clone())))
     }
 
     pub async fn attempt<'a>(
         &'a self,
-        login: &'a Login,
+        login: &Login,
         repository: &'a Repository,
     ) -> Result<LoginAttempt<'a>, Duration> {
-        let is_good = || matches!(self.records.get(login), Some(Record { has_worked: true, refusals: 0 }));
+        let login = login.fingerprint();
+        let is_good = || matches!(self.records.get(&login), Some(Record { has_worked: true, refusals: 0 }));
         let trial = if is_good() { None } else { Some(self.trial.lock().await) };
-        match self.pause(login, repository) {
+        match self.pause(&login, repository) {
             Some(pause) => Err(pause),
-            None => {
-                Ok(LoginAttempt { lockout: self, login, repository, _trial: trial.filter(|_| !is_good()) })
-            }
+            None => Ok(LoginAttempt {
+                lockout: self,
+                login: login.clone(),
+                repository,
+                _trial: trial.filter(|_| !is_good()),
+            }),
         }
     }
 }
@@ -81,7 +86,7 @@ impl LoginAttempt<'_> {
 
     pub fn refused(self, was_403: bool) {
         let Lockout { records, pauses, .. } = self.lockout;
-        let record = records.get(self.login).unwrap_or_default();
+        let record = records.get(&self.login).unwrap_or_default();
         // A 403 is about the repository, as ECR sends it for one that the login's policy leaves out.
         if was_403 {
             if !record.has_worked {
@@ -120,7 +125,10 @@ mod tests {
         let (lockout, wrong, app) = (Lockout::new(), login("wrong"), repository("app"));
         for seconds in [30, 60, 120, 240, 480, 900, 900] {
             lockout.attempt(&wrong, &app).await.unwrap().refused(false);
-            assert_eq!(lockout.pause(&wrong, &repository("other")), Some(Duration::from_secs(seconds)));
+            assert_eq!(
+                lockout.pause(&wrong.fingerprint(), &repository("other")),
+                Some(Duration::from_secs(seconds))
+            );
             assert!(lockout.attempt(&login("new"), &app).await.is_ok());
             tokio::time::advance(Duration::from_secs(seconds)).await;
         }
@@ -132,7 +140,7 @@ mod tests {
         lockout.attempt(&login, &app).await.unwrap().accepted();
         for is_paused in [false, false, true] {
             lockout.attempt(&login, &app).await.unwrap().refused(false);
-            assert_eq!(lockout.pause(&login, &app).is_some(), is_paused);
+            assert_eq!(lockout.pause(&login.fingerprint(), &app).is_some(), is_paused);
         }
     }
 

@@ -6,8 +6,7 @@ use http::{HeaderValue, Method, StatusCode, header};
 use serde_json::Value;
 
 use crate::{
-    Attempt, Error, Refusal, Url,
-    credentials::Login,
+    Attempt, Error, Login, Refusal, Url,
     transport::{Exchange, Transport},
 };
 

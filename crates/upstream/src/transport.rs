@@ -107,7 +107,9 @@ impl Transport {
             if !is_redirect || !exchange.body.is_empty() {
                 return Ok(response);
             }
-            let target = response.header(header::LOCATION).and_then(|location| exchange.url.join(location));
+            let location =
+                response.headers.get(header::LOCATION).map(|it| String::from_utf8_lossy(it.as_bytes()));
+            let target = location.and_then(|location| exchange.url.join(&location));
             exchange.url = target
                 .ok_or_else(|| Error::broken(format_args!("{} redirected to no valid URL", response.url)))?;
             response.drain().await;

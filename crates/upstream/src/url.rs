@@ -11,7 +11,12 @@ pub struct Url(Uri);
 
 impl Url {
     pub fn parse(text: &str) -> Option<Self> {
-        Self::new(text.split('#').next()?.replace(' ', "%20").parse().ok()?)
+        // Go's parser lets these through, and hyper's does not. A server reads their escapes as the same bytes.
+        let escape = |byte: u8| match byte {
+            b' ' | b'"' | b'<' | b'>' | b'`' | 0x80.. => format!("%{byte:02X}"),
+            _ => char::from(byte).into(),
+        };
+        Self::new(text.split('#').next()?.bytes().map(escape).collect::<String>().parse().ok()?)
     }
 
     pub(crate) fn new(uri: Uri) -> Option<Self> {

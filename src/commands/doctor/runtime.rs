@@ -2,6 +2,7 @@
 
 use nearpull_admin::{AgentReport, Status};
 use nearpull_node::{Error, Runtime, Settings, Version};
+use nearpull_store::loopback;
 
 use super::{Check, Finding, proxy::Proxy};
 use crate::{commands::table::from_now, config::Config};
@@ -10,7 +11,7 @@ const RUNTIME: Check = Check("runtime");
 
 pub async fn examine(config: &Config, proxy: Option<&Proxy>) -> Vec<Finding> {
     let mirror = proxy.map_or(config.runtime.mirror, |proxy| proxy.address);
-    let settings = Settings { mirror, ..config.runtime.clone() };
+    let (settings, cache_dir) = (Settings { mirror, ..config.runtime.clone() }, config.cache_dir.clone());
     let status = proxy.map(|proxy| &proxy.status);
     let agent = status.and_then(|status| status.agent.clone());
     let mut findings = if status.is_some_and(|status| status.bypass) {
@@ -22,7 +23,13 @@ pub async fn examine(config: &Config, proxy: Option<&Proxy>) -> Vec<Finding> {
         ]
     } else {
         // In the chart's pods, only the agent's container sees the node's files.
-        let look = move || if settings.host_root.exists() { of_files(settings) } else { of_agent(agent) };
+        let look = move || {
+            if settings.host_root.exists() {
+                of_files(Settings { certificate: loopback::certificate(&cache_dir, mirror.ip()), ..settings })
+            } else {
+                of_agent(agent)
+            }
+        };
         RUNTIME.on_disk(look).await
     };
     findings.extend(status.map(of_requests));

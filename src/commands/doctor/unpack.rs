@@ -9,6 +9,14 @@ use crate::{commands::table::count, config::Config};
 const UNPACK: Check = Check("unpack");
 
 pub fn examine(config: &Config, status: Option<&Status>) -> Vec<Finding> {
+    let incomplete = status.and_then(|status| status.unpacking.as_ref()).into_iter().flat_map(|it| &it.incomplete).map(|it| {
+    UNPACK.warn(format_args!("{} runs, but cannot be exported or unpacked for another snapshotter: {}", it.image, it.cause),
+        "the agent tries again; if the image is private, remove it from the node, so that its next pod pulls it anew")
+});
+    of_readiness(config, status).into_iter().chain(incomplete).collect()
+}
+
+fn of_readiness(config: &Config, status: Option<&Status>) -> Vec<Finding> {
     let start_agent = "run `nearpull agent` as root with this configuration, or read its log";
     let unpacking = status.and_then(|status| status.unpacking.as_ref());
     let finding = match unpacking.map(|it| (it, it.readiness.as_ref())) {

@@ -106,6 +106,7 @@ fn details(node: Option<&str>, pull: &PullRecord) -> String {
         ("Digest", pull.tag.as_ref().and(pull.digest.as_ref()).map(ToString::to_string)),
         ("Node", node.map(String::from)),
         ("Pods", (!pods.is_empty()).then(|| pods.join(", "))),
+        ("Fetched", pull.rollout.as_ref().map(|it| format!("ahead, for the rollout of {it}"))),
         ("Client", client),
         ("Started", Some(humantime::format_rfc3339_seconds(started).to_string())),
         ("Result", Some(result)),

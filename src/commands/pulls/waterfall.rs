@@ -22,10 +22,14 @@ pub fn draw(pull: &PullRecord) -> String {
     let legend = Phase::ALL.map(|phase| {
         format!("{} {} {}", mark(phase), phase.as_str(), seconds(*pull.time.get(&phase).unwrap_or(&0.0)))
     });
-    format!("{}{}\n", Table::new(["STEP", "SIZE", "FROM", "TIME", &axis], rows), legend.join("   "))
+    format!(
+        "{}{}\n",
+        Table::new(["STEP", "SIZE", "FROM", "TIME", &axis, "CONNECTIONS"], rows),
+        legend.join("   ")
+    )
 }
 
-fn row(step: &Step, pull: &PullRecord) -> [String; 5] {
+fn row(step: &Step, pull: &PullRecord) -> [String; 6] {
     let kind = match step.kind {
         StepKind::Tag => "tag",
         StepKind::Manifest => "manifest",
@@ -48,6 +52,10 @@ fn row(step: &Step, pull: &PullRecord) -> [String; 5] {
         // An empty `sum` would be minus zero.
         seconds(step.spans.iter().fold(0.0, |sum, span| sum + span.end - span.start)),
         format!("|{}|", bar(step, pull.seconds)),
+        step.connections
+            .zip(step.connections_limited_by.as_ref())
+            .map(|(most, cause)| format!("{most}: {cause}"))
+            .unwrap_or_default(),
     ]
 }
 
@@ -75,7 +83,19 @@ mod tests {
     fn bar_of(spans: &[(Phase, f64, f64)], total: f64) -> String {
         let spans = spans.iter().map(|&(phase, start, end)| Span { phase, start, end }).collect();
         let kind = StepKind::Layer;
-        bar(&Step { kind, digest: None, bytes: 0, source: None, prefetched: false, spans }, total)
+        bar(
+            &Step {
+                kind,
+                digest: None,
+                bytes: 0,
+                source: None,
+                prefetched: false,
+                connections: None,
+                connections_limited_by: None,
+                spans,
+            },
+            total,
+        )
     }
 
     #[test]

@@ -10,6 +10,8 @@ pub struct Rule {
     readers: HashMap<Repository, &'static [&'static str]>,
     trouble: Option<Trouble>,
     has_been_public: HashSet<Repository>,
+    /// The users whom the registry may have accepted.
+    has_been_reader: HashSet<(Repository, &'static str)>,
     /// What has been permitted at some moment since the stated times last ran out.
     permitted: HashSet<Wish>,
 }
@@ -21,6 +23,10 @@ impl Rule {
             readers: [(Repository::First, FIRST_READERS), (Repository::Second, FIRST_READERS)].into(),
             trouble: None,
             has_been_public: HashSet::new(),
+            has_been_reader: [Repository::First, Repository::Second]
+                .into_iter()
+                .flat_map(|it| FIRST_READERS.iter().map(move |user| (it, *user)))
+                .collect(),
             permitted: HashSet::new(),
         }
     }
@@ -35,7 +41,10 @@ impl Rule {
 
     pub fn follow(&mut self, step: &Step) {
         match *step {
-            Step::SetReaders(repository, Some(readers)) => drop(self.readers.insert(repository, readers)),
+            Step::SetReaders(repository, Some(readers)) => {
+                self.readers.insert(repository, readers);
+                self.has_been_reader.extend(readers.iter().map(|user| (repository, *user)));
+            }
             Step::SetReaders(repository, None) => {
                 self.readers.remove(&repository);
                 self.has_been_public.insert(repository);
@@ -45,6 +54,7 @@ impl Rule {
             Step::Read(_)
             | Step::AtMirror(_)
             | Step::Warm { .. }
+            | Step::Prefetch { .. }
             | Step::Restart { .. }
             | Step::Replace { .. } => {}
         }
@@ -56,8 +66,9 @@ impl Rule {
         let (is_own, is_deleted) =
             (content == Content::Of(repository), matches!(self.trouble, Some(Trouble::Deleted)));
         let registry_gives_to = |caller: Caller| {
-            let is_reader =
-                |readers: &&[&'static str]| readers.iter().any(|user| caller == Caller::User(user));
+            let is_reader = |readers: &&[&'static str]| {
+                readers.iter().any(|user| caller == Caller::User(user) || caller == Caller::Login(user))
+            };
             is_own && !is_deleted && self.readers.get(&repository).is_none_or(is_reader)
         };
         // `share_private` lends the node's identities to callers on loopback.
@@ -65,11 +76,15 @@ impl Rule {
         // A public repository stays readable for as long as the registry cannot say otherwise.
         let was_public = repository == Repository::Open || self.has_been_public.contains(&repository);
         let outlasts_outage = was_public && self.trouble.is_some() && !is_deleted;
-        // A kept image that was public stays readable, and a private one opens to loopback while the registry has trouble.
+        // A kept image that was public stays readable, and while the registry has trouble a private one opens
+        // on loopback to those who have been its readers.
+        let has_read = |user| self.has_been_reader.contains(&(repository, user));
+        let is_verified = matches!(caller, Caller::User(user) | Caller::Login(user) if has_read(user))
+            || (acts_as_node && self.layout.node_login && has_read(NODE_USER));
         let is_kept = match self.layout.keep {
             Covers::Nothing => false,
             Covers::Public => was_public,
-            Covers::All => was_public || (self.trouble.is_some() && !is_pod),
+            Covers::All => was_public || (self.trouble.is_some() && !is_pod && is_verified),
         };
 
         registry_gives_to(caller)

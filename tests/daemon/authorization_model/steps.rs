@@ -36,6 +36,8 @@ pub enum Caller {
     /// Presents a credential that the registry never issued.
     Forger,
     User(&'static str),
+    /// Presents the user's login itself, as containerd does when nearpull asks for it.
+    Login(&'static str),
 }
 
 pub const REPOSITORIES: [Repository; 3] = [Repository::Open, Repository::First, Repository::Second];
@@ -45,8 +47,14 @@ pub const CONTENTS: [Content; 4] = [
     Content::Of(Repository::Second),
     Content::MirrorOnly,
 ];
-pub const CALLERS: [Caller; 4] =
-    [Caller::Anonymous, Caller::Forger, Caller::User("alice"), Caller::User("bob")];
+pub const CALLERS: [Caller; 6] = [
+    Caller::Anonymous,
+    Caller::Forger,
+    Caller::User("alice"),
+    Caller::User("bob"),
+    Caller::Login("alice"),
+    Caller::Login("bob"),
+];
 /// The user whose login the nodes may have.
 pub const NODE_USER: &str = "robot";
 pub const FIRST_READERS: &[&str] = &["alice", NODE_USER];
@@ -170,6 +178,12 @@ pub enum Step {
         repository: Repository,
         content: Content,
     },
+    /// A pod names any image under any repository, so the agent fetches it in every way that it can.
+    Prefetch {
+        node: usize,
+        repository: Repository,
+        content: Content,
+    },
     Restart {
         node: usize,
         by_kill: bool,
@@ -187,7 +201,7 @@ const READS_AT_ONCE: usize = 12;
 impl Step {
     pub fn draw(random: &mut Random, layout: Layout, hazards: Hazards, is_registry_well: bool) -> Self {
         let node = random.below(layout.nodes as u64) as usize;
-        match random.below(if hazards.stand_ins { 21 } else { 16 }) {
+        match random.below(if hazards.stand_ins { 23 } else { 16 }) {
             _ if !is_registry_well && random.one_in(3) => Self::AtRegistry(None),
             0..2 => Self::AtRegistry(Some(trouble(random, hazards))),
             2..4 => {
@@ -206,6 +220,10 @@ impl Step {
             8..10 if layout.ttls == Ttls::Short => Self::OutlastTtls,
             16 | 17 => Self::Replace { node },
             18 => Self::AtRegistry(Some(Trouble::Deleted)),
+            20 | 21 => {
+                let (repository, content) = named_content(random);
+                Self::Prefetch { node, repository, content }
+            }
             19 => Self::AtRegistry(Some(Trouble::Down)),
             _ => Self::Read((0..READS_AT_ONCE).map(|_| read(random, layout)).collect()),
         }

@@ -2,14 +2,18 @@
 
 use std::{collections::HashMap, fs, io::Read as _, thread, time::Duration};
 
+use nearpull_admin::{PrefetchAccess, PrefetchKind};
 use nearpull_testkit::{
     Auth, Bucket, Client, Daemon, Fault, Finish, Image, KIB, Registry, Reply, Setup, When, basic, eventually,
     in_parallel,
 };
 
+use nearpull_upstream::Login;
+
 use super::steps::*;
 use crate::{
     cluster::{Cluster, wait_for_peers},
+    prefetch::Prefetch,
     scene::*,
 };
 
@@ -33,6 +37,10 @@ pub struct World {
 
 fn name(repository: Repository) -> String {
     format!("team/{repository:?}").to_lowercase()
+}
+
+fn wrapped(user: &str) -> String {
+    Login::wrap(Some(&Login::Password { username: user.into(), password: password(user) }))
 }
 
 fn tag(content: Content) -> String {
@@ -93,6 +101,19 @@ impl World {
                     (&self.nodes[node].setup, format!("{HOST}/{}:{}", name(repository), tag(content)));
                 setup.program().args(["warm", &image, "--cache-dir"]).arg(setup.cache_dir()).finish();
             }
+            Step::Prefetch { node, repository, content } => {
+                let mut prefetch = Prefetch::new(&self.nodes[node], PrefetchKind::Bound, "v1");
+                prefetch.request.image =
+                    format!("{HOST}/{}@{}", name(repository), self.images[&content].digest())
+                        .parse()
+                        .unwrap();
+                for access in
+                    [PrefetchAccess::Hint, PrefetchAccess::Secret(wrapped("alice")), PrefetchAccess::Node]
+                {
+                    prefetch.request.access = access;
+                    let _ = prefetch.all();
+                }
+            }
             Step::Restart { node, by_kill } => {
                 let daemon = &mut self.nodes[node];
                 if by_kill {
@@ -151,6 +172,7 @@ impl World {
             Caller::Anonymous => client,
             Caller::Forger => client.presenting("Bearer made-up"),
             Caller::User(user) => client.presenting(&self.credentials[&(user, wish.repository)]),
+            Caller::Login(user) => client.presenting(&format!("Bearer {}", wrapped(user))),
         }
     }
 

@@ -36,6 +36,34 @@ fn a_private_image_is_unpacked_with_the_pods_login_and_not_without() {
 }
 
 #[test]
+fn in_an_outage_a_kept_private_image_starts_only_with_the_login_that_pulled_it() {
+    let sandbox = Sandbox::enter();
+    for (release, auth) in
+        [(Release::V1_6, Auth::Bearer), (Release::V1_7, Auth::Basic), (Release::V2, Auth::Bearer)]
+    {
+        let (node, registry) = (
+            CriNode::start(&sandbox, release, &std::env::temp_dir(), ""),
+            Registry::with().auth(auth).start(),
+        );
+        registry.set_user(LOGIN.0, LOGIN.1);
+        registry.make_private(APP, &[LOGIN.0]);
+        let mut scene =
+            Scene::new(node, registry, |setup| setup.set("keep.images", [HOST]).set("keep.private", true));
+        let image = scene.push("v1", &[layer("secret")]);
+        scene.node.start_pull(&name("v1"), Some(LOGIN), PATIENCE).wait().unwrap();
+        scene.wait_until_whole(&image);
+        scene.node.remove(&name("v1"));
+        scene.registry.stop();
+        scene.daemon = scene.daemon.restart();
+
+        for wrong in [None, Some((LOGIN.0, "wrong"))] {
+            scene.node.start_pull(&name("v1"), wrong, PATIENCE).wait().unwrap_err();
+        }
+        scene.node.start_pull(&name("v1"), Some(LOGIN), PATIENCE).wait().unwrap();
+    }
+}
+
+#[test]
 fn a_cancelled_pull_leaves_no_layer() {
     let sandbox = Sandbox::enter();
     for release in RELEASES {
@@ -74,12 +102,12 @@ fn another_client_does_not_pass_for_containerd_after_containerd_was_killed_in_th
 }
 
 #[test]
-fn a_node_with_another_snapshotter_pulls_as_before_and_doctor_says_why() {
+fn a_node_with_another_default_snapshotter_or_a_lazy_one_pulls_as_before_and_doctor_says_why() {
     let sandbox = Sandbox::enter();
     // The second setting keeps containerd 2.1 from its transfer service, which needs more settings for that snapshotter.
     let default = "containerd.snapshotter = 'native'\nmax_concurrent_downloads = 4";
     let handler =
-        "containerd.runtimes.vm = { runtime_type = 'io.containerd.runc.v2', snapshotter = 'native' }";
+        "containerd.runtimes.vm = { runtime_type = 'io.containerd.runc.v2', snapshotter = 'stargz' }";
     for (release, settings) in
         [(Release::V1_6, default), (Release::V2, default), (Release::V1_7, handler), (Release::V2, handler)]
     {
@@ -87,9 +115,7 @@ fn a_node_with_another_snapshotter_pulls_as_before_and_doctor_says_why() {
         let node = CriNode::start(&sandbox, release, &std::env::temp_dir(), &settings);
         let scene = Scene::unready(node, Registry::start(), |setup| setup);
         let image = scene.push("v1", &[layer("a")]);
-        eventually("doctor names the snapshotter", || {
-            scene.text("doctor").contains("the snapshotter native")
-        });
+        eventually("doctor names the snapshotter", || scene.text("doctor").contains("uses the snapshotter"));
 
         scene.node.pull(&name("v1")).unwrap();
 

@@ -50,14 +50,46 @@ fn the_agent_freezes_and_later_wakes() {
 }
 
 #[test]
-fn the_agent_is_stopped_and_cleans_up_first() {
+fn a_pod_that_is_deleted_gracefully_finishes_the_pull_first() {
     let mut scene = Scene::start(&Sandbox::enter(), Release::V2);
+    let Halfway { pull, gate, image } = scene.pull_halfway("v1");
+
+    scene.agent.signal(Signal::TERM);
+    scene.daemon.signal(Signal::TERM);
+    // A further turn of the held config shows that both have gone on.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    gate.open();
+
+    pull.wait().unwrap();
+    assert!(scene.agent.wait().success() && scene.daemon.wait().success());
+    assert_eq!(scene.registry.bytes_sent(), image.size());
+    scene.assert_only_snapshots_of(&["v1-low", "v1-high"]);
+}
+
+#[test]
+fn the_agent_is_stopped_and_cleans_up_when_its_grace_is_over() {
+    let node = CriNode::start(&Sandbox::enter(), Release::V2, &std::env::temp_dir(), "");
+    let mut scene = Scene::new(node, Registry::start(), |setup| setup.set("shutdown_grace", "1s"));
     let halfway = scene.pull_halfway("v1");
 
     assert!(scene.agent.stop().success());
 
     assert_containerd_finishes(&scene, halfway);
     scene.assert_only_snapshots_of(&["v1-low", "v1-high"]);
+}
+
+#[test]
+fn a_damaged_cache_costs_no_unpacking() {
+    let scene = Scene::start(&Sandbox::enter(), Release::V2);
+    let layers = [layer_of("large", 6 * MIB, Compression::Gzip), layer("small")];
+    let image = scene.push("v1", &layers);
+    scene.daemon.client(crate::HOST, crate::APP).pull("v1", &image).unwrap();
+    scene.daemon.wait_until_stored(crate::HOST, image.blobs());
+    image.layers.iter().for_each(|blob| scene.daemon.rot(crate::HOST, blob, blob.size() - 100));
+
+    scene.node.pull(&name("v1")).unwrap();
+
+    eventually("both layers are unpacked", || scene.status()["layers"] == 2);
 }
 
 #[test]

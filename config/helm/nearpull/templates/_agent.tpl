@@ -22,6 +22,9 @@ peers:
   {{- if .Values.peers.tagsInOutage }}
   tags_in_outage: true
   {{- end }}
+  {{- with .Values.peers.bandwidth }}
+  bandwidth: {{ quote . }}
+  {{- end }}
 {{- end }}
 {{- include "nearpull.unpackSettings" . }}
 {{- include "nearpull.prefetchSettings" . }}

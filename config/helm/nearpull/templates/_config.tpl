@@ -66,6 +66,10 @@ upstream:
     - /etc/nearpull/host-ca.crt
     {{- end }}
   {{- end }}
+{{- with (.Values.limits | default dict).bandwidth }}
+limits:
+  bandwidth: {{ quote . }}
+{{- end }}
 {{- if .Values.pods.enabled }}
 pods:
   registries: {{ toJson .Values.pods.registries }}

@@ -9,6 +9,11 @@ to write. Nothing else of the node's /etc is mounted.
 {{- if eq .Values.runtime.kind "crio" }}/etc/containers/registries.conf.d{{ end }}
 {{- end }}
 
+{{/* Where CRI-O looks for the certificate of nearpull's address, and of no other. */}}
+{{- define "nearpull.certificatePath" -}}
+{{- if eq .Values.runtime.kind "crio" }}/etc/containers/certs.d/127.0.0.1:{{ .Values.port }}{{ end }}
+{{- end }}
+
 {{/* The directories and files that nearpull only reads, as a JSON list. */}}
 {{- define "nearpull.readOnlyPaths" -}}
 {{- $runtime := .Values.runtime }}
@@ -42,6 +47,10 @@ to write. Nothing else of the node's /etc is mounted.
 - name: host-mirrors
   hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
 {{- end }}
+{{- with include "nearpull.certificatePath" . }}
+- name: host-certificate
+  hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+{{- end }}
 {{- end }}
 
 {{- define "nearpull.hostMounts" -}}
@@ -51,5 +60,8 @@ to write. Nothing else of the node's /etc is mounted.
 {{- end }}
 {{- with include "nearpull.writablePath" . }}
 - {name: host-mirrors, mountPath: {{ printf "/host%s" . | quote }}}
+{{- end }}
+{{- with include "nearpull.certificatePath" . }}
+- {name: host-certificate, mountPath: {{ printf "/host%s" . | quote }}}
 {{- end }}
 {{- end }}

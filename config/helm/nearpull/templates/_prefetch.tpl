@@ -6,6 +6,10 @@ defaults, so a value that is missing is left to the program's own default.
 {{- if (.Values.prefetch | default dict).enabled }}true{{ end }}
 {{- end }}
 
+{{- define "nearpull.rollouts" -}}
+{{- if and (include "nearpull.prefetch" .) .Values.guard.enabled }}{{ if .Values.prefetch.rollouts }}true{{ end }}{{ end }}
+{{- end }}
+
 {{- define "nearpull.prefetchSettings" -}}
 {{- if include "nearpull.prefetch" . }}
 prefetch:
@@ -16,8 +20,14 @@ prefetch:
   {{- with .Values.prefetch.guessBudget }}
   guess_budget: {{ quote . }}
   {{- end }}
+  {{- if include "nearpull.rollouts" . }}
+  rollouts: true
+  {{- end }}
   {{- with .Values.prefetch.startupTaints }}
   startup_taints: {{ toJson . }}
+  {{- end }}
+  {{- with .Values.prefetch.pullSecrets }}
+  pull_secrets: {{ toJson . }}
   {{- end }}
   {{- with .Values.prefetch.minFree }}
   min_free: {{ quote . }}

@@ -74,11 +74,14 @@ spec:
         - name: uninstall
           {{- include "nearpull.image" . | nindent 10 }}
           args: [uninstall, {{ include "nearpull.configFlag" . }}, --purge]
-          resources: {{ toJson .Values.agentResources }}
-          {{- include "nearpull.root" (list "CHOWN" "DAC_OVERRIDE") | nindent 10 }}
+          resources: {{ (include "nearpull.unpack" . | fromYaml).resources | default .Values.agentResources | toJson }}
+          {{- include "nearpull.root" (concat (list "CHOWN" "DAC_OVERRIDE") (include "nearpull.unpackCapabilities" . | fromYamlArray)) | nindent 10 }}
           volumeMounts:
             {{- include "nearpull.configMount" . | nindent 12 }}
             {{- include "nearpull.hostMounts" . | nindent 12 }}
+            {{- with include "nearpull.unpackMounts" . }}
+            {{- nindent 12 . }}
+            {{- end }}
       containers:
         - name: done
           {{- include "nearpull.image" . | nindent 10 }}
@@ -88,6 +91,9 @@ spec:
       volumes:
         {{- include "nearpull.configVolume" . | nindent 8 }}
         {{- include "nearpull.hostVolumes" . | nindent 8 }}
+        {{- with include "nearpull.unpackVolumes" . | trim }}
+        {{- nindent 8 . }}
+        {{- end }}
 ---
 apiVersion: batch/v1
 kind: Job

@@ -14,6 +14,16 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "nearpull.labels" (list . "guard") | nindent 4 }}
+{{- if include "nearpull.rollouts" . }}
+---
+# The guard tells the nodes here which rollouts are under way.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: nearpull-rollouts
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "nearpull.labels" (list . "guard") | nindent 4 }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -58,6 +68,9 @@ spec:
             {{- end }}
             {{- if .Values.peers.enabled }}
             - --peer-secret={{ .Values.peers.secretName }}
+            {{- end }}
+            {{- if include "nearpull.rollouts" . }}
+            - --rollouts
             {{- end }}
             {{- with include "nearpull.viewArgs" . }}
             {{- nindent 12 . }}

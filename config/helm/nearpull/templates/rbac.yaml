@@ -30,6 +30,9 @@ subjects:
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 {{- if include "nearpull.prefetch" $ }}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+{{- with $.Values.prefetch.pullSecrets }}
+- {apiGroups: [""], resources: [secrets], verbs: [get], resourceNames: {{ toJson . }}}
+{{- end }}
 {{- else if $.Values.taint.whileWarming }}
 - {apiGroups: [""], resources: [pods], verbs: [list]}
 {{- end }}
@@ -51,8 +54,14 @@ subjects:
 {{- if not $namespace }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- if include "nearpull.rollouts" $ }}
+- {apiGroups: [apps], resources: [daemonsets, statefulsets, deployments], verbs: [list, watch]}
+{{- end }}
 {{- end }}
 {{- if eq $namespace $.Release.Namespace }}
+{{- if include "nearpull.rollouts" $ }}
+- {apiGroups: [""], resources: [configmaps], verbs: [patch], resourceNames: [nearpull-rollouts]}
+{{- end }}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [nearpull-bypass]}
 {{- with (include "nearpull.view" $ | fromYaml).totals }}

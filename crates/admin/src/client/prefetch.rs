@@ -2,7 +2,7 @@
 
 use http::Method;
 use nearpull_oci::Digest;
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Client, DEADLINE, Error, Lines, REGISTRY_DEADLINE, Warming, decode, encode, within};
 use crate::{ImageDescription, PrefetchLayersRequest, PrefetchRecord, PrefetchRequest, route};
@@ -25,10 +25,10 @@ impl Client {
         self.put(route::PREFETCHED, record).await
     }
 
-    async fn ask_registry<T: DeserializeOwned>(
+    pub(super) async fn ask_registry<T: DeserializeOwned>(
         &self,
         route: &str,
-        request: &PrefetchRequest,
+        request: &impl Serialize,
     ) -> Result<T, Error> {
         let call = async { self.send(Method::POST, route, encode(request)?).await?.bytes().await };
         decode(&within(REGISTRY_DEADLINE, call).await?)

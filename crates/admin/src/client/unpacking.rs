@@ -1,6 +1,6 @@
 //! The calls with which the agent unpacks the runtime's pulls.
 
-use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use bytes::Bytes;
 use http::Method;
@@ -8,7 +8,10 @@ use nearpull_oci::Digest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Client, DEADLINE, Error, Lines, MAX_ANSWER, REGISTRY_DEADLINE, broken, decode, encode, within};
-use crate::{HeldPull, HoldId, LayerReader, LayerRequest, PullEvent, UnpackReadiness, UnpackRecord, route};
+use crate::{
+    HeldPull, HoldId, IncompleteImage, LayerRequest, LayerStream, PullEvent, UNCACHED_HEADER,
+    UnpackReadiness, UnpackRecord, route,
+};
 
 impl Client {
     pub async fn watch_pulls(&self) -> Result<Pulls, Error> {
@@ -24,14 +27,27 @@ impl Client {
         self.put(route::RELEASE, id).await
     }
 
-    /// Returns a blocking socket whose next byte is the layer's first, so that another process can read the layer
-    /// with no copy through this one.
-    pub async fn open_layer(&self, reader: LayerReader, digest: &Digest) -> Result<OwnedFd, Error> {
-        let request = encode(&LayerRequest { reader, digest: digest.clone() })?;
-        within(REGISTRY_DEADLINE, self.open_stream(route::LAYER, request)).await
+    pub async fn open_layer(&self, request: &LayerRequest) -> Result<LayerStream, Error> {
+        within(REGISTRY_DEADLINE, self.open_stream(route::LAYER, encode(request)?)).await
     }
 
-    async fn open_stream(&self, route: &str, body: Bytes) -> Result<OwnedFd, Error> {
+    pub async fn layer_file(&self, request: &LayerRequest) -> Result<PathBuf, Error> {
+        self.ask_registry(route::LAYER_FILE, request).await
+    }
+
+    pub async fn check_layer_access(&self, request: &LayerRequest) -> Result<(), Error> {
+        self.ask_registry(route::LAYER_ACCESS, request).await
+    }
+
+    pub async fn damaged(&self) -> Result<Vec<Digest>, Error> {
+        self.get(route::DAMAGED).await
+    }
+
+    pub async fn report_incomplete(&self, images: &[IncompleteImage]) -> Result<(), Error> {
+        self.put(route::INCOMPLETE, &images).await
+    }
+
+    async fn open_stream(&self, route: &str, body: Bytes) -> Result<LayerStream, Error> {
         // With HTTP/1.0 the answer is never chunked, and the proxy takes no further request on the connection.
         let request = format!("POST {route} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len());
         let mut stream = self.connect().await?;
@@ -47,7 +63,10 @@ impl Client {
         }
         let stream = stream.into_std().map_err(broken)?;
         stream.set_nonblocking(false).map_err(broken)?;
-        Ok(stream.into())
+        Ok(LayerStream {
+            bytes: stream.into(),
+            is_only_copy: String::from_utf8_lossy(&head).contains(UNCACHED_HEADER),
+        })
     }
 
     pub async fn report_readiness(&self, readiness: &UnpackReadiness) -> Result<(), Error> {

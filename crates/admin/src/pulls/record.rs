@@ -20,6 +20,9 @@ pub struct PullRecord {
     /// The pods that were waiting for the image, where the agent could tell.
     #[serde(default)]
     pub pods: Vec<PodName>,
+    /// The workload for whose rollout the image was fetched ahead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<String>,
     #[serde(default)]
     pub client: Puller,
     /// In seconds since the Unix epoch.
@@ -60,6 +63,7 @@ impl PullRecord {
             tag: None,
             digest: None,
             pods: Vec::new(),
+            rollout: None,
             client: Puller::Node,
             started,
             seconds: 0.0,
@@ -215,6 +219,11 @@ pub struct Step {
     /// The download began before the pull did, by prefetch or warming.
     #[serde(default)]
     pub prefetched: bool,
+    /// For a download, the most connections that it had at once, and why not more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connections: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connections_limited_by: Option<String>,
     #[serde(default)]
     pub spans: Vec<Span>,
 }

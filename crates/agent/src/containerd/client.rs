@@ -1,5 +1,6 @@
 //! The calls of containerd's API that unpacking needs, all in the kubelet's namespace.
 
+mod content;
 mod messages;
 
 use std::{
@@ -25,6 +26,8 @@ pub use self::messages::Labels;
 use self::messages::*;
 
 pub const SNAPSHOTTER: &str = "overlayfs";
+/// On a snapshot: the digest of the blob that nearpull made it from, which therefore inflates to its diffID.
+const SOURCE_LABEL: &str = "nearpull/blob";
 const NAMESPACE: &str = "k8s.io";
 const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
 const JUST_BEGUN: Duration = Duration::from_secs(3);
@@ -83,6 +86,16 @@ impl Containerd {
         Ok(found(stat.await)?.is_some())
     }
 
+    pub async fn is_made_from(&self, chain_id: &Digest, blob: &Digest) -> Result<bool, Error> {
+        let stat = self.call::<StatResponse>(
+            "/containerd.services.snapshots.v1.Snapshots/Stat",
+            None,
+            snapshot(&chain_id.to_string()),
+        );
+        let labels = found(stat.await)?.and_then(|it| it.info).unwrap_or_default().labels;
+        Ok(labels.get(SOURCE_LABEL) == Some(&blob.to_string()))
+    }
+
     pub async fn prepare(
         &self,
         lease: &str,
@@ -97,13 +110,23 @@ impl Containerd {
     }
 
     /// Fails if the lease no longer exists.
-    pub async fn commit(&self, lease: &str, key: &str, chain_id: &Digest) -> Result<(), Error> {
+    pub async fn commit(
+        &self,
+        lease: &str,
+        key: &str,
+        chain_id: &Digest,
+        blob: &Digest,
+    ) -> Result<(), Error> {
         let request = CommitRequest {
             snapshotter: SNAPSHOTTER.into(),
             name: chain_id.to_string(),
             key: key.into(),
-            // containerd gives its own layers this label.
-            labels: [("containerd.io/snapshot.ref".into(), chain_id.to_string())].into(),
+            // containerd gives its own layers the first of these.
+            labels: [
+                ("containerd.io/snapshot.ref".into(), chain_id.to_string()),
+                (SOURCE_LABEL.into(), blob.to_string()),
+            ]
+            .into(),
         };
         self.call("/containerd.services.snapshots.v1.Snapshots/Commit", Some(lease), request).await
     }
@@ -129,8 +152,8 @@ impl Containerd {
     }
 
     /// Keeps the snapshot and its parents from the garbage collector. It need not exist.
-    pub async fn add_to_lease(&self, lease: &str, chain_id: &Digest) -> Result<(), Error> {
-        let resource = Resource { id: chain_id.to_string(), kind: format!("snapshots/{SNAPSHOTTER}") };
+    pub async fn add_to_lease(&self, lease: &str, snapshot: &str) -> Result<(), Error> {
+        let resource = Resource { id: snapshot.into(), kind: format!("snapshots/{SNAPSHOTTER}") };
         let request = AddResourceRequest { lease: lease.into(), resource: Some(resource) };
         self.call("/containerd.services.leases.v1.Leases/AddResource", None, request).await
     }
@@ -148,9 +171,8 @@ impl Containerd {
         Ok(labels.contains_key(&format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}")))
     }
 
-    /// How long ago containerd began to download this config, if it lists that download.
-    pub async fn config_download_age(&self, digest: &Digest) -> Result<Option<Duration>, Error> {
-        let reference = download_of(digest);
+    /// How long ago containerd began the download that it calls `reference`, if it lists that.
+    pub async fn download_age(&self, reference: &str) -> Result<Option<Duration>, Error> {
         let request = Filters { filters: vec![format!("ref==\"{reference}\"")] };
         let list: Ingests =
             self.call("/containerd.services.content.v1.Content/ListStatuses", None, request).await?;
@@ -168,20 +190,20 @@ impl Containerd {
         Ok(layers.any(|layer| list.statuses.iter().any(|it| it.reference == format!("layer-{layer}"))))
     }
 
-    /// Whether containerd is downloading this config at this moment.
-    pub async fn is_downloading_config(&self, digest: &Digest) -> Result<bool, Error> {
-        match self.config_download_age(digest).await? {
+    /// Whether containerd is at work on that download at this moment.
+    pub async fn is_downloading(&self, reference: &str) -> Result<bool, Error> {
+        match self.download_age(reference).await? {
             None => return Ok(false),
             Some(age) if age < JUST_BEGUN => return Ok(true),
             Some(_) => {}
         }
         // An interrupted pull can leave its download listed for a day. Only a running one keeps others from opening
         // it. containerd logs the attempt as an error, which is why new downloads are spared it.
-        let reference = download_of(digest);
+
         let open = self.call::<()>(
             "/containerd.services.content.v1.Content/Write",
             None,
-            WriteRequest { reference },
+            WriteRequest { reference: reference.into(), ..Default::default() },
         );
         match open.await {
             Err(Error::Failed { status, .. }) if status.code() == Code::Unavailable => {
@@ -193,8 +215,15 @@ impl Containerd {
 
     /// The overlayfs snapshotter's directory on the node, if that snapshotter is in working order.
     pub async fn snapshot_dir(&self) -> Result<Option<PathBuf>, Error> {
-        let request =
-            Filters { filters: vec![format!("type==io.containerd.snapshotter.v1,id=={SNAPSHOTTER}")] };
+        self.root_of(format!("type==io.containerd.snapshotter.v1,id=={SNAPSHOTTER}")).await
+    }
+
+    pub async fn content_dir(&self) -> Result<Option<PathBuf>, Error> {
+        self.root_of("type==io.containerd.content.v1".into()).await
+    }
+
+    async fn root_of(&self, plugin: String) -> Result<Option<PathBuf>, Error> {
+        let request = Filters { filters: vec![plugin] };
         let list: Plugins =
             self.call("/containerd.services.introspection.v1.Introspection/Plugins", None, request).await?;
         Ok(list.plugins.iter().find_map(|plugin| plugin.exports.get("root")).map(PathBuf::from))
@@ -219,6 +248,12 @@ impl Containerd {
         Ok(info.filesystems.into_iter().filter_map(|it| Some(it.id?.mountpoint.into())).collect())
     }
 
+    async fn ready(&self) -> Result<Grpc<Channel>, Status> {
+        let mut grpc = Grpc::new(self.0.clone());
+        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+        Ok(grpc)
+    }
+
     async fn call<R: Message + Default + 'static>(
         &self,
         path: &'static str,
@@ -226,15 +261,12 @@ impl Containerd {
         message: impl Message + 'static,
     ) -> Result<R, Error> {
         let call = async {
-            let mut request = Request::new(message);
-            request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static(NAMESPACE));
+            let mut request = in_namespace(message);
             if let Some(lease) = lease {
                 let lease = lease.parse().map_err(|error| Status::from_error(Box::new(error)))?;
                 request.metadata_mut().insert("containerd-lease", lease);
             }
-            let mut grpc = Grpc::new(self.0.clone());
-            grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-            grpc.unary(request, PathAndQuery::from_static(path), ProstCodec::default()).await
+            self.ready().await?.unary(request, PathAndQuery::from_static(path), ProstCodec::default()).await
         };
         let late = |_| Err(Status::deadline_exceeded(format!("no answer in {} s", CALL_DEADLINE.as_secs())));
         let method = path.rsplit('.').next().unwrap_or(path);
@@ -243,8 +275,10 @@ impl Containerd {
     }
 }
 
-fn download_of(config: &Digest) -> String {
-    format!("config-{config}")
+fn in_namespace<T>(message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static(NAMESPACE));
+    request
 }
 
 fn snapshot(key: &str) -> SnapshotRequest {

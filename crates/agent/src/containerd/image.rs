@@ -19,6 +19,8 @@ pub struct Image {
     pub config: Digest,
     /// The lowest first.
     pub layers: Vec<Layer>,
+    /// A layer has the media type that BuildKit gives zstd in a Docker manifest.
+    pub has_docker_zstd: bool,
 }
 
 #[derive(Debug)]
@@ -45,6 +47,7 @@ struct Descriptor {
     digest: Digest,
     size: u64,
     urls: Option<Vec<IgnoredAny>>,
+    data: Option<IgnoredAny>,
     annotations: Option<BTreeMap<String, IgnoredAny>>,
 }
 
@@ -86,21 +89,24 @@ impl Image {
         } else if manifest.layers.len() > MOST_LAYERS {
             return Err(format!("the image has more than {MOST_LAYERS} layers"));
         }
+        let has_docker_zstd = manifest.layers.iter().any(|it| it.media_type.ends_with(".diff.tar.zstd"));
         let mut layers = Vec::<Layer>::new();
         for (descriptor, diff_id) in manifest.layers.into_iter().zip(rootfs.diff_ids) {
             let layer = Layer::new(descriptor, diff_id, layers.last());
             layers.push(layer.map_err(|cause| format!("layer {} {cause}", layers.len() + 1))?);
         }
-        Ok(Self { config: manifest.config.digest, layers })
+        Ok(Self { config: manifest.config.digest, layers, has_docker_zstd })
     }
 }
 
 impl Layer {
     fn new(descriptor: Descriptor, diff_id: Digest, parent: Option<&Self>) -> Result<Self, String> {
-        let Descriptor { media_type, digest, size, urls, annotations } = descriptor;
+        let Descriptor { media_type, digest, size, urls, data, annotations } = descriptor;
         let format = Format::of(&media_type).ok_or_else(|| format!("has the type {media_type:?}"))?;
         if urls.is_some_and(|urls| !urls.is_empty()) {
             return Err("is stored outside the registry".into());
+        } else if data.is_some() {
+            return Err("is embedded in the manifest".into());
         } else if annotations.is_some_and(|it| REMAPPING.iter().any(|key| it.contains_key(*key))) {
             return Err("asks for its owners to be remapped".into());
         } else if diff_id.algorithm() != Algorithm::Sha256 {

@@ -7,7 +7,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use nearpull_oci::Digest;
 use parking_lot::Mutex;
 use tracing::{debug, info};
 
@@ -68,9 +67,10 @@ impl Lease {
     }
 
     /// Says whether the snapshot exists. If so, it and its parents stay for as long as this lease does.
-    pub async fn keep(&self, chain_id: &Digest) -> Result<bool, Error> {
-        self.containerd.add_to_lease(&self.id, chain_id).await?;
-        self.containerd.has_snapshot(&chain_id.to_string()).await
+    pub async fn keep(&self, snapshot: &impl ToString) -> Result<bool, Error> {
+        let snapshot = snapshot.to_string();
+        self.containerd.add_to_lease(&self.id, &snapshot).await?;
+        self.containerd.has_snapshot(&snapshot).await
     }
 
     /// Makes an empty snapshot for use as a staging directory, and returns its path on the node. It lies on the
@@ -79,11 +79,7 @@ impl Lease {
         Ok(self.containerd.prepare(&self.id, &self.staging_key(), None).await?.upper)
     }
 
-    pub async fn has_staging(&self) -> Result<bool, Error> {
-        self.containerd.has_snapshot(&self.staging_key()).await
-    }
-
-    fn staging_key(&self) -> String {
+    pub fn staging_key(&self) -> String {
         format!("{}-staging", self.id)
     }
 

@@ -1,10 +1,11 @@
 //! One pull that the proxy holds: confirm it with containerd, unpack its image, release it, and clean up.
 
-use std::{os::fd::OwnedFd, time::Duration};
+use std::time::Duration;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_admin::{
-    Client, DeclineReason, Declined, FIRST_RENEWAL, FailureKind, HeldPull, LayerReader, UnpackRecord,
+    Client, DeclineReason, Declined, FIRST_RENEWAL, FailureKind, HeldPull, LayerReader, LayerRequest,
+    LayerStream, UnpackRecord,
 };
 use nearpull_oci::Digest;
 use tokio::time::{Instant, sleep, timeout};
@@ -12,11 +13,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use super::{
+    blobs::{Handover, Supply, is_kept},
     client::{self, Containerd},
     image::Image,
     lease::{self, Lease, TAKEOVER_GRACE},
     stats::Stats,
-    unpacker::Unpacker,
+    unpacker::{Purpose, Unpacker},
 };
 use crate::runtime::LayerSource;
 
@@ -44,30 +46,90 @@ impl Pull<'_> {
             match timeout(CONFIRMATION_DEADLINE, self.confirm()).await.unwrap_or_else(late) {
                 Ok(confirmed) => confirmed,
                 Err(declined) => {
-                    self.release(start, stats, Some(declined)).await;
+                    self.release(start, &stats, Some(declined)).await;
                     return;
                 }
             };
+        let _under_way = self.unpacker.pulls.try_lock(&self.held.manifest_digest);
         let lease = self.unpacker.leases.reserve(&containerd);
         let declined = tokio::select! {
             biased;
             () = self.session.cancelled() => Some(DeclineReason::Agent.because("the agent or the proxy stopped")),
             declined = self.keep_holding(&containerd, &image) => Some(declined),
-            result = self.unpacker.unpack(&containerd, &lease, &image, None, &self, &stats) => result.err(),
+            result = self.unpack(&containerd, &lease, &image, &stats) => result.err(),
         };
-        let reason = self.release(start, stats, declined).await;
+        let reason = self.release(start, &stats, declined).await;
         self.clean_up(&containerd, &image, lease, reason).await;
+        if reason.is_none() {
+            self.session.run_until_cancelled(self.give_blobs(&containerd, &image, &stats)).await;
+        }
+        self.unpacker.pull_ended.notify_one();
+    }
+
+    async fn unpack(
+        &self,
+        containerd: &Containerd,
+        lease: &Lease,
+        image: &Image,
+        stats: &Stats,
+    ) -> Result<(), Declined> {
+        let has_other_snapshotter = self.unpacker.setup(containerd).await?.has_other_snapshotter;
+        if has_other_snapshotter && self.held.is_at_manifest {
+            return Err(DeclineReason::Image
+                .because("its config is embedded, and another snapshotter may need its blobs at once"));
+        }
+        let staged = self.unpacker.staged.of(&self.held.name, &self.held.manifest, image.layers.len());
+        let unpacked =
+            self.unpacker.unpack(containerd, lease, image, Purpose::Pull(&staged), self, stats).await;
+        // The pod's container may be on that snapshotter, and is created as soon as the pull ends.
+        if has_other_snapshotter {
+            self.give_blobs(containerd, image, stats).await;
+        }
+        unpacked
+    }
+
+    /// What this cannot give, the next round of completion tries again and reports.
+    async fn give_blobs(&self, containerd: &Containerd, image: &Image, stats: &Stats) {
+        if let Ok(setup) = self.unpacker.setup(containerd).await {
+            let handover = Handover {
+                unpacker: self.unpacker,
+                containerd,
+                setup: &setup,
+                supply: Supply::Proxy(self.proxy),
+                name: &self.held.name,
+            };
+            let _ = handover.complete(&self.held.manifest_digest, image, stats, &[]).await;
+        }
+    }
+
+    fn request(&self, digest: &Digest, size: u64) -> LayerRequest {
+        LayerRequest {
+            reader: LayerReader::Hold(self.held.id.clone()),
+            digest: digest.clone(),
+            size: Some(size),
+        }
+    }
+
+    /// containerd's name for its download of the object that is held.
+    fn held_download(&self, image: &Image) -> String {
+        if self.held.is_at_manifest {
+            format!("manifest-{}", self.held.manifest_digest)
+        } else {
+            format!("config-{}", image.config)
+        }
     }
 
     /// Any process on the node can make a request on loopback. This one is the kubelet's pull only if containerd
-    /// has stored its manifest and is downloading its config.
+    /// has stored its manifest and is downloading its config, or is downloading a manifest that embeds that.
     async fn confirm(&self) -> Result<(Containerd, Image), Declined> {
         let containerd = self.unpacker.connect().await?;
         let other_client =
             || DeclineReason::OtherClient.because("containerd is not pulling it for Kubernetes");
-        containerd.content_labels(&self.held.manifest_digest).await?.ok_or_else(other_client)?;
+        if !self.held.is_at_manifest {
+            containerd.content_labels(&self.held.manifest_digest).await?.ok_or_else(other_client)?;
+        }
         let image = Image::parse(&self.held.manifest, &self.held.config)?;
-        if !containerd.is_downloading_config(&image.config).await? {
+        if !containerd.is_downloading(&self.held_download(&image)).await? {
             return Err(other_client());
         }
         Ok((containerd, image))
@@ -87,7 +149,7 @@ impl Pull<'_> {
         let watch_containerd = async {
             loop {
                 sleep(RENEW_EVERY).await;
-                match containerd.config_download_age(&image.config).await {
+                match containerd.download_age(&self.held_download(image)).await {
                     Ok(Some(_)) => {}
                     Ok(None) => return DeclineReason::Cancelled.because("the pull is no longer waiting"),
                     Err(error) => return error.into(),
@@ -121,7 +183,7 @@ impl Pull<'_> {
     async fn release(
         &self,
         start: Instant,
-        stats: Stats,
+        stats: &Stats,
         mut declined: Option<Declined>,
     ) -> Option<DeclineReason> {
         // When the session ends, the proxy releases and records its pulls by itself.
@@ -191,6 +253,9 @@ async fn has_taken_over(
 fn log(UnpackRecord { image, manifest, seconds, work, declined }: &UnpackRecord) {
     let (layers, reused_layers, stages) = (work.layers, work.reused_layers, work.stages_text());
     let Some(Declined { reason, message }) = declined else {
+        if layers == 0 {
+            return info!(%image, %manifest, reused_layers, seconds, "the runtime has every layer of an image already");
+        }
         let (files, bytes) = (work.files, work.bytes);
         return info!(%image, %manifest, layers, reused_layers, files, bytes, seconds, stages, "unpacked an image");
     };
@@ -202,8 +267,33 @@ fn log(UnpackRecord { image, manifest, seconds, work, declined }: &UnpackRecord)
 }
 
 impl LayerSource for Pull<'_> {
-    fn open<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, Result<OwnedFd, Declined>> {
-        let stream = self.proxy.open_layer(LayerReader::Hold(self.held.id.clone()), digest);
-        stream.map(|opened| opened.map_err(|error| self.of_proxy(error, DeclineReason::Download))).boxed()
+    fn open<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, Result<LayerStream, Declined>> {
+        async move {
+            self.proxy
+                .open_layer(&self.request(digest, size))
+                .await
+                .map_err(|error| self.of_proxy(error, DeclineReason::Download))
+        }
+        .boxed()
+    }
+
+    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, ()> {
+        async move { drop(self.proxy.layer_file(&self.request(digest, size)).await) }.boxed()
+    }
+
+    fn may_read<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, bool> {
+        async move { self.proxy.check_layer_access(&self.request(digest, size)).await.is_ok() }.boxed()
+    }
+
+    fn wants_blob<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, bool> {
+        async move {
+            let Ok(containerd) = self.unpacker.connect().await else { return false };
+            // A pull that is held at its manifest has yet to show that.
+            containerd
+                .content_labels(&self.held.manifest_digest)
+                .await
+                .is_ok_and(|labels| labels.is_none_or(|it| is_kept(&it, digest)))
+        }
+        .boxed()
     }
 }

@@ -3,18 +3,27 @@
 use std::{
     collections::BTreeMap,
     fmt::Display,
-    fs,
+    fs::{self, File},
+    io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use nearpull_admin::{DeclineReason, Declined};
+use nearpull_node::Version;
+use nearpull_oci::Digest;
 use serde::Deserialize;
 use tonic::Code;
 
-use super::client::{Containerd, Error, SNAPSHOTTER};
+use super::{
+    client::{Containerd, Error, SNAPSHOTTER},
+    content_dir::{self, ContentDir},
+};
 use crate::settings::UnpackSettings;
 
+/// These unpack whole layers. Any other may fetch lazily, and its pulls would then wait for nothing.
+const LOCAL_SNAPSHOTTERS: [&str; 7] =
+    ["blockfile", "btrfs", "devmapper", "erofs", "fuse-overlayfs", "native", "zfs"];
 const TURN_OFF: &str = "turn unpacking off on this node; its pulls work without it";
 
 /// Why no pull can be unpacked at present.
@@ -46,6 +55,11 @@ impl From<Unsupported> for Declined {
 
 /// What unpacking needs to know of containerd. A restart can change it, so it is read anew for each image.
 pub struct Setup {
+    pub version: Option<Version>,
+    pub ruled_out: Option<Unsupported>,
+    /// A runtime handler has another snapshotter, for which containerd unpacks from its blobs.
+    pub has_other_snapshotter: bool,
+    pub content: Option<ContentDir>,
     pub syncs: bool,
     /// The free space to leave, in bytes.
     pub min_free: u64,
@@ -82,8 +96,9 @@ impl Setup {
         settings: &UnpackSettings,
         runtime: &nearpull_node::Settings,
     ) -> Result<Self, Unsupported> {
-        let (on_node, config, image_dirs, containerd_version) = tokio::try_join!(
+        let (on_node, content, config, image_dirs, containerd_version) = tokio::try_join!(
             containerd.snapshot_dir(),
+            containerd.content_dir(),
             containerd.cri_config(),
             containerd.image_dirs(),
             containerd.version()
@@ -95,45 +110,56 @@ impl Setup {
         })?;
         let (settings, runtime) =
             (settings.clone(), nearpull_node::Settings { containerd_version, ..runtime.clone() });
-        let judge = move || Self::judge(&settings, &runtime, on_node, &config, &image_dirs);
+        let judge = move || Self::judge(&settings, &runtime, (on_node, content), &config, &image_dirs);
         tokio::task::spawn_blocking(judge).await.map_err(|error| unsupported(error, "restart the agent"))?
     }
 
     fn judge(
         settings: &UnpackSettings,
         runtime: &nearpull_node::Settings,
-        on_node: PathBuf,
+        (on_node, content): (PathBuf, Option<PathBuf>),
         config: &CriConfig,
         image_dirs: &[PathBuf],
     ) -> Result<Self, Unsupported> {
         let files = nearpull_node::unpack_settings(runtime);
         let in_files = files.iter().flat_map(|files| &files.snapshotters).cloned();
-        // An image with no compressed layers cannot be unpacked a second time for another snapshotter.
-        if let Some(other) =
-            snapshotters(config, image_dirs, &on_node).chain(in_files).find(|it| it != SNAPSHOTTER)
-        {
-            return Err(unsupported(
-                format_args!("containerd also or only uses the snapshotter {other}"),
-                TURN_OFF,
-            ));
-        }
+        let others = Vec::from_iter(
+            snapshotters(config, image_dirs, &on_node).chain(in_files).filter(|it| it != SNAPSHOTTER),
+        );
+        // CRI lists the default snapshotter's directory first.
+        let is_default = image_dirs.first().is_none_or(|dir| *dir == on_node);
+        let ruled_out =
+            others.iter().find(|it| !is_default || !LOCAL_SNAPSHOTTERS.contains(&it.as_str())).map(|other| {
+                unsupported(format_args!("containerd also or only uses the snapshotter {other}"), TURN_OFF)
+            });
         if is_in_user_namespace() || fs::metadata(&settings.socket).is_ok_and(|socket| socket.uid() != 0) {
             return Err(unsupported("containerd or the agent does not run as the node's root", TURN_OFF));
         }
-        let here = runtime.host_root.join(on_node.strip_prefix("/").unwrap_or(&on_node));
+        let locate = |path: &Path| runtime.host_root.join(path.strip_prefix("/").unwrap_or(path));
+        let (here, content) = (locate(&on_node), content.and_then(|path| ContentDir::at(locate(&path))));
         let disk = rustix::fs::statvfs(here.join("snapshots")).map_err(|error| {
             let problem = format!("cannot reach containerd's snapshots at {}: {error}", here.display());
             unsupported(problem, format_args!("with the chart, set unpack.snapshotDir={}", on_node.display()))
         })?;
         let containerd_syncs = match (&config.containerd.snapshotter, files) {
-            (Some(_), _) => config.image_pull_with_sync_fs,
+            (Some(_), files) => config.image_pull_with_sync_fs || files.is_some_and(|files| files.syncs),
             (None, Some(files)) => files.syncs,
             // containerd 2 does not tell, and its files are out of reach. Syncing is the safe choice.
             (None, None) => true,
         };
         let disk_size = disk.f_blocks.saturating_mul(disk.f_frsize);
         let min_free = settings.min_free.of(disk_size);
-        Ok(Self { syncs: settings.sync.unwrap_or(containerd_syncs), min_free, disk_size, on_node, here })
+        Ok(Self {
+            version: runtime.containerd_version,
+            ruled_out,
+            has_other_snapshotter: !others.is_empty(),
+            content,
+            syncs: settings.sync.unwrap_or(containerd_syncs),
+            min_free,
+            disk_size,
+            on_node,
+            here,
+        })
     }
 
     /// Of the snapshots' disk, as the kubelet counts it.
@@ -141,6 +167,18 @@ impl Setup {
         let here = self.here.clone();
         let disk = tokio::task::spawn_blocking(move || rustix::fs::statvfs(here)).await.ok()?.ok()?;
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// A file with no name, from which a blob can be handed over.
+    pub async fn temporary_file(&self) -> io::Result<File> {
+        let directory = self.content.as_ref().map_or(&*self.here, ContentDir::path).to_owned();
+        tokio::task::spawn_blocking(move || content_dir::temporary_file(&directory)).await?
+    }
+
+    /// containerd's own file of a blob, if it has one.
+    pub async fn stored_blob(&self, digest: &Digest, size: u64) -> Option<File> {
+        let file = tokio::fs::File::open(self.content.as_ref()?.file_of(digest)).await.ok()?;
+        if file.metadata().await.ok()?.len() == size { Some(file.into_std().await) } else { None }
     }
 
     /// Where this process finds a directory that containerd has named.

@@ -3,13 +3,14 @@
 //! No image refers to these snapshots, so the kubelet cannot collect them. Their lease is therefore short, and they
 //! get only disk space that is to spare.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt,
     future::{BoxFuture, OptionFuture},
 };
 use nearpull_admin::{DeclineReason, Declined, ImageDescription, UnpackWork};
+use nearpull_oci::Digest;
 use nearpull_store::Amount;
 use tokio::{
     sync::watch,
@@ -21,8 +22,9 @@ use super::{
     image::Image,
     lease::{LIFETIME, Lease},
     setup::Setup,
+    staged::StagedImage,
     stats::Stats,
-    unpacker::{Ahead, Unpacker, count_present_layers},
+    unpacker::{Ahead, Purpose, Unpacker, count_present_layers},
 };
 use crate::{
     layer_queue::Rank,
@@ -46,9 +48,14 @@ pub struct Snapshots<'a> {
     setup: Setup,
     image: Image,
     present: usize,
+    stored: Vec<Digest>,
     /// The free space to leave, in bytes.
     min_free: u64,
     lease: Option<Lease>,
+    /// The snapshot in which the layers were extracted.
+    staging: Option<String>,
+    /// Present if the image is private.
+    staged: Option<Arc<StagedImage>>,
     deadline: Instant,
     stats: Stats,
 }
@@ -56,7 +63,7 @@ pub struct Snapshots<'a> {
 impl<'a> Snapshots<'a> {
     pub async fn inspect(
         unpacker: &'a Unpacker,
-        image: &ImageDescription,
+        description: &ImageDescription,
         min_free: Amount,
     ) -> Result<Self, Declined> {
         let mut readiness = unpacker.is_ready.subscribe();
@@ -64,19 +71,43 @@ impl<'a> Snapshots<'a> {
         if !tested.is_ok_and(|ready| ready.is_ok_and(|ready| *ready == Some(true))) {
             return Err(DeclineReason::Runtime.because("this node cannot unpack at present"));
         }
-        let (image, containerd) = (Image::parse(&image.manifest, &image.config)?, unpacker.connect().await?);
+        let (image, containerd) =
+            (Image::parse(&description.manifest, &description.config)?, unpacker.connect().await?);
         let setup = unpacker.setup(&containerd).await?;
+        let mut stored = Vec::new();
+        for layer in &image.layers {
+            stored.extend(setup.stored_blob(&layer.digest, layer.size).await.map(|_| layer.digest.clone()));
+        }
         Ok(Snapshots {
             unpacker,
+            staged: (!description.anonymous)
+                .then(|| unpacker.staged.of(&description.name, &description.manifest, image.layers.len())),
+            stored,
             present: count_present_layers(&containerd, &image, 0).await?,
             min_free: setup.min_free.max(min_free.of(setup.disk_size)),
             containerd,
             setup,
             image,
             lease: None,
+            staging: None,
             deadline: Instant::now(),
             stats: Stats::default(),
         })
+    }
+
+    /// A rollout may take hours to reach this node. A lease cannot be extended, so a new one takes its snapshots over.
+    async fn renew(&mut self) -> bool {
+        let Some(staging) = self.staging.clone().filter(|_| self.lease.is_some()) else { return false };
+        let next = self.unpacker.leases.reserve_for(&self.containerd, SHORTEST_LEASE);
+        let mut is_renewed = next.create().await.is_ok();
+        for snapshot in self.image.layers.iter().map(|it| it.chain_id.to_string()).chain([staging]) {
+            is_renewed = is_renewed && next.keep(&snapshot).await.is_ok();
+        }
+        if is_renewed {
+            self.deadline = Instant::now() + SHORTEST_LEASE - LEASE_MARGIN;
+            OptionFuture::from(self.lease.replace(next).map(Lease::delete)).await;
+        }
+        is_renewed
     }
 
     async fn has_room_for(&self, size: u64) -> bool {
@@ -87,6 +118,10 @@ impl<'a> Snapshots<'a> {
 impl Layers for Snapshots<'_> {
     fn present(&self) -> usize {
         self.present
+    }
+
+    fn stored(&self) -> &[Digest] {
+        &self.stored
     }
 
     fn unpack<'a>(
@@ -106,9 +141,14 @@ impl Layers for Snapshots<'_> {
                 LIFETIME.min(SHORTEST_LEASE + Duration::from_secs(size / BYTES_PER_SECOND_OF_LEASE));
             self.deadline = Instant::now() + lifetime - LEASE_MARGIN;
             let lease = self.lease.insert(self.unpacker.leases.reserve_for(&self.containerd, lifetime));
-            let ahead = Some(Ahead { rank, min_free: self.min_free });
+            self.staging = Some(lease.staging_key());
+            let ahead = Ahead { rank, min_free: self.min_free };
+            let purpose = match &self.staged {
+                Some(staged) => Purpose::Stage(ahead, staged),
+                None => Purpose::Prefetch(ahead),
+            };
             let unpack =
-                self.unpacker.unpack(&self.containerd, lease, &self.image, ahead, source, &self.stats);
+                self.unpacker.unpack(&self.containerd, lease, &self.image, purpose, source, &self.stats);
             let late = |_| Err(DeclineReason::Download.because("the image took too long to arrive"));
             timeout_at(self.deadline, unpack).await.unwrap_or_else(late)
         }
@@ -119,11 +159,11 @@ impl Layers for Snapshots<'_> {
         self.stats.work()
     }
 
-    fn until_unneeded(&self) -> BoxFuture<'_, ()> {
+    fn until_unneeded(&mut self) -> BoxFuture<'_, ()> {
         async move {
-            while Instant::now() < self.deadline
-                && self.has_room_for(0).await
+            while self.has_room_for(0).await
                 && !matches!(self.containerd.refers_to_snapshots(&self.image.config).await, Ok(true))
+                && (Instant::now() < self.deadline || self.renew().await)
             {
                 sleep(LOOK_EVERY).await;
             }
@@ -132,6 +172,8 @@ impl Layers for Snapshots<'_> {
     }
 
     fn release(&mut self) -> BoxFuture<'_, ()> {
+        // It stays private, and lets go of its layers.
+        self.staged = self.staged.take().map(|_| Arc::new(StagedImage::taken(self.image.layers.len())));
         OptionFuture::from(self.lease.take().map(Lease::delete)).map(drop).boxed()
     }
 }

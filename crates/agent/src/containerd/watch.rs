@@ -42,7 +42,7 @@ struct Watcher<'a> {
 impl Watcher<'_> {
     async fn run(&mut self, stopping: &CancellationToken) {
         while let Some(is_ready) = stopping.run_until_cancelled(self.report_readiness()).await {
-            let ended = if is_ready { Some(self.session(stopping.child_token()).await) } else { None };
+            let ended = if is_ready { Some(self.session(stopping).await) } else { None };
             if let Some(Err(error)) = &ended {
                 debug!(%error, "not watching the proxy's pulls");
             }
@@ -101,24 +101,33 @@ impl Watcher<'_> {
     }
 
     /// Serves one proxy's pulls until that proxy, containerd or this agent goes away.
-    async fn session(&self, session: CancellationToken) -> Result<(), nearpull_admin::Error> {
-        let Some(pulls) = session.run_until_cancelled(self.proxy.watch_pulls()).await else { return Ok(()) };
+    async fn session(&self, stopping: &CancellationToken) -> Result<(), nearpull_admin::Error> {
+        let session = CancellationToken::new();
+        let Some(pulls) = stopping.run_until_cancelled(self.proxy.watch_pulls()).await else { return Ok(()) };
         let (mut pulls, mut running) = (pulls?, FuturesUnordered::new());
         // The proxy admits one agent at a time, so the leases that this one does not know are no longer in use.
         let mut sweeping = Box::pin(self.sweep_while_able());
+        let mut grace_over = Box::pin(async {
+            stopping.cancelled().await;
+            sleep(self.unpacker.settings.shutdown_grace.saturating_sub(TAKEOVER_GRACE)).await;
+        });
         let result = loop {
             tokio::select! {
-                () = session.cancelled() => break Ok(()),
-                () = &mut sweeping => break Ok(()),
-                Some(()) = running.next() => {}
-                held = pulls.next() => match held {
-                    Ok(held) => {
-                        let (unpacker, proxy, session) = (self.unpacker, &self.proxy, session.clone());
-                        running.push(Pull { unpacker, proxy, held, session }.run());
-                    }
-                    Err(error) => break Err(error),
-                },
-            }
+            // A pull that is released halfway starts its layers from zero, so those under way are finished first.
+            () = stopping.cancelled(), if running.is_empty() => break Ok(()),
+            () = &mut grace_over => break Ok(()),
+                            () = session.cancelled() => break Ok(()),
+                            () = &mut sweeping => break Ok(()),
+                            Some(()) = running.next() => {}
+                            held = pulls.next() => match held {
+                                Ok(held) if stopping.is_cancelled() => drop(self.proxy.release_hold(&held.id).await),
+            Ok(held) => {
+                                    let (unpacker, proxy, session) = (self.unpacker, &self.proxy, session.clone());
+                                    running.push(Pull { unpacker, proxy, held, session }.run());
+                                }
+                                Err(error) => break Err(error),
+                            },
+                        }
         };
         session.cancel();
         drop(pulls);

@@ -1,18 +1,19 @@
 //! One try at one image: see whether it is needed, download it, unpack it, and keep it for its pull.
 
-use std::{convert::Infallible, future::pending, os::fd::OwnedFd, time::Duration};
+use std::{convert::Infallible, future::pending, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_admin::{
-    Client, DeclineReason, Declined, Failure, FailureKind, ImageDescription, LayerReader, PrefetchKind,
-    PrefetchLayersRequest, PrefetchOutcome, PrefetchRecord, PrefetchRequest,
+    Client, DeclineReason, Declined, Failure, FailureKind, ImageDescription, LayerReader, LayerRequest,
+    LayerStream, PrefetchKind, PrefetchLayersRequest, PrefetchOutcome, PrefetchRecord,
 };
-use nearpull_oci::{Digest, ImageRef, Reference};
+use nearpull_oci::Digest;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
 
 use super::{
+    access::{self, Closed},
     context::Task,
     disk_budget::Reservation,
     download::{Download, YIELD_AFTER},
@@ -29,30 +30,50 @@ pub struct Attempt<'a> {
     started: Instant,
     /// The compressed size of the layers that the runtime lacked.
     size: u64,
+    manifest: Option<Digest>,
+    /// Of room in the cache, until it is unpacked, and of the budget for guesses, until it is no longer wanted.
     reservation: Option<Reservation<'a>>,
+    loan: Option<Reservation<'a>>,
     layers: Option<Box<dyn Layers + 'a>>,
     /// Why it is not unpacked, though unpacking is on.
     not_unpacked: Option<String>,
+    /// What would open it, if it is private and nothing did.
+    fix: Option<String>,
 }
 
 impl<'a> Attempt<'a> {
     pub fn new(task: &'a Task<'a>) -> Self {
         let (kind, started) = (task.rank.borrow().kind, Instant::now());
-        Self { task, kind, started, size: 0, reservation: None, layers: None, not_unpacked: None }
+        Self {
+            task,
+            kind,
+            started,
+            size: 0,
+            manifest: None,
+            reservation: None,
+            loan: None,
+            layers: None,
+            not_unpacked: None,
+            fix: None,
+        }
     }
 
     pub fn kind(&self) -> PrefetchKind {
         self.kind
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.fix.is_some()
+    }
+
     /// Gives the permit up as soon as the download has ended.
     pub async fn run(&mut self, permit: Option<Permit<'_>>) -> Result<PrefetchOutcome, Failure> {
-        let (download, is_guess) = (Download::start(), self.kind == PrefetchKind::Guess);
+        let (download, yields) = (Download::start(), self.kind != PrefetchKind::Bound);
         let ended = CancellationToken::new();
         let hold_permit = async {
             tokio::select! {
                 () = ended.cancelled() => {}
-                () = download.until_stalled_for(YIELD_AFTER), if is_guess => {}
+                () = download.until_stalled_for(YIELD_AFTER), if yields => {}
             }
             drop(permit);
             pending::<Infallible>().await
@@ -69,8 +90,12 @@ impl<'a> Attempt<'a> {
         ended: &CancellationToken,
     ) -> Result<PrefetchOutcome, Failure> {
         let (task, context) = (self.task, self.task.context);
-        let Some(request) = self.find_missing().await? else { return Ok(PrefetchOutcome::Present) };
-        let description = context.proxy.prefetch_describe(&request).await?;
+        let found = access::find(task, self.kind).await.map_err(|Closed { failure, fix }| {
+            self.fix = fix;
+            failure
+        });
+        let Some((request, description)) = found? else { return Ok(PrefetchOutcome::Present) };
+        self.manifest = Some(Digest::sha256(description.manifest.as_bytes()));
         let present = self.inspect(&description).await;
         self.size =
             description.layer_sizes.iter().skip(present).fold(0, |sum, size| size.saturating_add(sum));
@@ -78,21 +103,36 @@ impl<'a> Attempt<'a> {
             let _ = timeout(KEEP_ORDER_FOR, previous.cancelled()).await;
         }
         task.begun.cancel();
+        let (disk, room) = (&context.disk, description.cache_room);
         match self.kind {
-            PrefetchKind::Guess => context.disk.spend_on_guess(self.size, description.cache_room)?,
-            PrefetchKind::Bound => {
-                self.reservation = Some(context.disk.reserve(self.size, description.cache_room).await?);
+            PrefetchKind::Guess if task.wanted.rollout.is_some() => {
+                self.loan = Some(disk.lend_to_deployment(self.size, room)?)
+            }
+            PrefetchKind::Guess => disk.spend_on_guess(self.size, room)?,
+            PrefetchKind::Bound => self.reservation = Some(disk.reserve(self.kind, self.size, room).await?),
+            PrefetchKind::Rollout => {
+                let promoted =
+                    task.until_bound().then(|()| disk.reserve(PrefetchKind::Bound, self.size, room));
+                self.reservation = Some(tokio::select! {
+                    reserved = disk.reserve(self.kind, self.size, room) => reserved?,
+                    reserved = promoted => reserved?,
+                });
             }
         }
 
         // The download is not tied to the unpacking, which has to queue.
-        let layers = PrefetchLayersRequest { of: request.clone(), skip: present };
+        let layers = PrefetchLayersRequest {
+            of: request.clone(),
+            skip: present,
+            except: self.layers.iter().flat_map(|it| it.stored()).cloned().collect(),
+        };
         let downloading = async {
             let _ended = ended.clone().drop_guard();
             ended.run_until_cancelled(download_layers(task, download, layers)).await.unwrap_or(Ok(()))
         };
         let (downloaded, is_unpacked) = tokio::join!(downloading, async {
-            let is_unpacked = self.unpack(&request).await;
+            let reader = if description.anonymous { LayerReader::Prefetch } else { LayerReader::Staging };
+            let is_unpacked = self.unpack(reader(request.clone())).await;
             if is_unpacked {
                 ended.cancel();
             }
@@ -100,23 +140,15 @@ impl<'a> Attempt<'a> {
         });
         if is_unpacked {
             self.reservation = None;
-            return Ok(PrefetchOutcome::Unpacked);
+            return Ok(if description.anonymous {
+                PrefetchOutcome::Unpacked
+            } else {
+                PrefetchOutcome::Staged
+            });
         }
-        downloaded.inspect_err(|_| self.reservation = None).map(|()| PrefetchOutcome::Cached)
-    }
-
-    /// The image by digest, unless the kubelet will find it in the runtime. So far no quota has been spent.
-    async fn find_missing(&self) -> Result<Option<PrefetchRequest>, Failure> {
-        let (wanted, context) = (&self.task.wanted, self.task.context);
-        let mut request = PrefetchRequest { image: wanted.image.clone(), kind: self.kind };
-        if let Reference::Tag(_) = request.image.reference {
-            if !wanted.pulls_always && context.runtime_has(&request.image).await {
-                return Ok(None);
-            }
-            let reference = Reference::Digest(context.proxy.prefetch_resolve(&request).await?);
-            request.image = ImageRef { reference, ..request.image };
-        }
-        Ok((!context.runtime_has(&request.image).await).then_some(request))
+        downloaded
+            .inspect_err(|_| (self.reservation, self.loan) = (None, None))
+            .map(|()| PrefetchOutcome::Cached)
     }
 
     /// Decides whether to unpack, and returns how many of the lowest layers the pull will not ask for.
@@ -126,11 +158,7 @@ impl<'a> Attempt<'a> {
             return 0;
         };
         match backend.inspect(description.clone(), settings.min_free).await {
-            Ok(layers) if description.anonymous => self.layers.insert(layers).present(),
-            Ok(layers) => {
-                self.not_unpacked = Some("it is private, and share_private does not cover it".into());
-                layers.present()
-            }
+            Ok(layers) => self.layers.insert(layers).present(),
             Err(declined) => {
                 self.not_unpacked = Some(declined.message);
                 0
@@ -138,11 +166,11 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    /// Returns whether the runtime now has every layer.
-    async fn unpack(&mut self, request: &PrefetchRequest) -> bool {
+    /// Returns whether every layer is now committed or staged.
+    async fn unpack(&mut self, reader: LayerReader) -> bool {
         let (task, context) = (self.task, self.task.context);
         let Some(layers) = &mut self.layers else { return false };
-        let source = FromProxy(context.proxy, request);
+        let source = FromProxy(context.proxy, reader);
         let result: Result<(), Declined> = tokio::select! {
             biased;
             () = context.until(|plan| plan.disk_pressure) => {
@@ -163,15 +191,21 @@ impl<'a> Attempt<'a> {
             Some(Err(failure)) => (outcome_of(failure.kind), Some(failure.message)),
             None => (PrefetchOutcome::Stopped, None),
         };
-        let is_ready = matches!(outcome, PrefetchOutcome::Unpacked | PrefetchOutcome::Cached);
+        let is_ready =
+            matches!(outcome, PrefetchOutcome::Unpacked | PrefetchOutcome::Staged | PrefetchOutcome::Cached);
+        let rollout = self.task.wanted.rollout.as_ref().filter(|_| self.kind != PrefetchKind::Bound);
         let record = PrefetchRecord {
             image: self.task.wanted.image.clone(),
             kind: self.kind,
             outcome,
             cause,
+            fix: self.fix.clone(),
+            pods: self.task.wanted.pods.clone(),
+            rollout: rollout.map(|it| it.workload.to_string()),
             bytes: if is_ready { self.size } else { 0 },
             seconds: self.started.elapsed().as_millis() as f64 / 1000.0,
             unpacking: self.layers.as_ref().map(|it| it.work()).unwrap_or_default(),
+            manifest: self.manifest.clone(),
         };
         log(&record);
         if let Err(error) = self.task.context.proxy.report_prefetched(&record).await {
@@ -216,22 +250,37 @@ async fn download_layers(
     let promoted = task.until_bound().then(|()| follow(PrefetchKind::Bound));
     tokio::select! {
         result = follow(request.of.kind) => result,
-        result = promoted, if request.of.kind == PrefetchKind::Guess => result,
+        result = promoted, if request.of.kind != PrefetchKind::Bound => result,
     }
 }
 
-struct FromProxy<'a>(&'a Client, &'a PrefetchRequest);
+struct FromProxy<'a>(&'a Client, LayerReader);
+
+impl FromProxy<'_> {
+    fn request(&self, digest: &Digest, size: u64) -> LayerRequest {
+        LayerRequest { reader: self.1.clone(), digest: digest.clone(), size: Some(size) }
+    }
+}
 
 impl LayerSource for FromProxy<'_> {
-    fn open<'a>(&'a self, digest: &'a Digest) -> BoxFuture<'a, Result<OwnedFd, Declined>> {
-        let stream = self.0.open_layer(LayerReader::Prefetch(self.1.clone()), digest);
-        stream.map(|opened| opened.map_err(|error| DeclineReason::Download.because(error))).boxed()
+    fn open<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, Result<LayerStream, Declined>> {
+        async move {
+            self.0
+                .open_layer(&self.request(digest, size))
+                .await
+                .map_err(|error| DeclineReason::Download.because(error))
+        }
+        .boxed()
+    }
+
+    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, ()> {
+        async move { drop(self.0.layer_file(&self.request(digest, size)).await) }.boxed()
     }
 }
 
 fn outcome_of(failure: FailureKind) -> PrefetchOutcome {
     match failure {
-        FailureKind::Denied => PrefetchOutcome::Denied,
+        FailureKind::Denied | FailureKind::NeedsLogin => PrefetchOutcome::Denied,
         FailureKind::NotFound | FailureKind::NoPlatform => PrefetchOutcome::NotFound,
         FailureKind::NoRoom => PrefetchOutcome::NoRoom,
         FailureKind::Invalid | FailureKind::Unavailable => PrefetchOutcome::Failed,
@@ -239,12 +288,15 @@ fn outcome_of(failure: FailureKind) -> PrefetchOutcome {
 }
 
 /// An image that only the pod's own secret opens is routine, and the kubelet reports a missing one.
-fn log(PrefetchRecord { image, kind, outcome, cause, bytes, seconds, .. }: &PrefetchRecord) {
+fn log(
+    PrefetchRecord { image, kind, outcome, cause, bytes, seconds, unpacking, rollout, .. }: &PrefetchRecord,
+) {
     use PrefetchOutcome::*;
     let (kind, name, left) = (kind.as_str(), outcome.as_str(), "left an image to its pull");
     match outcome {
-        Unpacked | Cached => {
-            info!(%image, kind, outcome = name, bytes, seconds, cause, "prefetched an image")
+        Unpacked | Staged | Cached => {
+            let (layers, files, stages) = (unpacking.layers, unpacking.files, unpacking.stages_text());
+            info!(%image, kind, rollout, outcome = name, bytes, seconds, layers, files, stages, cause, "prefetched an image")
         }
         NoRoom | Failed => info!(%image, kind, outcome = name, cause, "{left}"),
         Present | Denied | NotFound | Stopped => debug!(%image, kind, outcome = name, cause, "{left}"),

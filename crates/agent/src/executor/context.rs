@@ -1,9 +1,11 @@
 //! What the executor's tasks work with.
 
-use std::future::pending;
+use std::{collections::BTreeSet, future::pending};
 
 use nearpull_admin::{Client, PrefetchKind};
-use nearpull_oci::ImageRef;
+use nearpull_cluster::Cluster;
+use nearpull_oci::{Digest, ImageRef};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -20,6 +22,7 @@ pub struct Context<'a> {
     pub settings: &'a Settings,
     pub proxy: &'a Client,
     pub runtime: &'a Runtime,
+    pub cluster: Option<&'a Cluster>,
     pub facts: &'a SharedFacts,
     pub plan: watch::Receiver<Plan>,
     pub permits: Permits,
@@ -49,6 +52,8 @@ pub struct Task<'a> {
     /// These are cancelled when the previous image, and this one, have begun to download or have given up.
     pub after: Option<CancellationToken>,
     pub begun: CancellationToken,
+    /// The fingerprints of the logins that did not open it. None is tried twice.
+    pub refused: Mutex<BTreeSet<Digest>>,
 }
 
 impl Task<'_> {

@@ -5,12 +5,14 @@ use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 const LISTED: usize = 4;
 const BOUND: usize = 16;
+const ROLLOUTS: usize = 4;
 /// Guesses go one by one, so that the most wanted is whole first.
 const GUESSES: usize = 1;
 
 pub struct Permits {
     listed: Semaphore,
     bound: Semaphore,
+    rollouts: Semaphore,
     guesses: Semaphore,
     freed: Notify,
 }
@@ -22,8 +24,8 @@ pub struct Permit<'a> {
 
 impl Default for Permits {
     fn default() -> Self {
-        let [listed, bound, guesses] = [LISTED, BOUND, GUESSES].map(Semaphore::new);
-        Self { listed, bound, guesses, freed: Notify::new() }
+        let [listed, bound, rollouts, guesses] = [LISTED, BOUND, ROLLOUTS, GUESSES].map(Semaphore::new);
+        Self { listed, bound, rollouts, guesses, freed: Notify::new() }
     }
 }
 
@@ -32,13 +34,22 @@ impl Permits {
         Some(Permit { _permit: self.listed.acquire().await.ok()?, freed: &self.freed })
     }
 
-    /// Prefetches do not queue, since the plan may rank them anew while they wait.
+    /// Prefetches do not queue to begin, since the plan may rank them anew while they wait.
     pub fn try_prefetch(&self, kind: PrefetchKind) -> Option<Permit<'_>> {
-        let permits = match kind {
+        Some(Permit { _permit: self.of(kind).try_acquire().ok()?, freed: &self.freed })
+    }
+
+    /// For a prefetch that has given its permit back.
+    pub async fn for_prefetch(&self, kind: PrefetchKind) -> Option<Permit<'_>> {
+        Some(Permit { _permit: self.of(kind).acquire().await.ok()?, freed: &self.freed })
+    }
+
+    fn of(&self, kind: PrefetchKind) -> &Semaphore {
+        match kind {
             PrefetchKind::Bound => &self.bound,
+            PrefetchKind::Rollout => &self.rollouts,
             PrefetchKind::Guess => &self.guesses,
-        };
-        Some(Permit { _permit: permits.try_acquire().ok()?, freed: &self.freed })
+        }
     }
 
     pub async fn freed(&self) {

@@ -7,11 +7,18 @@ use std::future::pending;
 use nearpull_admin::{PrefetchKind, PrefetchOutcome};
 use tokio_util::sync::CancellationToken;
 
-use super::{attempt::Attempt, context::Task, permits::Permit};
+use super::{access, attempt::Attempt, context::Task, permits::Permit};
 use crate::plan::Plan;
 
-pub async fn run(task: Task<'_>, permit: Permit<'_>, stop: CancellationToken) {
-    let mut permit = Some(permit);
+pub async fn run<'a>(task: Task<'a>, permit: Permit<'a>, stop: CancellationToken) {
+    let unproven = task.wanted.rollout.as_ref().filter(|it| !it.is_proven);
+    let (mut permit, mut is_scouting) = (Some(permit), unproven.is_some_and(|it| it.is_scout));
+    if unproven.is_some() && !is_scouting {
+        drop(permit);
+        task.begun.cancel();
+        let Some(next) = stop.run_until_cancelled(after_the_scouts(&task)).await else { return };
+        permit = next;
+    }
     loop {
         let proxy = task.context.plan.borrow().proxy.clone();
         let mut attempt = Attempt::new(&task);
@@ -19,15 +26,27 @@ pub async fn run(task: Task<'_>, permit: Permit<'_>, stop: CancellationToken) {
         task.begun.cancel();
         let (kind, outcome) = (attempt.kind(), attempt.report(ended).await);
 
+        let is_closed = attempt.is_closed();
+        // The image may have been pushed after the template changed, or a pull may have spent the quota meanwhile.
+        let may_appear = std::mem::take(&mut is_scouting)
+            && matches!(
+                outcome,
+                PrefetchOutcome::NotFound | PrefetchOutcome::Denied | PrefetchOutcome::Failed
+            );
         let is_worth_another = async {
-            if matches!(outcome, PrefetchOutcome::Unpacked | PrefetchOutcome::Present) {
+            if matches!(
+                outcome,
+                PrefetchOutcome::Unpacked | PrefetchOutcome::Staged | PrefetchOutcome::Present
+            ) {
                 pending::<()>().await;
             }
             let is_new_proxy = |plan: &Plan| plan.proxy.is_some() && plan.proxy != proxy;
             tokio::select! {
-                // A bound pod's image may use the node's credentials and its pull's quota, and needs no budget.
-                () = task.until_bound(), if kind == PrefetchKind::Guess => {}
+                // A bound pod's image may use its pull's quota, and needs no budget.
+                () = task.until_bound(), if kind != PrefetchKind::Bound => {}
                 () = task.context.until(is_new_proxy), if outcome == PrefetchOutcome::Failed => {}
+                () = access::until_open(&task), if is_closed => {}
+                () = access::until_known(&task), if may_appear => {}
                 else => pending().await,
             }
         };
@@ -41,5 +60,13 @@ pub async fn run(task: Task<'_>, permit: Permit<'_>, stop: CancellationToken) {
         if !tries_again {
             return;
         }
+    }
+}
+
+async fn after_the_scouts<'a>(task: &Task<'a>) -> Option<Permit<'a>> {
+    access::until_known(task).await;
+    tokio::select! {
+        permit = task.context.permits.for_prefetch(task.wanted.kind) => permit,
+        () = task.until_bound() => None,
     }
 }

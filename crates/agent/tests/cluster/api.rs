@@ -172,6 +172,10 @@ impl Api {
             (Method::POST, [plural]) | (Method::PUT, [plural, _]) => reply(200, &store.put(plural, body)),
             (Method::PATCH, ["nodes", name]) => store.patch_taints(name, &body),
             (Method::PATCH, ["nodes", name, "status"]) => store.patch_condition(name, &body),
+            (Method::PATCH, ["configmaps", name]) if store.get("configmaps", name).is_some() => {
+                store.edit("configmaps", name, |map| map["data"] = body["data"].clone());
+                reply(200, &store.get("configmaps", name))
+            }
             (Method::PATCH, ["daemonsets", name]) => {
                 store.daemon_set_patches.push(body);
                 reply(200, &store.get("daemonsets", name))

@@ -18,13 +18,14 @@ fn with_condition(mut node: Value) -> Value {
     node
 }
 
-fn guard_settings() -> guard::Settings {
+pub fn guard_settings() -> guard::Settings {
     guard::Settings {
         taint_key: TaintKey::default(),
         agent_wait: 5 * MINUTE,
         taint_timeout: 15 * MINUTE,
         agent_lost_after: None,
         peer_secret: None,
+        rollouts: false,
     }
 }
 

@@ -9,6 +9,7 @@ mod host;
 mod lists;
 mod peers;
 mod prefetch;
+mod rollouts;
 mod serve;
 mod taint;
 mod world;

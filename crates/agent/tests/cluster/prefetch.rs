@@ -9,24 +9,26 @@ use serde_json::{Value, json};
 
 use crate::world::{LONG_AGO, NEVER, STARTUP, World, tainted, until};
 
-struct Scene {
-    world: World,
+pub struct Scene {
+    pub world: World,
 }
 
 impl Scene {
-    async fn new(guess_for: Duration) -> Self {
+    pub async fn new(guess_for: Duration) -> Self {
         let mut world = World::new(&[]).await;
         world.settings.prefetch = Some(PrefetchSettings {
+            pull_secrets: vec!["regcred".parse().unwrap()],
             guess_for,
             startup_taints: Vec::new(),
             guess_budget: 0,
+            rollouts: true,
             min_free: Amount::Bytes(0),
         });
         Self { world }
     }
 
     /// With an empty `node` it is unscheduled.
-    fn pod(&self, name: &str, node: &str, images: &[&str], mut spec: Value) {
+    pub fn pod(&self, name: &str, node: &str, images: &[&str], mut spec: Value) {
         let container = |image: &&str| json!({"name": image, "image": format!("registry.test/{image}:1")});
         spec["containers"] = images.iter().map(container).collect();
         spec["nodeName"] = json!(node);
@@ -36,7 +38,7 @@ impl Scene {
     }
 
     /// A guess is written with a question mark.
-    async fn until_planned(&self, expected: &str) {
+    pub async fn until_planned(&self, expected: &str) {
         let planned = || {
             let plan = self.world.plan();
             let names = plan.wanted.iter().map(|it| {

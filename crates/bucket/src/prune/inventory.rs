@@ -53,6 +53,7 @@ impl Reach {
             Key::Denied(name, record_key) => {
                 self.0.contains(&Key::Confirmed(name.clone(), record_key.clone()))
             }
+            Key::Verifiers(name) => self.0.contains(&Key::Confirmed(name.clone(), RecordKey::Repository)),
             key => self.0.contains(key),
         }
     }

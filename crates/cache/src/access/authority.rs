@@ -16,7 +16,7 @@ use super::{
     errors::status_of, evidence::Requester, logins::Holder, mirror_backoff::MirrorBackoff, quota,
     recorder::Recorder,
 };
-use crate::query::{Caller, Origin, Prefetch};
+use crate::query::{Caller, Origin, Prefetch, Rights};
 
 /// How long a credential helper may hold up a public image, and a caller who may have a login of its own.
 const LOGIN_FOR_QUOTA: Duration = Duration::from_secs(1);
@@ -92,11 +92,11 @@ impl Authorities {
     /// Whether the node's identity may open private content to this caller.
     pub fn may_use_node(&self, caller: &Caller, name: &Name) -> bool {
         match caller.origin {
-            Origin::Operator | Origin::Prefetch(Prefetch::Cache) => true,
-            Origin::Node | Origin::Prefetch(Prefetch::Unpack) => {
+            Origin::Operator | Origin::Prefetch(Prefetch { rights: Rights::Identity, .. }) => true,
+            Origin::Node | Origin::Prefetch(Prefetch { rights: Rights::AnyPod, .. }) => {
                 self.upstreams.settings().of(&name.registry).share_private.contains(name)
             }
-            Origin::Remote | Origin::Pod | Origin::Peer | Origin::Prefetch(Prefetch::Guess) => false,
+            Origin::Remote | Origin::Pod | Origin::Peer | Origin::Prefetch(_) => false,
         }
     }
 
@@ -114,7 +114,9 @@ impl Authorities {
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Answer, Error>> {
         Box::pin(async move {
-            if let Authority::Registry(registry) = authority {
+            if caller.is_hint() {
+                return Err(Error::Forbidden("no peer and no bucket offers it".into()));
+            } else if let Authority::Registry(registry) = authority {
                 quota::check(&self.upstreams, registry, caller, name, request)?;
             }
             let ask = |server| Negotiation { authorities: self, server, caller, name, request };
@@ -187,6 +189,9 @@ impl Negotiation<'_> {
             }
             if matches!(error, Error::Refused(_)) {
                 Box::pin(recorder.note_refusal(self.name, &identity)).await;
+                self.record_key()
+                    .into_iter()
+                    .for_each(|key| recorder.verifiers().note(&identity, self.name, key, false));
             }
         }
         answer
@@ -308,7 +313,7 @@ impl Negotiation<'_> {
     async fn on_the_nodes_quota(&self) -> Option<Answer> {
         let Resource::Manifest(Reference::Digest(digest)) = &self.request.resource else { return None };
         if self.request.method != Method::GET
-            || self.caller.origin == Origin::Prefetch(Prefetch::Guess)
+            || self.caller.is_guess()
             || !self.server.has_login(&self.name.repository, Some(LOGIN_FOR_QUOTA)).await
         {
             return None;

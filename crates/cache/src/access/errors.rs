@@ -16,6 +16,10 @@ pub fn health_after(error: &Error, caller: &Caller) -> Option<Health> {
         {
             Some(Health::Unauthorized)
         }
+        // nearpull has asked for the login, and a caller with a useless one is no worse off than one with none.
+        Error::Refused(_) if caller.credential.as_ref().is_some_and(|it| it.login().is_some()) => {
+            Some(Health::Unauthorized)
+        }
         _ => None,
     }
 }

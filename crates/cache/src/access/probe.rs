@@ -67,9 +67,9 @@ impl Prober {
         result
     }
 
-    /// The kind of identity with which the caller of `query` can read its repository now, if one is needed. The proof
+    /// Whether an identity of the caller of `query` opens its repository now. The proof
     /// is a blob of the missing manifest, since registries collect those later, or else any tag that is left.
-    pub async fn reader_of_repository(&self, query: &Query, options: SendOptions) -> Option<Visibility> {
+    pub async fn reads_repository(&self, query: &Query, options: SendOptions) -> bool {
         let Query { caller, name, .. } = query;
         let by_blob = async {
             let mut manifest =
@@ -95,10 +95,14 @@ impl Prober {
             self.manifest(caller, name, &tag, &Accept::anything(), false, options).await.ok()
         };
         let evidence = match Box::pin(by_blob).await {
-            Some(evidence) => evidence,
-            None => Box::pin(by_tag).await?,
+            None => Box::pin(by_tag).await,
+            evidence => evidence,
         };
-        Some(evidence.visibility()).filter(|by| *by != Visibility::Anyone)
+        let Some(evidence) = evidence.filter(|it| it.visibility() != Visibility::Anyone) else {
+            return false;
+        };
+        self.recorder.verifiers().note(evidence.identity(), name, query.record_key(), true);
+        true
     }
 
     pub async fn manifest(
@@ -207,13 +211,14 @@ impl Prober {
         let evidence = requester.saw_headers(query, size);
         let stored = self.store.blob(&query.key(), None).await;
         let start = first_bytes(&mut response, stored.as_ref().map_or(0, |blob| blob.size())).await?;
-        if let Some(blob) = stored.filter(|blob| size.is_none_or(|size| size == blob.size())) {
+        // A copy that turns out to be damaged is no copy.
+        if let Some(blob) = stored.filter(|blob| size.is_none_or(|size| size == blob.size()))
+            && let Ok(own) = blob.read(0..blob.size().min(start.len() as u64)).await
+        {
             let is_enough = start.len() as u64 >= blob.size().min(if size.is_some() { 1 } else { COMPARED });
-            let is_same = start.len() as u64 <= blob.size()
-                && blob.read(0..start.len() as u64).await.is_ok_and(|stored| stored == start);
             return evidence
                 .borne_out_by(blob.size())
-                .filter(|_| is_enough && is_same)
+                .filter(|_| is_enough && own == start)
                 .ok_or_else(|| Error::wrong_content(&response.url));
         }
         let proven_size =

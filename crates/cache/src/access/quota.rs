@@ -4,7 +4,7 @@ use http::Method;
 use nearpull_oci::{Name, Resource};
 use nearpull_upstream::{Endpoint, Error, Request, Upstreams};
 
-use crate::query::{Caller, Origin, Prefetch};
+use crate::query::{Caller, Origin};
 
 /// Refuses a request to the registry that a prefetch must leave to the pull. The cache, peers and mirrors may still
 /// supply the manifest.
@@ -15,19 +15,22 @@ pub fn check(
     name: &Name,
     request: &Request,
 ) -> Result<(), Error> {
-    let (Origin::Prefetch(prefetch), &Method::GET, Resource::Manifest(_)) =
+    let (Origin::Prefetch(_), &Method::GET, Resource::Manifest(_)) =
         (caller.origin, &request.method, &request.resource)
     else {
         return Ok(());
     };
     // A registry states its quota in its answer to a HEAD too, and a HEAD has come first.
     let has_quota = || name.registry.is_docker_hub() || registry.rate_limit().is_some();
-    let cause = if upstreams.settings().of(&name.registry).challenge_first {
-        "with challenge_first, a manifest is downloaded on the quota of the pod's own credentials"
-    } else if prefetch == Prefetch::Guess && has_quota() {
-        "the registry counts downloads of manifests, and a guess spends no quota"
+    if upstreams.settings().of(&name.registry).challenge_first && caller.credential.is_none() {
+        let cause =
+            "with challenge_first, a manifest is downloaded on the quota of the pod's own credentials";
+        Err(Error::LoginWanted(cause.into()))
+    } else if caller.is_guess() && has_quota() {
+        Err(Error::Forbidden(
+            "the registry counts downloads of manifests, and a guess spends no quota".into(),
+        ))
     } else {
-        return Ok(());
-    };
-    Err(Error::Forbidden(cause.into()))
+        Ok(())
+    }
 }

@@ -2,7 +2,7 @@
 
 use futures_util::future::BoxFuture;
 use nearpull_oci::{Digest, ImageRef, Name};
-use nearpull_policy::{Record, RecordKey};
+use nearpull_policy::{Record, RecordKey, Verifiers};
 
 /// A source only hands over records. What they allow is the policy's decision.
 pub trait RecordSource: Send + Sync {
@@ -11,6 +11,16 @@ pub trait RecordSource: Send + Sync {
 
     /// What it has on `key` and on the repository. It keeps a deadline of its own, and a failure is no records.
     fn records<'a>(&'a self, name: &'a Name, key: &'a RecordKey) -> BoxFuture<'a, Vec<Record>>;
+
+    /// Whether private images are shared with it. Only then are verifiers.
+    fn shares_private(&self) -> bool;
+
+    /// The lists for the repository, of whoever has records on `key`.
+    fn verifiers<'a>(&'a self, name: &'a Name, key: &'a RecordKey) -> BoxFuture<'a, Vec<Verifiers>>;
+
+    fn add_verifiers<'a>(&'a self, _name: &'a Name, _own: &'a Verifiers) -> BoxFuture<'a, ()> {
+        Box::pin(async {})
+    }
 
     /// The registry has just told this node no. It must not block.
     fn note_denial(&self, _denial: &Record) {}

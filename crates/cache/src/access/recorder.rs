@@ -17,6 +17,7 @@ use super::{
     evidence::{Evidence, visibility_of},
     logins::{Holder, Logins},
     records::Records,
+    verifiers::LoginVerifiers,
 };
 use crate::query::Query;
 
@@ -34,17 +35,23 @@ pub struct Recorder {
     store: Arc<Store>,
     records: Arc<Records>,
     logins: Logins,
+    verifiers: Arc<LoginVerifiers>,
     /// When an anonymous request was last refused. A download that began before may end after.
     closed: ExpiringMap<Name, SystemTime>,
 }
 
 impl Recorder {
     pub fn new(ttls: Ttls, store: Arc<Store>, records: Arc<Records>) -> Self {
-        Self { ttls, store, records, logins: Logins::new(), closed: ExpiringMap::new(REMEMBERED) }
+        let verifiers = LoginVerifiers::new(store.clone(), records.clone());
+        Self { ttls, store, records, verifiers, logins: Logins::new(), closed: ExpiringMap::new(REMEMBERED) }
     }
 
     pub(super) fn ttls(&self) -> Ttls {
         self.ttls
+    }
+
+    pub fn verifiers(&self) -> &Arc<LoginVerifiers> {
+        &self.verifiers
     }
 
     pub(super) fn login(&self, holder: Holder, name: &Name, key: &RecordKey) -> Login {
@@ -69,8 +76,9 @@ impl Recorder {
         let name = &query.name;
         match Holder::of(evidence.identity()) {
             Some(holder) => {
-                if query.is_manifest() && self.records.keeps_private(name) {
-                    self.logins.note_reader(holder.clone(), name);
+                // A public repository accepts logins that it would not once it is private.
+                if query.is_manifest() && self.records.keeps_private(name) && !self.was_public(name).await {
+                    self.verifiers.note(evidence.identity(), name, query.record_key(), true);
                 }
                 let blob = (!query.is_manifest()).then(|| query.digest());
                 self.logins.accept(
@@ -115,7 +123,9 @@ impl Recorder {
     /// nothing of what others may read.
     pub(super) async fn note_denial(&self, name: &Name, key: &RecordKey, error: &Error, identity: &Identity) {
         let Some(status) = status_of(error) else { return };
-        let is_stranger = Holder::of(identity).is_some_and(|it| !self.logins.get(it, name, None).has_read);
+        let has_read =
+            |it: Holder| self.verifiers.last_answer(&it, name) == Some(true) || self.is_accepted(it, name);
+        let is_stranger = Holder::of(identity).is_some_and(|it| !has_read(it));
         if is_stranger && !is_policy_block(error) {
             return;
         }

@@ -31,7 +31,7 @@ const REPEAT_DENIAL: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Default)]
 pub struct Keep {
     pub images: Repositories,
-    /// Whether that includes private ones, for the node's own runtime.
+    /// Whether that includes private ones, for callers on this node with a login that the registry has accepted.
     pub private: bool,
 }
 
@@ -73,8 +73,43 @@ impl Records {
         !self.keep.images.is_empty()
     }
 
-    pub(super) fn keeps_private(&self, name: &Name) -> bool {
+    pub fn keeps_private(&self, name: &Name) -> bool {
         self.keep.private && self.is_kept(name)
+    }
+
+    /// Whether this image would be served after its deletion. A private one takes more than its name on the list.
+    pub async fn keeps_image(&self, name: &Name, manifest: &Digest) -> bool {
+        self.keeps_private(name)
+            || (self.is_kept(name)
+                && (self.was_public(name).await
+                    || self.was_shown_to_anyone(name, &RecordKey::Manifest(manifest.clone())).await))
+    }
+
+    /// Whether private images go to peers or to a bucket, and come from there.
+    pub fn shares_private(&self) -> bool {
+        self.private_sources().next().is_some()
+    }
+
+    pub(super) fn private_sources(&self) -> impl Iterator<Item = &Arc<dyn RecordSource>> {
+        self.sources.iter().filter(|source| source.shares_private())
+    }
+
+    /// What a private tag last resolved to, here or elsewhere. It is only a hint of what to fetch, and is not stored.
+    pub async fn hint(&self, name: &Name, key: &RecordKey) -> Option<Digest> {
+        let heard = join_all(self.private_sources().map(|source| source.records(name, key))).await;
+        let heard = heard
+            .into_iter()
+            .flatten()
+            .filter(|it| policy::is_admissible(it, name, key, self.is_kept(name), clock::now()));
+        match heard
+            .chain(self.on_key(name, key).await)
+            .filter(|it| it.key == *key && it.is_confirmation())
+            .max_by_key(|it| it.at)?
+            .status
+        {
+            Status::ResolvesTo { digest, .. } => Some(digest),
+            _ => None,
+        }
     }
 
     /// Whether the repository was open to anonymous requests when the registry last answered this node.

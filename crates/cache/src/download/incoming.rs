@@ -6,7 +6,7 @@ use bytes::Bytes;
 use nearpull_upstream::Error;
 
 use crate::{
-    fetch::{Connection, Part},
+    fetch::{Connection, Part, Then},
     sources::Extent,
 };
 
@@ -17,6 +17,8 @@ pub struct Incoming {
     span: Range<u64>,
     pieces: VecDeque<(u64, Bytes)>,
     failure: Option<Error>,
+    is_paused: bool,
+    is_standby: bool,
 }
 
 /// The bytes that `part` holds of a blob of `size`.
@@ -29,21 +31,36 @@ pub fn span_of(part: &Part, size: u64) -> Range<u64> {
 
 impl Incoming {
     pub fn new(connection: Connection, part: Part, size: u64) -> Self {
-        Self { connection, span: span_of(&part, size), part, pieces: VecDeque::new(), failure: None }
+        Self {
+            connection,
+            span: span_of(&part, size),
+            part,
+            pieces: VecDeque::new(),
+            failure: None,
+            is_paused: false,
+            is_standby: false,
+        }
     }
 
     /// The next piece and its offset. Nothing is lost if this is cancelled.
     pub async fn next(&mut self) -> Option<(u64, Bytes)> {
         while self.pieces.is_empty() && !self.span.is_empty() {
-            match self.connection.unless_closed(self.part.next()).await {
+            let next = async {
+                if self.is_paused {
+                    self.connection.resumed().await;
+                    self.is_paused = false;
+                }
+                self.part.next().await
+            };
+            match self.connection.unless_closed(next).await {
                 Some(Ok(Some(chunk))) => self.take(&chunk),
-                Some(ended) => {
+                Some(ended) if !self.is_standby => {
                     let early = || {
                         Error::broken(format_args!("the {} ended its answer early", self.part.opened.from))
                     };
                     (self.failure, self.span) = (Some(ended.err().unwrap_or_else(early)), 0..0);
                 }
-                None => self.span = 0..0,
+                _ => self.span = 0..0,
             }
         }
         self.pieces.pop_front()
@@ -55,13 +72,15 @@ impl Incoming {
 
     fn take(&mut self, chunk: &Bytes) {
         let (received, offset) =
-            (self.connection.received(chunk.len(), self.part.opened.backlog.is_set()), self.span.start);
+            (self.connection.received(chunk.len(), self.part.opened.backlog.take()), self.span.start);
         for new in received.new {
             self.pieces.push_back((
                 new.start,
                 chunk.slice((new.start - offset) as usize..(new.end - offset) as usize),
             ));
         }
-        self.span.start = if received.goes_on { offset + chunk.len() as u64 } else { self.span.end };
+        (self.is_paused, self.is_standby) = (received.then == Then::Pause, received.is_standby);
+        self.span.start =
+            if received.then == Then::Close { self.span.end } else { offset + chunk.len() as u64 };
     }
 }

@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     access::{Access, SendOptions},
+    bandwidth::Precedence,
     budget::Budget,
     fetch::{Connection, Demand, Failover, Fetcher, Job, Part, Priority},
     query::Query,
@@ -142,6 +143,8 @@ impl Task<'_> {
     async fn follow_demand(&self) {
         let (mut demands, mut had_client) = (self.download.demands.subscribe(), false);
         loop {
+            let precedence = demands.borrow().iter().map(|it| it.priority.precedence()).min();
+            self.sources.share().set_precedence(precedence.unwrap_or(Precedence::Background));
             let demand = demands
                 .borrow_and_update()
                 .iter()
@@ -195,6 +198,9 @@ impl Task<'_> {
 
         let writer = Writer::new(&staging, &self.context.buffers, &self.download.written);
         let hashed = writer.hash(verifier, |hashed| {
+            if hashed > last {
+                self.sources.note_connections(self.job.connections());
+            }
             self.download.state.send_modify(|state| {
                 if let State::Running { readable } | State::Paused { readable, .. } = state {
                     *readable = hashed.min(last);

@@ -1,4 +1,4 @@
-//! The order of sources for one object. A source that fails is left for good, so all ranges move on together.
+//! The order of sources for one object. A source that fails or is outpaced is left for good, so all ranges move on together.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -9,25 +9,29 @@ use bytes::Bytes;
 use nearpull_oci::{Accept, ByteRange};
 use nearpull_upstream::{Attempt, Error};
 use parking_lot::Mutex;
+use tokio::time::{Instant, timeout_at};
 
-use super::Suspects;
+use super::{Common, Priority, share::Share, slow_source::Watch};
 use crate::{
     Counters, SourceKind, Stats,
     access::{Access, Grant, SendOptions},
     query::Query,
-    sources::{Choice, Extent, Host, Miss, OpenRequest, Opened, Source},
-    transfers::{Activity, Stage},
+    sources::{Choice, Extent, Host, Miss, OpenRequest, Opened, Relay, Source},
+    transfers::{Activity, Connections, Stage},
 };
 
 const SUSPECT_FOR: Duration = Duration::from_secs(3600);
 
 pub struct Failover {
     query: Query,
-    sources: Vec<Box<dyn Source>>,
+    sources: Vec<Arc<dyn Source>>,
+    /// One for each source.
+    watches: Vec<Arc<Watch>>,
     choice: Choice,
     access: Arc<Access>,
     stats: Arc<Stats>,
-    suspects: Arc<Suspects>,
+    common: Arc<Common>,
+    share: Share,
     transfer: Stage,
     state: Mutex<State>,
 }
@@ -37,6 +41,8 @@ struct State {
     current: usize,
     /// As the first source to answer stated it. Later answers must agree.
     size: Option<u64>,
+    /// A peer has passed it on while downloading it.
+    was_relayed: bool,
     /// All that have answered, by index and by name, to be blamed if the digest is wrong.
     used: Vec<(usize, String)>,
 }
@@ -49,12 +55,38 @@ pub struct Part {
     source: usize,
     counters: Arc<Counters>,
     receiving: Stage,
+    watch: Arc<Watch>,
+    long_silence: Duration,
+    /// Since when the next bytes have been waited for. It outlasts a call that is cancelled.
+    waiting: Option<Instant>,
 }
 
 impl Part {
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
-        let bytes = self.opened.next().await?;
+        let (bytes, since) = loop {
+            if self.watch.faster().is_some() {
+                return Err(Error::broken(format_args!(
+                    "the {} is slower than the next source",
+                    self.opened.from
+                )));
+            }
+            let since = *self.waiting.get_or_insert_with(Instant::now);
+            let silence = timeout_at(since + self.long_silence, self.watch.trial_ended());
+            tokio::select! {
+                biased;
+                bytes = self.opened.next() => break (bytes?, since),
+                _ = silence, if self.watch.has_rivals() => {}
+            }
+            self.waiting = None;
+            self.watch.note(&self.opened, 0, since.elapsed(), &self.counters);
+        };
+        self.waiting = None;
+        if self.opened.replaced.swap(0, Relaxed) > 0 {
+            self.counters.resumes.fetch_add(1, Relaxed);
+            self.receiving.note_failure();
+        }
         if let Some(bytes) = &bytes {
+            self.watch.note(&self.opened, bytes.len(), since.elapsed(), &self.counters);
             self.counters.add_fetched(self.kind, bytes.len());
             self.receiving.note_bytes(self.kind, bytes.len());
         }
@@ -69,16 +101,31 @@ impl Failover {
         choice: Choice,
         access: Arc<Access>,
         stats: Arc<Stats>,
-        suspects: Arc<Suspects>,
+        common: Arc<Common>,
     ) -> Self {
         let transfer = stats.transfers().begin(&query.name.registry, query.digest());
+        let sources: Vec<Arc<dyn Source>> = sources.into_iter().map(Arc::from).collect();
+        let share = Share::new(common.bandwidth.clone(), Priority::of(query.caller.origin).precedence());
+        let after = |index: usize| sources.iter().cloned().enumerate().skip(index + 1).collect();
         Self {
             query: query.clone(),
+            watches: (0..sources.len())
+                .map(|index| {
+                    Watch::new(
+                        sources[index].kind(),
+                        after(index),
+                        access.clone(),
+                        common.verdicts.clone(),
+                        share.clone(),
+                    )
+                })
+                .collect(),
             sources,
             choice,
             access,
             stats,
-            suspects,
+            common,
+            share,
             transfer,
             state: Mutex::default(),
         }
@@ -88,6 +135,10 @@ impl Failover {
     pub fn current(&self) -> Option<(SourceKind, Host)> {
         let index = self.state.lock().current;
         self.sources.get(index).map(|source| (source.kind(), self.host_of(&**source)))
+    }
+
+    pub fn share(&self) -> &Share {
+        &self.share
     }
 
     /// Whether there is any source but the registry.
@@ -117,7 +168,18 @@ impl Failover {
                 Ok(opened) => {
                     let (kind, host) = (source.kind(), self.host_of(&**source));
                     let (counters, receiving) = (self.counters(), self.transfer.enter(Activity::Receiving));
-                    return Ok(Part { opened, kind, host, source: index, counters, receiving });
+                    let watch = self.watches[index].clone();
+                    return Ok(Part {
+                        long_silence: watch.long_silence(&opened, host.long_silence),
+                        opened: self.share.limit(kind, opened),
+                        kind,
+                        host,
+                        source: index,
+                        counters,
+                        receiving,
+                        watch,
+                        waiting: None,
+                    });
                 }
                 Err(Miss::Unavailable(_)) if self.leave(index) => {}
                 // A server that mishandles ranges may still send the whole.
@@ -144,8 +206,12 @@ impl Failover {
     /// An answer has broken off or made no sense. Returns whether another server is next, so that trying again is
     /// no retry.
     pub fn note_failure(&self, part: &Part, error: &Error) -> bool {
-        self.transfer.note_failure();
         let Some(source) = self.sources.get(part.source) else { return false };
+        if let Some(faster) = part.watch.faster() {
+            source.note_outpaced();
+            return self.leave(faster - 1);
+        }
+        self.transfer.note_failure();
         if !source.note_failure(error) {
             self.leave(part.source);
         }
@@ -159,7 +225,11 @@ impl Failover {
     }
 
     fn blame(&self, error: &Error, sent_all: bool) {
-        self.suspects.insert((self.query.name.registry.clone(), self.query.object.clone()), (), SUSPECT_FOR);
+        self.common.suspects.insert(
+            (self.query.name.registry.clone(), self.query.object.clone()),
+            (),
+            SUSPECT_FOR,
+        );
         self.counters().mismatches.fetch_add(1, Relaxed);
         let mut used: Vec<usize> = self.state.lock().used.iter().map(|(index, _)| *index).collect();
         used.dedup();
@@ -170,8 +240,13 @@ impl Failover {
 
     /// The object has arrived whole and right.
     pub fn note_complete(&self) {
-        self.suspects.remove(&(self.query.name.registry.clone(), self.query.object.clone()));
-        self.sources.iter().for_each(|source| source.note_complete());
+        self.common.suspects.remove(&(self.query.name.registry.clone(), self.query.object.clone()));
+        let was_relayed = self.state.lock().was_relayed;
+        self.sources.iter().for_each(|source| source.note_complete(was_relayed));
+    }
+
+    pub fn note_connections(&self, connections: Option<Connections>) {
+        self.transfer.note_connections(connections);
     }
 
     /// For the log.
@@ -206,6 +281,7 @@ impl Failover {
         });
         if !is_wrong {
             state.size = state.size.or(size);
+            state.was_relayed |= opened.relay != Relay::None;
             if !state.used.iter().any(|(_, name)| *name == opened.from)
                 && !matches!(opened.extent, Extent::Multipart(_))
             {

@@ -2,14 +2,18 @@
 //!
 //! - A blob that a client waits for always has the one connection that the client would have had itself, and its
 //!   first request is the plain GET that the client would have sent.
+//! - That response is kept for as long as the blob may need it. See [`standby`].
 //! - Every other connection is an extra one: a further range, a warm, read-ahead. A host gets those only while they
 //!   raise its total rate and it refuses none. See [`limit`].
 //! - Extra connections go to the highest priority, then to the pull that has fewest, then to the lowest offset.
 
+mod delivery;
 mod job;
 mod limit;
 mod meter;
 mod plan;
+mod report;
+mod standby;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -21,11 +25,15 @@ use std::{
 use job::{BULK, Connection, Job, Pace, Progress, Wait};
 use limit::Limit;
 use meter::RateMeter;
+use nearpull_upstream::Waiting;
 use tokio::time::Instant;
-use tracing::trace;
 
 use super::RangeSet;
-use crate::sources::Host;
+use crate::{
+    bandwidth::Precedence,
+    query::{Need, Origin},
+    sources::Host,
+};
 
 /// What is known of a host is dropped when it has been idle for this long, or sooner beyond this many hosts.
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
@@ -38,12 +46,16 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 /// Highest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
-    /// The node's runtime, or a peer's, is waiting for it.
+    /// The node's runtime is waiting for it.
     Runtime,
+    /// A peer follows the download, for whatever reason.
+    Peer,
     Pod,
     /// A pod on this node will need it.
     Prefetch,
     Warm,
+    /// The next pod of a workload that runs here will need it.
+    Rollout,
     ReadAhead,
     /// A pod that may come to this node would need it.
     Guess,
@@ -52,7 +64,29 @@ pub enum Priority {
 impl Priority {
     /// Whether a client is waiting, and so is owed a connection of its own.
     pub fn has_client(self) -> bool {
-        matches!(self, Self::Runtime | Self::Pod)
+        matches!(self, Self::Runtime | Self::Peer | Self::Pod)
+    }
+
+    pub fn of(origin: Origin) -> Self {
+        match origin {
+            Origin::Node | Origin::Remote => Self::Runtime,
+            Origin::Peer => Self::Peer,
+            Origin::Pod => Self::Pod,
+            Origin::Operator => Self::Warm,
+            Origin::Prefetch(prefetch) => match prefetch.need {
+                Need::Bound => Self::Prefetch,
+                Need::Rollout => Self::Rollout,
+                Need::Guess => Self::Guess,
+            },
+        }
+    }
+
+    pub fn precedence(self) -> Precedence {
+        match self {
+            Self::Runtime | Self::Pod | Self::Prefetch => Precedence::WaitingPod,
+            Self::Peer => Precedence::Peer,
+            Self::Warm | Self::Rollout | Self::ReadAhead | Self::Guess => Precedence::Background,
+        }
     }
 }
 
@@ -81,6 +115,8 @@ pub enum Order {
         is_extra: bool,
     },
     Close(ConnectionId),
+    /// Ends the pause that [`Then::Pause`] began.
+    Resume(ConnectionId),
 }
 
 /// How a connection failed.
@@ -98,8 +134,18 @@ pub enum Failure {
 pub struct Received {
     /// The parts of the blob among them that no other connection has brought.
     pub new: Vec<Range<u64>>,
-    pub goes_on: bool,
+    pub then: Then,
+    /// The blob does not depend on this connection just now, so its end is no failure.
+    pub is_standby: bool,
     pub needs_plan: bool,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub enum Then {
+    Read,
+    Pause,
+    #[default]
+    Close,
 }
 
 #[derive(Debug)]
@@ -114,12 +160,16 @@ struct HostState {
     /// Connections were opened on trust, so the next sample is no baseline.
     is_on_trust: bool,
     extra_closed: Option<Instant>,
+    /// When bytes last waited in a socket at all, and when they did so for long.
+    waiting_seen: Option<Instant>,
     backlog_seen: Option<Instant>,
     last_used: Instant,
 }
 
 #[derive(Debug, Default)]
 pub struct Scheduler {
+    /// The node is at its cap on bandwidth, which makes it the bottleneck for every host.
+    pub is_capped: bool,
     jobs: BTreeMap<JobId, Job>,
     hosts: HashMap<Arc<str>, HostState>,
     serial: u64,
@@ -138,7 +188,10 @@ impl Scheduler {
             is_answered: false,
             demand: None,
             arrived: RangeSet::default(),
+            arrived_bytes: 0,
             connections: Vec::new(),
+            standby: None,
+            most_connections: 0,
             takes_ranges: true,
             wait: None,
             delay: None,
@@ -193,70 +246,29 @@ impl Scheduler {
         }
 
         let delay = now.saturating_duration_since(connection.started);
-        let (is_measured, loser) = (span.end - span.start >= BULK, connection.races.take());
+        let is_measured = span.end - span.start >= BULK;
         connection.is_open_ended |= !job.takes_ranges;
         (connection.span, connection.progress) = (span, Some(Progress::new(is_measured, now)));
         job.delay = Some(delay);
         job.connections.push(connection);
-
+        job.most_connections =
+            job.most_connections.max(job.connections.iter().filter(|it| it.progress.is_some()).count());
+        let is_advancing = job.is_advancing();
+        job.standby.iter_mut().filter(|_| is_advancing).for_each(|standby| standby.failures = 0);
         let state = self.host(&host.name, now);
         state.delay = Some(state.delay.map_or(delay, |usual| (usual * 3 + delay) / 4));
         if is_measured {
             state.first_answer.get_or_insert(now);
             state.meter.connection_began();
         }
-        if let Some(serial) = loser {
-            self.close(ConnectionId { serial, ..id }, now);
-            // The loser's rate was not the link's.
-            self.host(&host.name, now).meter.restart();
-        }
         true
     }
 
-    /// The next `length` bytes of a connection's answer have come.
-    pub fn received(&mut self, id: ConnectionId, length: u64, now: Instant) -> Received {
-        self.node_bytes += length;
-        let pace = self.jobs.get(&id.job).and_then(|job| self.pace(job));
-        let Some(job) = self.jobs.get_mut(&id.job) else { return Received::default() };
-        let Some(index) = job.connections.iter().position(|it| it.serial == id.serial) else {
-            return Received::default();
-        };
-        let connection = &mut job.connections[index];
-        let span =
-            connection.span.start..connection.span.end.min(connection.span.start.saturating_add(length));
-        connection.span.start = span.end;
-        let is_measured = connection.progress.as_mut().is_some_and(|progress| {
-            (progress.has_bytes, progress.window_bytes) = (true, progress.window_bytes + length);
-            progress.is_measured
-        });
-        let new = job.arrived.missing(span.clone()).collect();
-        job.arrived.insert(span);
-        let goes_on = !job.is_redundant(&job.connections[index], pace);
-
-        let mut needs_plan = false;
-        let Some(state) = self.hosts.get_mut(&job.host.name) else {
-            return Received { new, goes_on, needs_plan };
-        };
-        if !is_measured {
-            state.meter.add_unmeasured_bytes(length);
-        } else {
-            state.meter.advance(now, self.node_bytes);
-            state.meter.add_bytes(length);
-            if let Some(sample) = state.meter.take_sample(state.limit.shortest_sample()) {
-                if !std::mem::take(&mut state.is_on_trust) {
-                    state.limit.note_sample(sample);
-                }
-                trace!(host = %job.host.name, ?sample, limit = state.limit.connections(now), "measured");
-                (state.rate, needs_plan) = (Some(sample.rate), true);
-            }
-        }
-        Received { new, goes_on, needs_plan }
-    }
-
-    /// A connection's bytes are waiting in its socket, so it is this node that is slow, and not the network.
-    pub fn note_backlog(&mut self, id: ConnectionId, now: Instant) {
+    /// A connection's bytes are waiting in its socket.
+    pub fn note_backlog(&mut self, id: ConnectionId, waiting: Waiting, now: Instant) {
         if let Some(state) = self.jobs.get(&id.job).and_then(|job| self.hosts.get_mut(&job.host.name)) {
-            state.backlog_seen = Some(now);
+            state.waiting_seen = Some(now);
+            state.backlog_seen = state.backlog_seen.max((waiting == Waiting::Lasting).then_some(now));
         }
     }
 
@@ -298,11 +310,27 @@ impl Scheduler {
         };
         if wait.is_some() {
             self.host(&host, now).limit.note_refusal(accepted, true, now);
-            // There is no room to race a lagging connection, so it is replaced.
-            connection.races.into_iter().for_each(|serial| self.close(ConnectionId { serial, ..id }, now));
+            // There is no room to race a lagging connection, so it is replaced, unless it may be the last to be had.
+            let is_expendable = |serial: &u64| {
+                self.jobs.get(&id.job).is_some_and(|job| {
+                    job.connections
+                        .iter()
+                        .any(|it| it.serial == *serial && (it.trickles() || !job.can_finish_alone(it)))
+                })
+            };
+            if let Some(serial) = connection.races.filter(is_expendable) {
+                self.close(ConnectionId { serial, ..id }, now);
+            }
         }
         let Some(job) = self.jobs.get_mut(&id.job) else { return false };
-        let is_own_failure = wait.is_none() && job.leader().is_none();
+        if !had_bytes
+            && !job.is_advancing()
+            && let Some(standby) = &mut job.standby
+        {
+            job.wait = Some(Wait::Until(now + standby.take_over()));
+            return false;
+        }
+        let is_own_failure = wait.is_none() && job.leader().is_none() && job.standby.is_none();
         if is_own_failure {
             job.wait = Some(Wait::ForRetry);
         } else if wait.is_none() {
@@ -339,6 +367,7 @@ impl Scheduler {
             first_answer: None,
             is_on_trust: false,
             extra_closed: None,
+            waiting_seen: None,
             backlog_seen: None,
             last_used: now,
         });
@@ -349,10 +378,8 @@ impl Scheduler {
 
     /// While this holds, no connection is split, raced or shed. That would gain nothing, and throw away what is waiting.
     fn has_backlog(&self, host: &Host, now: Instant) -> bool {
-        self.hosts
-            .get(&host.name)
-            .and_then(|state| state.backlog_seen)
-            .is_some_and(|seen| now < seen + BACKLOG_LASTS)
+        let seen = self.hosts.get(&host.name).and_then(|state| state.backlog_seen);
+        self.is_capped || seen.is_some_and(|seen| now < seen + BACKLOG_LASTS)
     }
 
     fn pace(&self, job: &Job) -> Option<Pace> {
@@ -384,6 +411,9 @@ impl Scheduler {
 
     fn take_out(&mut self, id: ConnectionId, now: Instant) -> Option<Connection> {
         let job = self.jobs.get_mut(&id.job)?;
+        if let Some(standby) = job.standby.take_if(|it| it.connection.serial == id.serial) {
+            return Some(standby.connection);
+        }
         let index = job.connections.iter().position(|it| it.serial == id.serial)?;
         let host = job.host.name.clone();
         let connection = job.connections.remove(index);
@@ -412,8 +442,11 @@ impl Scheduler {
     }
 
     fn close_all(&mut self, job: JobId, now: Instant) {
-        while let Some(serial) =
-            self.jobs.get(&job).and_then(|job| job.connections.last()).map(|it| it.serial)
+        while let Some(serial) = self
+            .jobs
+            .get(&job)
+            .and_then(|job| job.connections.last().or(job.standby.as_ref().map(|it| &it.connection)))
+            .map(|it| it.serial)
         {
             self.close(ConnectionId { job, serial }, now);
         }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     BlobAnswer, BlobBody, BlobContent, ReadAhead,
-    body::{answer::select, pass_through::PassThroughs},
+    body::{Fallback, answer::select, pass_through::PassThroughs},
 };
 use crate::{
     Outcome,
@@ -17,7 +17,7 @@ use crate::{
     budget::Budget,
     download::{Download, DownloadHandle, Downloads, Permit, Reader, Start, State},
     fetch::{Demand, Fetcher, Priority},
-    query::{Origin, Prefetch, Query},
+    query::Query,
 };
 
 /// A range that starts further than this beyond what a download has is fetched by itself.
@@ -29,14 +29,7 @@ pub const LONGEST_QUEUE: Duration = Duration::from_secs(600);
 
 /// How much the caller of `query` wants the whole blob.
 fn demand_of(query: &Query) -> Demand {
-    let priority = match query.caller.origin {
-        Origin::Node | Origin::Remote | Origin::Peer => Priority::Runtime,
-        Origin::Pod => Priority::Pod,
-        Origin::Prefetch(Prefetch::Cache | Prefetch::Unpack) => Priority::Prefetch,
-        Origin::Operator => Priority::Warm,
-        Origin::Prefetch(Prefetch::Guess) => Priority::Guess,
-    };
-    Demand { priority, until: u64::MAX }
+    Demand { priority: Priority::of(query.caller.origin), until: u64::MAX }
 }
 
 pub struct Blobs {
@@ -61,8 +54,10 @@ impl BlobAnswer {
         Self { outcome, size: Some(size), content }
     }
 
-    pub(crate) fn stored(blob: Arc<Blob>, ranges: &[ByteRange]) -> Self {
-        Self::new(Outcome::Hit, blob.size(), ranges, |span| BlobBody::stored(blob.clone(), span))
+    pub(crate) fn stored(blob: Arc<Blob>, ranges: &[ByteRange], fallback: Option<Fallback>) -> Self {
+        Self::new(Outcome::Hit, blob.size(), ranges, |span| {
+            BlobBody::of_file(blob.clone(), span, None, fallback.clone())
+        })
     }
 
     /// Follows a running download. `None` unless `grant` is good for it.
@@ -78,12 +73,8 @@ impl BlobAnswer {
         (is_starters || grant.covers(target.file.size())).then(|| {
             Self::new(outcome, target.file.size(), ranges, |span| {
                 let reader = Reader::new(download.want(demand_of(grant.query())));
-                BlobBody::following(
-                    target.file.clone(),
-                    span,
-                    reader,
-                    fallback.map(|it| (grant.clone(), it.clone())),
-                )
+                let fallback = fallback.map(|it| Arc::new((grant.clone(), it.clone())));
+                BlobBody::of_file(target.file.clone(), span, Some(reader), fallback)
             })
         })
     }
@@ -139,8 +130,8 @@ impl Blobs {
             let (looked, budget) = (Instant::now(), self.budget_of(client, query));
             let answer = if let Some(download) = self.downloads.get(&query.key()) {
                 Box::pin(self.join(query, ranges, download.want(demand_of(query)), false, client)).await?
-            } else if let Some(blob) = self.stored(query, &budget).await? {
-                Some(BlobAnswer::stored(blob, ranges))
+            } else if let Some((blob, grant)) = self.stored(query, &budget).await? {
+                Some(BlobAnswer::stored(blob, ranges, Some(Arc::new((grant, self.streams.clone())))))
             } else if ranges.is_empty() {
                 Box::pin(self.start(query, claimed_size, looked, client)).await?
             } else {
@@ -157,7 +148,7 @@ impl Blobs {
         self.challenge_first(query).await?;
         let budget = self.budget(query);
         let size = async {
-            if let Some(blob) = self.stored(query, &budget).await? {
+            if let Some((blob, _)) = self.stored(query, &budget).await? {
                 return Ok((Outcome::Hit, Some(blob.size())));
             }
             let probe = |options| self.access.authorize(query, Mode::Probe(options));
@@ -167,13 +158,13 @@ impl Blobs {
     }
 
     /// The stored blob, for a caller who may read it under that name.
-    pub async fn stored(&self, query: &Query, budget: &Budget) -> Result<Option<Arc<Blob>>, Error> {
+    pub async fn stored(&self, query: &Query, budget: &Budget) -> Result<Option<(Arc<Blob>, Grant)>, Error> {
         // For a miss, the download's own request does the asking.
         if !self.store.has_blob(&query.key()).await {
             return Ok(None);
         }
         let grant = self.authorize(query, &[], budget).await?;
-        Ok(grant.stored_blob(&self.store).await)
+        Ok(grant.stored_blob(&self.store).await.map(|blob| (blob, grant)))
     }
 
     fn tuning(&self, query: &Query) -> Tuning {

@@ -22,7 +22,7 @@ const COPIED_PIECE: u64 = 128 << 10;
 
 pub enum Piece {
     Bytes(Bytes),
-    /// A part of a file, which a socket can send with no copy.
+    /// A part of a file, checked and in memory, which a socket can send with no copy.
     File(Arc<Blob>, Range<u64>),
 }
 
@@ -34,35 +34,29 @@ pub struct BlobBody {
 }
 
 enum State {
-    /// `span` of a file is still to go. With a follower, the file is still being downloaded.
+    /// `span` of a file is still to go. With a `reader`, the file is still being downloaded.
     File {
         blob: Arc<Blob>,
         span: Range<u64>,
-        follower: Option<Box<Follower>>,
+        reader: Option<Reader>,
+        fallback: Option<Fallback>,
     },
     Stream(Box<PassThrough>),
     /// A source's answer as it is.
     Relayed(Box<Part>),
 }
 
-struct Follower {
-    reader: Reader,
-    /// With which the reader can go on alone if the disk fails.
-    fallback: Option<(Grant, PassThroughs)>,
-}
+/// With which a response goes on from the next source if the disk fails, or the file turns out to be damaged.
+pub(crate) type Fallback = Arc<(Grant, PassThroughs)>;
 
 impl BlobBody {
-    pub(crate) fn stored(blob: Arc<Blob>, span: Range<u64>) -> Self {
-        Self::new(State::File { blob, span, follower: None }, None)
-    }
-
-    pub(crate) fn following(
+    pub(crate) fn of_file(
         blob: Arc<Blob>,
         span: Range<u64>,
-        reader: Reader,
-        fallback: Option<(Grant, PassThroughs)>,
+        reader: Option<Reader>,
+        fallback: Option<Fallback>,
     ) -> Self {
-        Self::new(State::File { blob, span, follower: Some(Box::new(Follower { reader, fallback })) }, None)
+        Self::new(State::File { blob, span, reader, fallback }, None)
     }
 
     pub(super) fn streamed(stream: PassThrough, permit: Arc<Permit>) -> Self {
@@ -90,6 +84,20 @@ impl BlobBody {
         }
     }
 
+    /// Waits for more of the file, and returns how much it now has. `None` is the end, or a blob that is not being stored.
+    pub async fn follow(&mut self) -> Result<Option<u64>, Error> {
+        let State::File { span, reader, .. } = &mut self.state else { return Ok(None) };
+        span.start = match reader {
+            _ if span.is_empty() => return Ok(None),
+            None => span.end,
+            Some(reader) => match reader.wait(span.clone()).await? {
+                Step::ReadTo(end) => end.min(span.end),
+                Step::GoOnAlone(_) => return Ok(None),
+            },
+        };
+        Ok(Some(span.start))
+    }
+
     /// The next piece. If it is of a file, it is no longer than `longest`.
     pub async fn next_piece(&mut self, longest: u64) -> Result<Option<Piece>, Error> {
         let piece = self.advance(longest).await?;
@@ -106,28 +114,32 @@ impl BlobBody {
 
     async fn advance(&mut self, longest: u64) -> Result<Option<Piece>, Error> {
         loop {
-            let (blob, span, follower) = match &mut self.state {
+            let (blob, span, reader, fallback) = match &mut self.state {
                 State::Stream(stream) => return Ok(Box::pin(stream.next()).await?.map(Piece::Bytes)),
                 State::Relayed(part) => return Ok(part.next().await?.map(Piece::Bytes)),
                 State::File { span, .. } if span.is_empty() => return Ok(None),
-                State::File { blob, span, follower } => (blob, span, follower),
+                State::File { blob, span, reader, fallback } => (blob, span, reader, fallback),
             };
-            let readable = match follower {
-                None => span.end,
-                Some(follower) => match Box::pin(follower.reader.wait(span.clone())).await? {
-                    Step::ReadTo(end) => end,
-                    Step::GoOnAlone(verifier) => {
-                        let no_disk = || Error::broken("the disk cannot take the blob");
-                        let (grant, streams) = follower.fallback.take().ok_or_else(no_disk)?;
-                        let stream = Box::pin(streams.resume(grant, span.clone())).await?;
-                        self.state = State::Stream(Box::new(stream.verified_by(verifier)));
-                        continue;
+            let step = match reader {
+                None => Step::ReadTo(span.end),
+                Some(reader) => Box::pin(reader.wait(span.clone())).await?,
+            };
+            let (error, verifier) = match step {
+                Step::ReadTo(readable) => {
+                    let piece = span.start..span.end.min(readable).min(span.start.saturating_add(longest));
+                    match blob.load(piece.clone()).await {
+                        Ok(()) => {
+                            span.start = piece.end;
+                            return Ok(Some(Piece::File(blob.clone(), piece)));
+                        }
+                        Err(error) => (unreadable(error), None),
                     }
-                },
+                }
+                Step::GoOnAlone(verifier) => (Error::broken("the disk cannot take the blob"), verifier),
             };
-            let piece = span.start..span.end.min(readable).min(span.start.saturating_add(longest));
-            span.start = piece.end;
-            return Ok(Some(Piece::File(blob.clone(), piece)));
+            let (grant, streams) = &*fallback.take().ok_or(error)?;
+            let stream = Box::pin(streams.resume(grant.clone(), span.clone())).await?;
+            self.state = State::Stream(Box::new(stream.verified_by(verifier)));
         }
     }
 }

@@ -14,7 +14,6 @@ use crate::{
     access::{Access, Authorities, TagQuery},
     budget::Budget,
     download::Downloads,
-    outcome::Outcome,
     query::{Caller, Query},
 };
 
@@ -62,11 +61,7 @@ impl Manifests {
                 }
             }
         };
-        let answer = request.budget.within(&name.registry, get).await?;
-        if let Some(manifest) = answer.manifest.as_ref().filter(|_| answer.outcome == Outcome::Stale) {
-            self.access.note_stale(name, manifest);
-        }
-        Ok(answer)
+        request.budget.within(&name.registry, get).await
     }
 
     /// Asks the registry about a tag or a manifest, only to have its answer on record.

@@ -15,7 +15,7 @@ use crate::{
     access::{Access, Grant, Mode, TagQuery, Winner},
     fetch::Fetcher,
     outcome::Outcome,
-    query::{Caller, Origin, Query},
+    query::{Caller, Origin, Query, Unasked},
 };
 
 pub struct Tags {
@@ -41,12 +41,24 @@ impl Tags {
         query: &TagQuery,
         request: &ManifestRequest,
     ) -> Result<ManifestAnswer, Error> {
-        let stale = |health| Box::pin(self.stale(query, request, health));
+        let stale = |health| {
+            Box::pin(async move {
+                let answer = self.stale(query, request, health).await?;
+                // The repository may have turned private, and then a pod with the right secret gets what the tag means now.
+                let may_be_private =
+                    health == Health::Unauthorized && query.caller.unasked == Some(Unasked::Containerd);
+                Some(if may_be_private {
+                    Err(Error::LoginWanted(format!("{} is no longer public", query.name).into()))
+                } else {
+                    Ok(answer)
+                })
+            })
+        };
         // If the records win, the check goes on behind them, and the next request has its result.
         let subject = (&query.caller, &query.name, &query.key());
         let grant = match self.access.race(subject, self.check(query, request), stale).await? {
             Winner::Registry(grant) => grant,
-            Winner::Records(answer) => return Ok(answer),
+            Winner::Records(answer) => return answer,
         };
         let answer = match self.digests.serve(&grant, Outcome::Revalidated, request).await {
             // Quay knows a manifest that it has converted by its tag only.

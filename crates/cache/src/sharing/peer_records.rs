@@ -8,7 +8,7 @@ use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_oci::{Digest, ImageRef, Name};
 use nearpull_peers::{AllNodes, Peers, wire};
-use nearpull_policy::{Record, RecordKey};
+use nearpull_policy::{Record, RecordKey, Verifiers};
 use nearpull_store::Store;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -41,6 +41,8 @@ pub struct Reply {
     records: Vec<serde_json::Value>,
     /// Nodes that have announced the key.
     others: Vec<SocketAddr>,
+    #[serde(default)]
+    verifiers: Verifiers,
 }
 
 /// The body of [`wire::ANNOUNCE`]. It replaces the node's last one.
@@ -78,12 +80,13 @@ impl PeerRecords {
         &self.peers
     }
 
-    pub(super) fn reply(&self, question: &Question, records: &[Record]) -> Reply {
+    pub(super) fn reply(&self, question: &Question, records: &[Record], verifiers: Verifiers) -> Reply {
         let (wanted, announced) = (fingerprint(&question.name, &question.key), self.announced.lock());
         let mut others: Vec<_> =
             announced.iter().filter(|(_, (_, keys))| keys.binary_search(&wanted).is_ok()).collect();
         others.sort_by_key(|(_, (at, _))| at.elapsed());
         Reply {
+            verifiers,
             records: records.iter().filter_map(|it| serde_json::to_value(it).ok()).collect(),
             others: others.into_iter().take(REFERRED).map(|(address, _)| *address).collect(),
         }
@@ -116,12 +119,12 @@ impl PeerRecords {
         }
     }
 
-    async fn survey(&self, question: Question) -> Vec<Record> {
+    async fn ask_around(&self, question: &Question) -> Vec<(SocketAddr, Reply)> {
         if !self.peers.any_reachable().await {
             return Vec::new();
         }
         let ask = async |nodes| {
-            let replies = self.peers.ask_each::<Reply>(nodes, wire::RECORDS, &question, None).await;
+            let replies = self.peers.ask_each::<Reply>(nodes, wire::RECORDS, question, None).await;
             Vec::from_iter(replies.into_iter().filter_map(|(node, reply)| Some((node, reply.ok()?))))
         };
         let members = self.peers.trusted_members();
@@ -133,9 +136,12 @@ impl PeerRecords {
             }
         }
         replies.extend(ask(others).await);
+        replies
+    }
 
+    async fn survey(&self, question: Question) -> Vec<Record> {
         let mut heard: Vec<(SocketAddr, Record)> = Vec::new();
-        for (node, reply) in replies {
+        for (node, reply) in self.ask_around(&question).await {
             let records = reply.records.into_iter().take(RECORDS_OF_ONE_NODE);
             heard.extend(records.filter_map(|it| Some((node, serde_json::from_value(it).ok()?))));
         }
@@ -191,6 +197,18 @@ impl RecordSource for PeerRecords {
 
     fn records<'a>(&'a self, name: &'a Name, key: &'a RecordKey) -> BoxFuture<'a, Vec<Record>> {
         self.survey(Question { name: name.clone(), key: key.clone() }).boxed()
+    }
+
+    fn shares_private(&self) -> bool {
+        self.peers.shares_private()
+    }
+
+    fn verifiers<'a>(&'a self, name: &'a Name, key: &'a RecordKey) -> BoxFuture<'a, Vec<Verifiers>> {
+        async move {
+            let replies = self.ask_around(&Question { name: name.clone(), key: key.clone() }).await;
+            replies.into_iter().map(|(_, reply)| reply.verifiers).collect()
+        }
+        .boxed()
     }
 
     fn remove<'a>(&'a self, image: &'a ImageRef, digests: &'a [Digest]) -> BoxFuture<'a, Removal> {

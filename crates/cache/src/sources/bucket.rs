@@ -13,7 +13,7 @@ use nearpull_bucket::{Bucket, Content, Problem, Reading};
 use nearpull_upstream::{Attempt, Backlog, Error, Upstream};
 use tokio::time::Instant;
 
-use super::{Extent, Host, Miss, OpenRequest, Opened, Source, UploadState, UploadStates};
+use super::{Extent, Host, Miss, OpenRequest, Opened, Relay, Source, UploadState, UploadStates};
 use crate::{
     SourceKind,
     access::Mode,
@@ -48,7 +48,7 @@ impl SharedBucket {
 
     /// Whether this is a pull of a private image, which this node would not have put there.
     pub fn excludes(&self, caller: &Caller, was_public: bool) -> bool {
-        !self.bucket.takes_private() && caller.credential.is_some() && !was_public
+        !self.bucket.takes_private() && (caller.credential.is_some() || caller.is_hint()) && !was_public
     }
 }
 
@@ -127,6 +127,9 @@ impl BucketSource {
             extent: Extent::Span { start: span.start, end: Some(span.end), size: Some(size) },
             media_type,
             backlog: Backlog::default(),
+            relay: Relay::None,
+            least_share: None,
+            replaced: Arc::default(),
             body: body.map_err(as_upstream).boxed(),
         };
         opened.if_covered().inspect_err(|_| self.note_damage()).map_err(Miss::Unavailable)
@@ -157,9 +160,11 @@ impl Source for BucketSource {
     }
 
     /// Only peers come before the bucket.
-    fn note_complete(&self) {
+    fn note_complete(&self, was_relayed: bool) {
         if !self.was_asked.load(Relaxed) {
-            self.shared.upload_states.note(&self.content, UploadState::FromPeer(Instant::now()));
+            self.shared
+                .upload_states
+                .note(&self.content, UploadState::FromPeer { came: Instant::now(), was_relayed });
         }
     }
 }

@@ -69,6 +69,9 @@ impl Source for MirrorSource {
     fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
         async move {
             let (authorities, server) = (&self.authorities, &self.mirror.endpoint);
+            if wanted.query.caller.is_hint() {
+                return Err(Miss::Unavailable(Error::broken("a mirror is not asked on a hint")));
+            }
             authorities.mirrors().check(server, &self.name).map_err(Miss::Unavailable)?;
             let error = match self.fetch(wanted).await {
                 Err(Miss::Unavailable(error)) => error,

@@ -1,5 +1,7 @@
 //! An object that a source has begun to send.
 
+use std::sync::{Arc, atomic::AtomicU64};
+
 use bytes::Bytes;
 use futures_util::{
     StreamExt, TryStreamExt,
@@ -13,13 +15,26 @@ use crate::access::Grant;
 
 pub struct Opened {
     pub grant: Grant,
-    /// Who is options it, for the log.
+    /// Who is sending it, for the log.
     pub from: String,
     pub extent: Extent,
     pub media_type: Option<String>,
     pub backlog: Backlog,
-    /// Its pieces are never empty, and each comes within the source's stall timeout.
+    pub relay: Relay,
+    /// If the source has a cap on its bandwidth: the least that this leaves for one answer, in bytes a second.
+    pub least_share: Option<u64>,
+    /// How often a new request has taken the place of a silent one, since this was last reset.
+    pub replaced: Arc<AtomicU64>,
+    /// Its pieces are never empty, and each comes within a deadline.
     pub body: BoxStream<'static, Result<Bytes, Error>>,
+}
+
+/// From where the source is itself still downloading the object.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Relay {
+    None,
+    FromOutside,
+    FromPeer,
 }
 
 /// Which bytes an answer holds. It may start before the range asked for and end anywhere: servers may ignore a range.
@@ -68,11 +83,30 @@ impl Extent {
 
 impl Opened {
     pub(super) fn new(grant: Grant, from: String, extent: Extent, response: Response) -> Self {
+        let next =
+            |mut response: Response| async { Ok(response.chunk().await?.map(|chunk| (chunk, response))) };
+        Self::with_body(grant, from, extent, response, |response| stream::try_unfold(response, next).boxed())
+    }
+
+    pub(super) fn with_body(
+        grant: Grant,
+        from: String,
+        extent: Extent,
+        response: Response,
+        body: impl FnOnce(Response) -> BoxStream<'static, Result<Bytes, Error>>,
+    ) -> Self {
         let (media_type, backlog) = (response.content_type().map(Into::into), response.backlog.clone());
-        let body = stream::try_unfold(response, |mut response| async {
-            Ok(response.chunk().await?.map(|chunk| (chunk, response)))
-        });
-        Self { grant, from, extent, media_type, backlog, body: body.boxed() }
+        Self {
+            grant,
+            from,
+            extent,
+            media_type,
+            backlog,
+            relay: Relay::None,
+            least_share: None,
+            replaced: Arc::default(),
+            body: body(response),
+        }
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {

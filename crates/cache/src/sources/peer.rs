@@ -11,7 +11,7 @@ use nearpull_policy::Visibility;
 use nearpull_upstream::{Error, Tuning};
 use parking_lot::Mutex;
 
-use super::{Extent, Host, Miss, OpenRequest, Opened, Source};
+use super::{Extent, Host, Miss, OpenRequest, Opened, Relay, Source};
 use crate::{SourceKind, access::Mode};
 
 pub struct PeerSource {
@@ -62,6 +62,12 @@ impl PeerSource {
             wanted.ranges,
         )
         .map_err(Miss::Unavailable)?;
+        let relay = match response.header(wire::RELAYED) {
+            None => Relay::None,
+            Some(from) if from == SourceKind::Peer.as_str() => Relay::FromPeer,
+            Some(_) => Relay::FromOutside,
+        };
+        let least_share = response.header(wire::LEAST_SHARE).and_then(|it| it.parse().ok());
         let opened = Opened::new(grant, format!("peer:{peer}"), extent, response).if_covered();
         let opened = opened.map_err(Miss::Unavailable)?;
         // A peer is waited for only while it answers probes.
@@ -69,7 +75,7 @@ impl PeerSource {
             stream::try_unfold((self.peers.clone(), opened.body), move |(peers, mut body)| async move {
                 Ok(peers.watching(peer, body.try_next()).await?.map(|chunk| (chunk, (peers, body))))
             });
-        Ok(Opened { body: body.boxed(), ..opened })
+        Ok(Opened { body: body.boxed(), relay, least_share, ..opened })
     }
 }
 
@@ -108,7 +114,11 @@ impl Source for PeerSource {
         }
     }
 
-    fn note_complete(&self) {
+    fn note_outpaced(&self) {
+        self.download().iter().for_each(|download| download.go_outside());
+    }
+
+    fn note_complete(&self, _: bool) {
         self.download().iter().for_each(|download| download.finish());
     }
 }

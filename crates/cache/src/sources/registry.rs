@@ -6,7 +6,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_upstream::{Endpoint, Error, Request, Response, Url};
 use parking_lot::Mutex;
 
-use super::{Extent, Host, Miss, OpenRequest, Opened, Source};
+use super::{Extent, Host, Miss, OpenRequest, Opened, Source, stall::Reopen};
 use crate::{
     SourceKind,
     access::{Answer, Authorities, Authority, Mode},
@@ -50,12 +50,31 @@ pub(super) async fn open_at(
     if !wanted.ranges.is_empty() && wanted.grant.is_none() && response.looks_like_page() {
         return Err(Error::wrong_content(&response.url));
     }
-    let extent = Extent::of(&response, size, wanted.ranges)?;
+    let (extent, identity) = (Extent::of(&response, size, wanted.ranges)?, requester.identity().clone());
     let grant = wanted
         .authorize(Mode::Evidence(requester.saw_headers(query, size).into()))
         .await
         .map_err(Miss::into_error)?;
-    Ok(Opened::new(grant, kind.as_str().into(), extent, response))
+    let from = kind.as_str().into();
+    Ok(match (authority, extent) {
+        (Authority::Registry(server), Extent::Span { start, .. }) if !query.is_manifest() => {
+            let (repository, digest, replaced) =
+                (query.name.repository.clone(), query.digest().clone(), Arc::default());
+            let reopen = Reopen {
+                server: server.clone(),
+                repository,
+                identity,
+                digest,
+                extent,
+                replaced: Arc::clone(&replaced),
+            };
+            Opened {
+                replaced,
+                ..Opened::with_body(grant, from, extent, response, |response| reopen.body(response, start))
+            }
+        }
+        _ => Opened::new(grant, from, extent, response),
+    })
 }
 
 impl RegistrySource {

@@ -18,7 +18,11 @@ pub enum UploadState {
     /// It was one of those, and this node has seen to it.
     Uploaded,
     /// Some other node has fetched it, and is expected to upload it.
-    FromPeer(Instant),
+    FromPeer {
+        came: Instant,
+        /// That node was still downloading it, so its upload is yet to come. Otherwise it may never have meant to.
+        was_relayed: bool,
+    },
 }
 
 pub struct UploadStates(ExpiringMap<Content, UploadState>);

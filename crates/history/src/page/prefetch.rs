@@ -6,8 +6,11 @@ use super::{Page, Process, labels};
 
 pub(super) fn add(page: &mut Page, process: &Process) {
     let status = process.history.prefetch.status().unwrap_or_default();
-    let kinds =
-        [(PrefetchKind::Bound.as_str(), &status.bound), (PrefetchKind::Guess.as_str(), &status.guess)];
+    let kinds = [
+        (PrefetchKind::Bound.as_str(), &status.bound),
+        (PrefetchKind::Rollout.as_str(), &status.rollout),
+        (PrefetchKind::Guess.as_str(), &status.guess),
+    ];
     let images = kinds.into_iter().flat_map(|(kind, totals)| {
         PrefetchOutcome::ALL.map(|it| (labels([("kind", kind), ("outcome", it.as_str())]), totals.count(it)))
     });

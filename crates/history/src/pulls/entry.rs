@@ -48,7 +48,10 @@ impl Entry {
 
     pub fn note_failure(&mut self, error: &Error) {
         let message = error.to_string().chars().take(LONGEST_CAUSE).collect();
-        self.exchange.failure = Some(Failure { message, is_challenge: matches!(error, Error::Refused(_)) });
+        self.exchange.failure = Some(Failure {
+            message,
+            is_challenge: matches!(error, Error::Refused(_) | Error::LoginWanted(_)),
+        });
     }
 }
 

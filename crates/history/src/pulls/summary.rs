@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use nearpull_admin::{BySource, Phase, PullRecord, PullResult, Puller, Span, StepKind};
-use nearpull_cache::{Activity, Outcome, SourceKind, TransferReport, Transfers};
+use nearpull_cache::{Activity, Connections, Outcome, SourceKind, TransferReport, Transfers};
 use nearpull_oci::{Descriptor, Digest, Reference};
 use tokio::time::Instant;
 
@@ -23,6 +23,7 @@ struct Row {
     digest: Option<Digest>,
     bytes: BySource,
     prefetched: bool,
+    connections: Option<Connections>,
     retries: u64,
     /// Where they overlap, the later one holds.
     stretches: Stretches,
@@ -106,6 +107,8 @@ pub fn record(
             bytes: row.bytes.total(),
             source: (most > 0).then(|| source.into()),
             prefetched: row.prefetched,
+            connections: row.connections.map(|it| it.most),
+            connections_limited_by: row.connections.map(|it| it.limited_by.into()),
             spans: stretches.iter().map(span).collect(),
         });
         record.bytes.add(&row.bytes);
@@ -128,7 +131,15 @@ pub fn record(
 
 impl Row {
     fn new(kind: StepKind, digest: Option<Digest>, stretches: Stretches) -> Self {
-        Self { kind, digest, bytes: BySource::default(), prefetched: false, retries: 0, stretches }
+        Self {
+            kind,
+            digest,
+            bytes: BySource::default(),
+            prefetched: false,
+            connections: None,
+            retries: 0,
+            stretches,
+        }
     }
 }
 
@@ -166,6 +177,7 @@ fn row(
     if let Some(transfer) = transfer.filter(|_| step.blob().is_some()) {
         row.stretches.extend(stretches_of(transfer, &(pull.started..time.end)));
         row.retries = transfer.retries;
+        row.connections = transfer.connections.filter(|_| kind == StepKind::Layer);
     }
     let bytes = so_far.as_ref().map_or(step.bytes, |transfer| transfer.bytes.iter().sum());
     row.prefetched = bytes > 0 && transfer.is_some_and(|it| it.began < pull.started);
@@ -190,6 +202,7 @@ fn unpacked_ahead(layer: &Descriptor, transfer: &TransferReport) -> Option<Row> 
     Some(Row {
         bytes: share_out(layer.size, transfer).filter(|_| is_whole)?,
         prefetched: true,
+        connections: transfer.connections,
         ..Row::new(StepKind::Layer, Some(layer.digest.clone()), stretches)
     })
 }

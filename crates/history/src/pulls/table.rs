@@ -1,6 +1,7 @@
 //! The pulls that have not ended. This is the only part of the account that requests touch.
 
 use std::{
+    collections::VecDeque,
     pin::pin,
     sync::{
         Arc,
@@ -11,7 +12,7 @@ use std::{
 
 use nearpull_admin::{PullNotes, PullRecord, PullResult, Puller, RuntimePull};
 use nearpull_cache::Transfers;
-use nearpull_oci::{ImageRef, Name};
+use nearpull_oci::{Digest, ImageRef, Name};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
@@ -27,6 +28,7 @@ const MOST_OPEN: usize = 128;
 /// Pulls that were ended early to make room, and wait for the timer.
 const MOST_DISPLACED: usize = 512;
 pub const MOST_PODS: usize = 32;
+const MOST_ROLLOUTS: usize = 128;
 /// An agent that has not asked for this long is no longer expected to report the end of a pull.
 const AGENT_GONE: Duration = Duration::from_secs(15);
 const STOPPED: &str = "nearpull stopped before the pull had ended";
@@ -63,6 +65,8 @@ struct State {
     displaced: Vec<(Puller, OpenPull)>,
     /// When an agent that can see the runtime's images last asked.
     watched: Option<Instant>,
+    /// The manifests that were fetched for rollouts and have not been pulled, oldest first, with the workloads.
+    rollouts: VecDeque<(Digest, String)>,
 }
 
 impl State {
@@ -158,6 +162,24 @@ impl Table {
         self.next_number.fetch_add(1, Relaxed)
     }
 
+    pub fn note_rollout(&self, manifest: Digest, workload: String) {
+        let rollouts = &mut self.state.lock().rollouts;
+        rollouts.retain(|(known, _)| *known != manifest);
+        rollouts.push_back((manifest, workload));
+        rollouts.drain(..rollouts.len().saturating_sub(MOST_ROLLOUTS));
+    }
+
+    fn record(&self, puller: Puller, pull: &OpenPull, result: PullResult, is_final: bool) -> PullRecord {
+        let record = summary::record(self.id(pull.number), puller, pull, result, &self.transfers, is_final);
+        let rollouts = &mut self.state.lock().rollouts;
+        let index =
+            rollouts.iter().position(|(it, _)| pull.image().is_some_and(|image| image.digest() == it));
+        let is_used_up = is_final && result == PullResult::Complete;
+        let found =
+            index.and_then(|it| if is_used_up { rollouts.remove(it) } else { rollouts.get(it).cloned() });
+        PullRecord { rollout: found.map(|(_, workload)| workload), ..record }
+    }
+
     fn id(&self, number: u64) -> String {
         format!("{}-{number}", self.instance)
     }
@@ -175,7 +197,7 @@ impl Table {
         let record = |(puller, pull): &(Puller, OpenPull)| {
             let result =
                 if pull.is_running(Instant::now(), is_watched) { PullResult::Running } else { pull.result() };
-            summary::record(self.id(pull.number), *puller, pull, result, &self.transfers, false)
+            self.record(*puller, pull, result, false)
         };
         pulls.iter().map(record).collect()
     }
@@ -201,8 +223,7 @@ impl Table {
         );
         drop(state);
         let record = |(puller, pull): &(Puller, OpenPull)| {
-            let record =
-                summary::record(self.id(pull.number), *puller, pull, pull.result(), &self.transfers, true);
+            let record = self.record(*puller, pull, pull.result(), true);
             match ending == Ending::All && pull.is_running(now, false) {
                 true => PullRecord { result: PullResult::Interrupted, cause: Some(STOPPED.into()), ..record },
                 false => record,

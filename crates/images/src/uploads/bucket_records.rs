@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_cache::{RecordSource, Removal, SharedBucket};
 use nearpull_oci::{Digest, ImageRef, Name};
-use nearpull_policy::{Record, RecordKey};
+use nearpull_policy::{Record, RecordKey, Verifiers};
 use tracing::warn;
 
 use super::queue::Queue;
@@ -30,6 +30,29 @@ impl RecordSource for BucketRecords {
             match self.shared.is_slow_within(BACKOFF) {
                 true => Vec::new(),
                 false => self.shared.bucket.records(name, key).await.unwrap_or_default(),
+            }
+        }
+        .boxed()
+    }
+
+    fn shares_private(&self) -> bool {
+        self.shared.bucket.takes_private()
+    }
+
+    fn verifiers<'a>(&'a self, name: &'a Name, _: &'a RecordKey) -> BoxFuture<'a, Vec<Verifiers>> {
+        async move {
+            match self.shared.is_slow_within(BACKOFF) {
+                true => Vec::new(),
+                false => Vec::from_iter(self.shared.bucket.verifiers(name).await),
+            }
+        }
+        .boxed()
+    }
+
+    fn add_verifiers<'a>(&'a self, name: &'a Name, own: &'a Verifiers) -> BoxFuture<'a, ()> {
+        async move {
+            if let Err(error) = self.shared.bucket.add_verifiers(name, own).await {
+                self.shared.bucket.note_upload(Some(&error));
             }
         }
         .boxed()

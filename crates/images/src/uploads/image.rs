@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::try_join_all, stream};
 use nearpull_bucket::{Bucket, Content, Upload};
 use nearpull_cache::{Cache, Caller, Error, Origin, Query, SharedBucket, UploadState};
-use nearpull_oci::{Descriptor, Digest, Manifest, Name};
+use nearpull_oci::{Descriptor, Digest, Manifest, Name, Reference};
 use nearpull_policy::{Record, RecordKey, Status, Visibility};
 use nearpull_store::Key;
 use tokio::time::{Instant, timeout};
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::queue::{Queue, Use};
-use crate::fetch::{self, Fetch, FetchError};
+use crate::fetch::{self, EVERY_IMAGE, Fetch, FetchError};
 
 const BLOBS_AT_ONCE: usize = 4;
 /// Indexes may list indexes. Real ones go two deep, and have a few dozen entries.
@@ -26,6 +26,8 @@ const SETTLED_FOR: Duration = Duration::from_secs(300);
 /// The node that fetched a blob gets this long, and the time to send it at that rate, before others step in.
 const HEAD_START: Duration = Duration::from_secs(30);
 const SLOW_UPLOAD: u64 = 5 << 20;
+/// A node that had the blob already has had some time, and gets this fraction of that.
+const HEAD_START_IF_STORED: f64 = 0.05;
 const STRANGER: Caller = Caller::anonymous(Origin::Remote);
 
 pub struct Uploader {
@@ -100,7 +102,10 @@ impl Uploader {
         if self.stop.is_cancelled() || shared.excludes(&used.caller, was_public) {
             return Ok(Progress::Done { is_new: false });
         }
-        let pulled = self.pulled(name, &used.digest).await;
+        let mut pulled = self.pulled(name, &used.digest).await;
+        if self.add_siblings(name, used, &pulled).await? {
+            pulled = self.pulled(name, &used.digest).await;
+        }
         let is_lacking = pulled.iter().any(|it| self.is_lacking(it));
         let is_settled =
             |(at, count): (Instant, usize)| count == pulled.len() && used.used < at + SETTLED_FOR;
@@ -199,11 +204,11 @@ impl Uploader {
             Fetch { cache: &self.cache, caller: &query.caller, name }
                 .store_blob(blob, &fetch::Progress::default())
                 .await?;
-            if self.left_to_peer(&content, blob.size).is_some() {
+            if size != Some(blob.size) && self.left_to_peer(&content, blob.size).is_some() {
                 return Ok(false);
             }
-            // A file that has rotted on this disk must not spread. If it has gone, the next try fetches it again.
-            let file = self.cache.verified_blob(&query).await.and_then(|file| file.ok_or(Error::Busy));
+            // If it has gone, or turns out to be damaged, the next try fetches it again.
+            let file = self.cache.stored_blob(&query).await.and_then(|file| file.ok_or(Error::Busy));
             let file = file.map_err(FetchError::from)?;
             self.own(name, &key).await.ok_or_else(|| Failure::Private(blob.digest.clone()))?;
             if size != Some(file.size()) {
@@ -261,6 +266,36 @@ impl Uploader {
         confirmation(false).await
     }
 
+    /// Another runtime may also ask for the other entries that an index has for a pulled platform. Returns whether any
+    /// have been added to those that count as pulled.
+    async fn add_siblings(&self, name: &Name, used: &Use, pulled: &[Pulled]) -> Result<bool, FetchError> {
+        let is_pulled = |entry: &&Descriptor| pulled.iter().any(|it| *it.manifest.digest() == entry.digest);
+        let mut siblings = Vec::new();
+        for entries in pulled.iter().map(|it| &it.manifest.contents().manifests) {
+            for platform in entries.iter().filter(is_pulled).filter_map(|entry| entry.platform.as_ref()) {
+                siblings.extend(
+                    platform
+                        .select(entries)
+                        .into_iter()
+                        .filter(|it| !is_pulled(it))
+                        .map(|it| (Reference::Digest(it.digest.clone()), platform)),
+                );
+            }
+        }
+        siblings.truncate(EVERY_IMAGE);
+        for (reference, platform) in &siblings {
+            let fetch = Fetch { cache: &self.cache, caller: &used.caller, name };
+            for manifest in fetch.manifests(reference, platform, EVERY_IMAGE).await?.1 {
+                manifest
+                    .contents()
+                    .config
+                    .iter()
+                    .for_each(|config| self.queue.note_blob(name, &config.digest, true));
+            }
+        }
+        Ok(!siblings.is_empty())
+    }
+
     /// The manifests under `root` that lead to a pulled image, each after those that it names. So `root` is the last.
     async fn pulled(&self, name: &Name, root: &Digest) -> Vec<Pulled> {
         let (mut stored, mut digests) = (Vec::new(), vec![root.clone()]);
@@ -312,9 +347,11 @@ impl Uploader {
 
     /// Until when the upload of `content` is another node's job, if it still is.
     fn left_to_peer(&self, content: &Content, size: u64) -> Option<Instant> {
-        let UploadState::FromPeer(came) = self.shared.upload_states.get(content)? else { return None };
+        let UploadState::FromPeer { came, was_relayed } = self.shared.upload_states.get(content)? else {
+            return None;
+        };
         let time = Upload::LONGEST.min(HEAD_START + Duration::from_secs(size / SLOW_UPLOAD));
-        Some(came + time.mul_f64(self.jitter))
+        Some(came + time.mul_f64(self.jitter * if was_relayed { 1.0 } else { HEAD_START_IF_STORED }))
             .filter(|until| *until > Instant::now() && !self.queue.is_closed())
     }
 
@@ -322,7 +359,7 @@ impl Uploader {
     fn left_to_peers(&self, pulled: &[Pulled]) -> Option<Instant> {
         let contents: Vec<_> = pulled.iter().flat_map(Pulled::contents).collect();
         let is_own = |content| {
-            !matches!(self.shared.upload_states.get(content), None | Some(UploadState::FromPeer(_)))
+            !matches!(self.shared.upload_states.get(content), None | Some(UploadState::FromPeer { .. }))
         };
         let has_own = contents.iter().any(|(content, _)| is_own(content));
         contents

@@ -119,8 +119,10 @@ impl Queue {
         let repository = repositories.entry(name.clone()).or_default();
         let before = repository.uses.iter().position(|it| it.key == key).map(|at| repository.uses.remove(at));
         let before = before.filter(|before| before.digest == *digest);
-        let (caller, settled) =
-            (Caller { has_fallback: false, ..caller.clone() }, before.as_ref().and_then(|it| it.settled));
+        let (caller, settled) = (
+            Caller { has_fallback: false, unasked: None, ..caller.clone() },
+            before.as_ref().and_then(|it| it.settled),
+        );
         repository.uses.insert(0, Use { caller, key, digest: digest.clone(), settled, used: Instant::now() });
         repository.uses.truncate(USES_EACH);
         if repository.schedule(before.is_none()) {

@@ -63,7 +63,6 @@ const ABOVE_STDERR: &[c_long] = &[
     libc::SYS_fsetxattr,
     libc::SYS_pwrite64,
     libc::SYS_utimensat,
-    libc::SYS_write,
 ];
 
 /// Applies to this thread and to those that it starts.
@@ -85,6 +84,8 @@ pub fn install() -> Result<(), seccompiler::Error> {
         CREATE_FILE.bits(),
     )?;
     rules.extend([
+        // Standard error takes the copy of the stream, if there is one.
+        (libc::SYS_write, vec![rule(0, SeccompCmpOp::Ge, 2)?]),
         (libc::SYS_openat, vec![new_file, with(2, libc::O_DIRECTORY as u32)?]),
         (libc::SYS_linkat, vec![rule(4, SeccompCmpOp::Eq, 0)?]),
         (libc::SYS_fcntl, vec![rule(1, SeccompCmpOp::Eq, libc::F_GETFD as u32)?]),

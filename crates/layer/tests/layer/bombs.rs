@@ -62,8 +62,10 @@ async fn a_zstd_window_is_limited() {
         node.stream(&with_window(25), &archive).await.unwrap();
     }
     assert_eq!(node.stream(&with_window(26), &archive).await.unwrap_err().reason, Reason::TooLarge);
-    let growing = [Compression::Zstd.apply(b""), with_window(25)].concat();
-    let declined = node.stream(&growing, &archive).await.unwrap_err();
+    // The limit is the same for a later frame.
+    let growing = |log| [Compression::Zstd.apply(b""), with_window(log)].concat();
+    node.stream(&growing(25), &archive).await.unwrap();
+    let declined = node.stream(&growing(26), &archive).await.unwrap_err();
     assert!(declined.detail.contains("too much memory"), "{declined}");
 }
 

@@ -2,10 +2,12 @@
 //!
 //! The file is edited as text. A TOML editor would keep its comments, but not its line ends.
 
+use std::net::SocketAddr;
+
 use encoding_rs::UTF_8;
 use toml_edit::{Item, Table};
 
-use crate::host::{parse_toml, quoted};
+use crate::host::parse_toml;
 
 const BEGIN: &str = "# BEGIN nearpull";
 const END: &str = "# END nearpull";
@@ -36,8 +38,14 @@ impl Extent {
 }
 
 /// nearpull's table. Every containerd from 1.6 on knows these two capabilities, and rejects ones it does not know.
-pub(super) fn entry(url: &str) -> String {
-    format!("[host.{}] {OUR_TABLE}\n  capabilities = [\"pull\", \"resolve\"]\n", quoted(url))
+///
+/// A `ca` file that is missing fails every pull. So the file names itself, and holds the certificate under a key that
+/// containerd passes over: wherever the entry goes, the certificate goes with it.
+pub(super) fn entry(address: SocketAddr, certificate: &str) -> String {
+    let keys = "capabilities = [\"pull\", \"resolve\"]\n  ca = \"hosts.toml\"";
+    format!(
+        "[host.\"https://{address}\"] {OUR_TABLE}\n  {keys}\n  nearpull_certificate = '''\n{certificate}\n'''\n"
+    )
 }
 
 pub(super) fn mark(lines: &str, extent: Extent) -> String {
@@ -121,7 +129,11 @@ mod tests {
 
     use super::*;
 
-    const URL: &str = "http://127.0.0.1:7439";
+    const URL: &str = "https://127.0.0.1:7439";
+
+    fn ours() -> String {
+        entry(([127, 0, 0, 1], 7439).into(), "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----")
+    }
 
     fn hosts_file() -> impl Strategy<Value = String> {
         let parts = vec![
@@ -149,12 +161,12 @@ mod tests {
 
         #[test]
         fn the_block_comes_first_changes_no_other_setting_and_comes_out_exactly(text in hosts_file()) {
-            let installed = insert(&text, &mark(&entry(URL), Extent::Block)).unwrap();
+            let installed = insert(&text, &mark(&ours(), Extent::Block)).unwrap();
 
             let after = parse_toml(&installed).unwrap();
             let hosts = after["host"].as_table().unwrap();
             prop_assert_eq!(hosts.iter().next().unwrap().0, URL);
-            prop_assert_eq!(hosts[URL].as_table().unwrap().len(), 1);
+            prop_assert_eq!(hosts[URL].as_table().unwrap().len(), 3);
             prop_assert_eq!(strip(&installed).unwrap(), (text, Some(Extent::Block)));
         }
     }
@@ -168,7 +180,7 @@ mod tests {
     #[test]
     fn a_table_that_someone_put_inside_the_block_is_kept() {
         let theirs = "[host.theirs]\n  skip_verify = true\n";
-        for lines in [theirs.to_owned() + &entry(URL), entry(URL) + theirs] {
+        for lines in [theirs.to_owned() + &ours(), ours() + theirs] {
             assert_eq!(strip(&mark(&lines, Extent::Block)).unwrap().0, theirs);
         }
     }

@@ -9,7 +9,7 @@ use super::{
     validity::{OperatorsFile, Validity},
 };
 use crate::{
-    Change, Finding, Host, Version,
+    Change, Finding, Host, Settings, Version,
     host::{parse_toml, quoted},
 };
 
@@ -110,23 +110,28 @@ impl Directory {
         self.change_to(self.original.clone())
     }
 
-    /// The change that makes `url` the first mirror.
-    pub(super) fn with_mirror(&self, url: &str) -> Result<Option<Change>, Finding> {
+    /// nearpull's table for this directory.
+    pub(super) fn entry_for(&self, settings: &Settings) -> String {
+        block::entry(settings.mirror, settings.certificate(self.current.as_deref()))
+    }
+
+    /// The change that makes `table` the first mirror.
+    pub(super) fn with_mirror(&self, table: &str) -> Result<Option<Change>, Finding> {
         let extent = match (&self.original, self.is_operators) {
             (Some(_), _) => Extent::Block,
             (None, true) => Extent::File,
             (None, false) => Extent::Directory,
         };
-        let lines = block::mark(&(self.certificate_keys() + &self.entry(url)), extent);
+        let lines = block::mark(&(self.certificate_keys() + &self.entry(table)), extent);
         let text = self.insert(self.original.as_deref().unwrap_or_default(), &lines)?;
         Ok(self.change_to(Some(text)))
     }
 
-    /// The change that makes this directory repeat `source`, which it hides from containerd, with `url` first.
-    pub(super) fn as_copy_of(&self, source: &Self, url: Option<&str>) -> Result<Option<Change>, Finding> {
+    /// The change that makes this directory repeat `source`, which it hides from containerd, with `table` first.
+    pub(super) fn as_copy_of(&self, source: &Self, table: Option<&str>) -> Result<Option<Change>, Finding> {
         let mut text = source.relocated(|file| file.into())?.to_string();
-        if let Some(url) = url {
-            text = source.insert(&text, &source.entry(url))?;
+        if let Some(table) = table {
+            text = source.insert(&text, &source.entry(table))?;
         }
         let change = self.change_to(Some(block::mark(&text, Extent::Copy)));
         Ok(change.map(|change| change.with_access_of(source.file())))
@@ -159,9 +164,9 @@ impl Directory {
     /// nearpull's table, after a key that keeps the registry as the fallback where that needs saying. The containerd
     /// of k3s and RKE2 drops the registry once a host is listed, unless there is a `server`. To every containerd an
     /// empty one means the registry.
-    fn entry(&self, url: &str) -> String {
+    fn entry(&self, table: &str) -> String {
         let needs_server = self.mirrors().is_empty() && !self.has_server_key();
-        format!("{}{}", if needs_server { "server = \"\"\n" } else { "" }, block::entry(url))
+        format!("{}{}", if needs_server { "server = \"\"\n" } else { "" }, table)
     }
 
     fn change_to(&self, text: Option<String>) -> Option<Change> {

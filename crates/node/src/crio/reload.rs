@@ -6,7 +6,10 @@
 use std::{
     fs,
     io::{self, ErrorKind},
+    os::unix::net::UnixStream,
     path::Path,
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -18,6 +21,8 @@ use crate::{Error, Finding, Host, change::replace};
 
 /// The runtime reads only the names that end in `.conf`.
 const PENDING: &str = "/etc/containers/registries.conf.d/.nearpull-reload";
+const SOCKET: &str = "/run/crio/crio.sock";
+const ACCEPTED_WITHIN: Duration = Duration::from_millis(500);
 
 /// Notes that the running CRI-O will need a signal. It is called before the drop-in changes.
 pub(crate) fn schedule(host: &Host) -> Result<(), Error> {
@@ -32,6 +37,11 @@ pub(crate) fn schedule(host: &Host) -> Result<(), Error> {
 pub(crate) fn send(host: &Host) -> Option<Finding> {
     let (mut left, mut reason) = (Vec::new(), None);
     for pid in pending(host) {
+        if !is_serving(host, pid) {
+            left.push(pid);
+            reason = Some(format!("process {pid} is not serving yet, and a signal would end it"));
+            continue;
+        }
         match kill_process(pid, Signal::HUP) {
             Ok(()) | Err(Errno::SRCH) => {}
             Err(error) => {
@@ -42,6 +52,33 @@ pub(crate) fn send(host: &Host) -> Option<Finding> {
     }
     let recorded = record(host, &left).err().map(|error| format!("cannot write {PENDING}: {error}"));
     reason.or(recorded).map(|reason| Finding::NotReloaded { reason })
+}
+
+/// CRI-O handles the signal from some time before it accepts its first connection. The kubelet keeps one open, which
+/// shows without any access to the socket. Where there is no kubelet, this makes one.
+fn is_serving(host: &Host, pid: Pid) -> bool {
+    let has_accepted = || {
+        fs::read_to_string(host.locate(format!("/proc/{pid}/net/unix")))
+            .is_ok_and(|table| lists_accepted(&table))
+    };
+    if has_accepted() {
+        return true;
+    }
+    let (connection, started) = (UnixStream::connect(host.locate(SOCKET)), Instant::now());
+    while connection.is_ok() && started.elapsed() < ACCEPTED_WITHIN {
+        if has_accepted() {
+            return true;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    false
+}
+
+/// A connection that still waits to be accepted has the state 02, and no inode.
+fn lists_accepted(sockets: &str) -> bool {
+    sockets.lines().any(|line| {
+        matches!(Vec::from_iter(line.split_whitespace())[..], [.., "03", inode, path] if inode != "0" && path.ends_with("/crio.sock"))
+    })
 }
 
 /// Reports a signal that an earlier run could not send.

@@ -111,8 +111,8 @@ fn through_nearpull(mut mirror: Table, location: &str, address: SocketAddr) -> O
     let is_nearpull = registry.is_loopback() && registry.port() == Some(address.port());
     (can_be_spelled && !is_nearpull).then(|| {
         mirror["location"] = value(format!("{address}/{}{path}", registry.path_segment()));
-        // Only this allows plain HTTP.
-        mirror["insecure"] = value(true);
+        // It would skip verification, and allow plain HTTP.
+        mirror.remove("insecure");
         mirror
     })
 }

@@ -150,7 +150,7 @@ fn a_new_port_replaces_the_old_one() {
     node.settings.mirror = "[::1]:7000".parse().unwrap();
     node.install();
 
-    assert_eq!(node.hosts("/certs.d/docker.io"), ["http://[::1]:7000", SITE]);
+    assert_eq!(node.hosts("/certs.d/docker.io"), ["https://[::1]:7000", SITE]);
 }
 
 #[test]
@@ -226,7 +226,7 @@ fn inspecting_shows_the_diff_and_writes_nothing() {
     let diff = node.inspect().changes[0].diff();
 
     assert!(diff.starts_with(&format!("--- {HUB}\n+++ {HUB}\n")), "{diff}");
-    assert!(diff.contains("\n+[host.\"http://127.0.0.1:7439\"]"), "{diff}");
+    assert!(diff.contains("\n+[host.\"https://127.0.0.1:7439\"]"), "{diff}");
     assert_eq!(node.snapshot(), before);
 }
 

@@ -118,6 +118,9 @@ fn a_drop_in_that_sorts_after_ours_is_named() {
     );
 }
 
+/// A connection that CRI-O has accepted.
+const SERVING: &str = "0000: 00000003 00000000 00000000 0001 03 4711 /var/run/crio/crio.sock\n";
+
 #[tokio::test]
 async fn a_change_tells_crio_to_reload_and_no_other_process() {
     // Under `nohup`, children would inherit an ignored SIGHUP. A handled one they do not inherit.
@@ -126,6 +129,7 @@ async fn a_change_tells_crio_to_reload_and_no_other_process() {
     let [mut crio, mut other] = ["crio\n", "crio-wipe\n"].map(|name| {
         let process = Command::new("sleep").arg("60").spawn().unwrap();
         node.write(&format!("/proc/{}/comm", process.id()), name);
+        node.write(&format!("/proc/{}/net/unix", process.id()), SERVING);
         process
     });
 
@@ -143,6 +147,7 @@ async fn a_reload_that_is_outstanding_is_reported_and_sent_by_the_next_run() {
     node.install();
     let mut crio = Command::new("sleep").arg("60").spawn().unwrap();
     node.write(&format!("/proc/{}/comm", crio.id()), "crio\n");
+    node.write(&format!("/proc/{}/net/unix", crio.id()), SERVING);
     // What a run leaves when its signal is denied.
     node.write("/etc/containers/registries.conf.d/.nearpull-reload", &format!("{}\n", crio.id()));
     assert!(matches!(node.inspect().findings[..], [Finding::NotReloaded { .. }]));
@@ -160,4 +165,14 @@ fn a_host_that_no_path_can_name_is_not_sent_through_nearpull() {
     node.install();
 
     assert_eq!(routes(&node), ["docker.io: mirror:5000 127.0.0.1:7439/docker.io"]);
+}
+
+#[test]
+fn the_mirror_is_verified_by_a_certificate_for_its_address_alone() {
+    let node = node(&["docker.io"], &[]);
+
+    node.install();
+
+    assert_eq!(node.read("/etc/containers/certs.d/127.0.0.1:7439/nearpull.crt"), crate::CERTIFICATE);
+    assert!(!node.read("/etc/containers/registries.conf.d/zz-nearpull.conf").contains("insecure"));
 }

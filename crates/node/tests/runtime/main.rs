@@ -20,7 +20,8 @@ use nearpull_oci::Registry;
 use tempfile::TempDir;
 use toml_edit::DocumentMut;
 
-const MIRROR: &str = "http://127.0.0.1:7439";
+const MIRROR: &str = "https://127.0.0.1:7439";
+const CERTIFICATE: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
 const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 
 struct Node {
@@ -31,7 +32,14 @@ struct Node {
 impl Node {
     fn with(files: &[(&str, &str)]) -> Self {
         let root = TempDir::new().unwrap();
-        let node = Self { settings: Settings { host_root: root.path().into(), ..Settings::default() }, root };
+        let node = Self {
+            settings: Settings {
+                host_root: root.path().into(),
+                certificate: Some(CERTIFICATE.into()),
+                ..Settings::default()
+            },
+            root,
+        };
         files.iter().for_each(|(path, text)| node.write(path, text));
         node
     }

@@ -55,5 +55,5 @@ fn bottlerocket_gets_toml() {
     let file: toml_edit::DocumentMut = text.parse().unwrap();
     let mirror = &file["settings"]["container-registry"]["mirrors"][0];
     assert_eq!(mirror["registry"].as_str(), Some("*"));
-    assert_eq!(crate::strings(&mirror["endpoint"]), [crate::MIRROR]);
+    assert_eq!(crate::strings(&mirror["endpoint"]), ["http://127.0.0.1:7439"]);
 }

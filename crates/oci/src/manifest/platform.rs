@@ -29,18 +29,19 @@ impl Platform {
         Self::new("linux", std::env::consts::ARCH, None)
     }
 
-    /// The entry of an index that a runtime on this platform would pull: the exact match, else a baseline
-    /// build, else one that names no platform.
-    pub fn select<'a>(&self, entries: &'a [Descriptor]) -> Option<&'a Descriptor> {
-        let distance = |entry: &Descriptor| match &entry.platform {
-            None => Some(3),
-            Some(other) if (&other.os, &other.architecture) != (&self.os, &self.architecture) => None,
-            Some(other) if other.variant == self.variant => Some(0),
-            Some(other) if other.variant.is_none() => Some(1),
-            Some(_) => self.variant.is_none().then_some(2),
+    /// The entries of an index that a runtime on this platform may ask for, the one that it runs first: the exact matches,
+    /// else the baseline builds, and then those that name no platform. containerd 2.1 fetches them all.
+    pub fn select<'a>(&self, entries: &'a [Descriptor]) -> Vec<&'a Descriptor> {
+        let distance = |entry: &Descriptor| match entry.platform.as_ref()? {
+            other if (&other.os, &other.architecture) != (&self.os, &self.architecture) => None,
+            other if other.variant == self.variant => Some(0),
+            other if other.variant.is_none() => Some(1),
+            // Only 32-bit ARM has no baseline. Elsewhere a variant asks for more than a runtime assumes of its CPU.
+            _ => (self.variant.is_none() && self.architecture == "arm").then_some(2),
         };
-        let fits = entries.iter().filter_map(|entry| Some((distance(entry)?, entry)));
-        fits.min_by_key(|(distance, _)| *distance).map(|(_, entry)| entry)
+        let least = entries.iter().filter_map(distance).min();
+        let closest = entries.iter().filter(|entry| least.is_some() && distance(entry) == least);
+        closest.chain(entries.iter().filter(|entry| entry.platform.is_none())).collect()
     }
 }
 
@@ -84,7 +85,7 @@ mod tests {
                 foreign: false,
             });
         let select = |text: &str| {
-            let entry = text.parse::<Platform>().unwrap().select(&entries)?;
+            let entry = text.parse::<Platform>().unwrap().select(&entries).into_iter().next()?;
             entry.platform.as_ref().map(Platform::to_string)
         };
         assert_eq!(select("linux/x86_64").as_deref(), Some("linux/amd64"));

@@ -23,7 +23,7 @@ const PLAIN: Settings = Settings {
 };
 const KEPT: Settings = Settings { is_kept: true, ..PLAIN };
 const KEPT_PRIVATE: Settings = Settings { keeps_private: true, ..KEPT };
-const POD: Caller = Caller { role: Role::Other, credential: None, node: None, deleted_for: None };
+const POD: Caller = Caller { role: Role::Other, credential: None, node: None, is_verified: false };
 const RUNTIME: Caller = Caller { role: Role::Local, ..POD };
 /// The order of the words that [`verdicts`] returns.
 const HEALTHS: [Health; 6] = [
@@ -73,7 +73,7 @@ fn public(at: u64) -> Record {
 }
 
 fn accepted(at: u64) -> Option<Login> {
-    Some(Login { accepted: Some(time(at)), has_read: true })
+    Some(Login { accepted: Some(time(at)) })
 }
 
 /// The decision on the key of the first record, for each of [`HEALTHS`].
@@ -184,15 +184,20 @@ fn a_kept_image_outlives_its_deletion_but_not_a_policy_block() {
 }
 
 #[test]
-fn a_kept_private_image_opens_only_on_the_node_and_a_404_must_have_gone_to_a_reader() {
+fn a_kept_private_image_opens_only_on_the_node_and_only_to_a_verified_identity() {
     let records = [own(manifest(), Present, Credential, OLD), own(manifest(), Missing, Anyone, FRESH)];
     let stranger = Caller { credential: Some(Login::default()), ..RUNTIME };
-    let reader = Caller { credential: accepted(OLD), ..RUNTIME };
-    assert_eq!(verdicts(RUNTIME, &records, KEPT_PRIVATE), "ask ask ask stale deny deny");
-    assert_eq!(verdicts(stranger, &records, KEPT_PRIVATE), "ask ask ask stale ask deny");
-    assert_eq!(verdicts(reader, &records, KEPT_PRIVATE), "ask ask ask stale stale deny");
-    assert_eq!(verdicts(Caller { role: Role::Other, ..reader }, &records, KEPT_PRIVATE), CLOSED);
-    assert_eq!(verdicts(reader, &records, KEPT), CLOSED);
+    let reader = Caller { is_verified: true, ..stranger };
+    let node = Caller { node: Some(Login::default()), credential: None, ..reader };
+    for caller in [reader, node] {
+        assert_eq!(verdicts(caller, &records, KEPT_PRIVATE), "ask ask ask stale stale deny");
+        assert_eq!(verdicts(caller, &records, KEPT), CLOSED);
+    }
+    for caller in
+        [RUNTIME, stranger, Caller { is_verified: false, ..node }, Caller { role: Role::Other, ..reader }]
+    {
+        assert_eq!(verdicts(caller, &records, KEPT_PRIVATE), CLOSED);
+    }
 }
 
 #[test]

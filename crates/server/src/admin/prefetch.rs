@@ -3,11 +3,13 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use nearpull_admin::{
-    Failure, FailureKind, ImageDescription, PrefetchKind, PrefetchLayersRequest, PrefetchRequest, Warmed,
+    Failure, FailureKind, ImageDescription, PrefetchAccess, PrefetchKind, PrefetchLayersRequest,
+    PrefetchRequest, Warmed,
 };
-use nearpull_cache::Prefetch;
-use nearpull_images::{Prefetcher, Progress};
+use nearpull_cache::{Caller, Error, Need, Origin, Prefetch, Rights};
+use nearpull_images::{FetchError, Prefetcher, Progress};
 use nearpull_oci::{Digest, Name, Resource};
+use nearpull_upstream::{Credential, Login};
 
 use super::{
     invalid, upstream_name,
@@ -21,13 +23,19 @@ use crate::{
 
 pub async fn resolve(state: &State, request: PrefetchRequest) -> Result<Digest, Failure> {
     let name = admit(state, &request).await?;
-    fetching(state, &name, request.kind)?.resolve(&request.image.reference).await.map_err(failure_of)
+    fetching(state, &name, &request)?
+        .resolve(&request.image.reference)
+        .await
+        .map_err(|error| refusal(state, &request, error.into()))
 }
 
 pub async fn describe(state: &State, request: PrefetchRequest) -> Result<ImageDescription, Failure> {
     let name = admit(state, &request).await?;
-    let prefetcher = fetching(state, &name, request.kind)?;
-    let manifest = prefetcher.manifest(&request.image.reference).await.map_err(failure_of)?;
+    let prefetcher = fetching(state, &name, &request)?;
+    let manifest = prefetcher
+        .manifest(&request.image.reference)
+        .await
+        .map_err(|error| refusal(state, &request, error))?;
     let config =
         manifest.contents().config.as_ref().ok_or_else(|| invalid("its manifest names no config"))?;
     if manifest.bytes().len() > LARGEST_MANIFEST || config.size > LARGEST_CONFIG {
@@ -37,6 +45,7 @@ pub async fn describe(state: &State, request: PrefetchRequest) -> Result<ImageDe
     let config = prefetcher.read(config).await.map_err(failure_of)?;
     let usage = state.cache.store().usage();
     Ok(ImageDescription {
+        name: name.clone(),
         manifest: String::from_utf8_lossy(manifest.bytes()).into(),
         config: String::from_utf8_lossy(&config).into(),
         layer_sizes: manifest
@@ -50,13 +59,21 @@ pub async fn describe(state: &State, request: PrefetchRequest) -> Result<ImageDe
     })
 }
 
-pub fn layers(state: Arc<State>, PrefetchLayersRequest { of, skip }: PrefetchLayersRequest) -> Response {
+pub fn layers(
+    state: Arc<State>,
+    PrefetchLayersRequest { of, skip, except }: PrefetchLayersRequest,
+) -> Response {
     let progress = Arc::new(Progress::default());
     report_progress(progress.clone(), async move {
         let name = admit(&state, &of).await?;
-        let prefetcher = fetching(&state, &name, of.kind)?;
+        let prefetcher = fetching(&state, &name, &of)?;
         let manifest = prefetcher.manifest(&of.image.reference).await.map_err(failure_of)?;
-        let layers = manifest.contents().layers.iter().skip(skip).filter(|layer| !layer.foreign);
+        let layers = manifest
+            .contents()
+            .layers
+            .iter()
+            .skip(skip)
+            .filter(|layer| !layer.foreign && !except.contains(&layer.digest));
         prefetcher.store(&Vec::from_iter(layers.cloned()), &progress).await.map_err(failure_of)?;
         Ok(Warmed {
             digest: manifest.digest().clone(),
@@ -67,12 +84,45 @@ pub fn layers(state: Arc<State>, PrefetchLayersRequest { of, skip }: PrefetchLay
     })
 }
 
-fn fetching<'a>(state: &'a State, name: &'a Name, kind: PrefetchKind) -> Result<Prefetcher<'a>, Failure> {
-    let prefetch = match kind {
-        PrefetchKind::Bound => Prefetch::Cache,
-        PrefetchKind::Guess => Prefetch::Guess,
+fn fetching<'a>(
+    state: &'a State,
+    name: &'a Name,
+    request: &PrefetchRequest,
+) -> Result<Prefetcher<'a>, Failure> {
+    state.images.prefetcher(name, caller_of(request)).map_err(failure_of)
+}
+
+/// Whom a prefetch asks as, for the cache and for staging.
+pub fn caller_of(request: &PrefetchRequest) -> Caller {
+    let (rights, login) = match &request.access {
+        PrefetchAccess::Node => (Rights::Identity, None),
+        PrefetchAccess::Secret(token) => (Rights::Identity, Login::unwrap(token.as_bytes()).flatten()),
+        PrefetchAccess::Hint => (Rights::Hint, None),
     };
-    state.images.prefetcher(name, prefetch).map_err(failure_of)
+    let origin = Origin::Prefetch(Prefetch { need: need_of(request.kind), rights });
+    Caller { credential: login.map(|login| Credential::Login(login.into())), ..Caller::anonymous(origin) }
+}
+
+pub fn need_of(kind: PrefetchKind) -> Need {
+    match kind {
+        PrefetchKind::Bound => Need::Bound,
+        PrefetchKind::Rollout => Need::Rollout,
+        PrefetchKind::Guess => Need::Guess,
+    }
+}
+
+/// Tells the agent whether another way may open the image, and whether a hint failed for want of sharing.
+fn refusal(state: &State, request: &PrefetchRequest, error: FetchError) -> Failure {
+    let kind = match &error {
+        FetchError::Upstream(Error::Refused(_) | Error::LoginWanted(_)) => FailureKind::NeedsLogin,
+        FetchError::Upstream(Error::Forbidden(_))
+            if request.access == PrefetchAccess::Hint && state.cache.records().shares_private() =>
+        {
+            FailureKind::NotFound
+        }
+        _ => return failure_of(error),
+    };
+    Failure { kind, message: error.to_string() }
 }
 
 /// Returns the image's name at its registry, unless the runtime would not get the image from nearpull.

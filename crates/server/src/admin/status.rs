@@ -102,6 +102,7 @@ async fn disk(state: &State, all: &AllCounters) -> Disk {
         scanned: usage.scanned,
         stored: usage.stored,
         staged: usage.staged,
+        shared: usage.shared,
         pinned,
         incomplete_pins: Vec::from_iter(incomplete.into_iter().map(|pin| pin.image).collect::<BTreeSet<_>>()),
         max_size: usage.cap,

@@ -10,14 +10,15 @@ use std::{sync::Arc, time::Duration};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use http::{StatusCode, header};
-use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin, Query};
-use nearpull_oci::{ContentRange, Digest, Manifest, Name};
+use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin};
+use nearpull_oci::{Accept, ContentRange, Digest, Manifest, Name, Reference, Resource};
 use tokio::time::{Instant, sleep};
 
-use super::{Hold, Holds, offer};
+use super::{Hold, Holds, LARGEST_MANIFEST, offer};
 use crate::{
     body::{Response, set, streamed},
     content::{blob_headers, blob_response},
+    failure,
 };
 
 /// How long a response lasts while other pulls are under way, and while none is.
@@ -42,7 +43,7 @@ pub fn begin(
     let pieces = stream::once(async move {
         let config = read_all(body).await?;
         count(config.len());
-        Ok::<_, Error>(match offer(&holds, caller, name, manifest, config.clone()) {
+        Ok::<_, Error>(match offer(&holds, caller, name, manifest, config.clone(), false) {
             Some(hold) => turn(holds, hold, 0).left_stream(),
             None => stream::iter([Ok(config)]).right_stream(),
         })
@@ -50,7 +51,26 @@ pub fn begin(
     blob_headers(digest, answer.size, streamed(pieces.try_flatten()))
 }
 
-/// Answers a request for the rest of a held config. Returns nothing for any other request.
+/// Holds `response` if its manifest embeds the config, which containerd then never asks for.
+pub fn begin_at_manifest(
+    holds: &Arc<Holds>,
+    caller: &Caller,
+    name: &Name,
+    manifest: &Arc<Manifest>,
+    response: &mut Response,
+) {
+    let may_hold = caller.origin == Origin::Node
+        && caller.has_fallback
+        && manifest.bytes().len() <= LARGEST_MANIFEST
+        && !manifest.contents().layers.is_empty();
+    if let Some(config) = manifest.contents().embedded_config.clone().filter(|_| may_hold)
+        && let Some(hold) = offer(holds, caller.clone(), name.clone(), manifest.clone(), config, true)
+    {
+        *response.body_mut() = streamed(turn(holds.clone(), hold, 0));
+    }
+}
+
+/// Answers a request for the rest of a held object. Returns nothing for any other request.
 pub async fn resume(
     holds: &Arc<Holds>,
     caller: &Caller,
@@ -65,10 +85,14 @@ pub async fn resume(
     let offset = Some(hold.client.lock().offset).filter(|offset| *offset as u64 == first)?;
     if hold.caller() != *caller {
         // The runtime has renewed its token. The layers that are still to come are read with the new one.
-        holds.cache.blob_size(&Query::blob(caller, name, digest)).await.ok()?;
-        hold.client.lock().caller = caller.clone();
+        let manifest = Reference::Digest(hold.manifest.digest().clone());
+        holds.cache.manifest(caller, name, &manifest, Accept::anything(), false).await.ok()?;
+        hold.client.lock().refusal = None;
+        hold.caller.send_replace(caller.clone());
+    } else if let Some(refusal) = hold.client.lock().refusal.take() {
+        return Some(failure::of_cache(&refusal.into(), &Resource::Blob(digest.clone()), false));
     }
-    let size = hold.config.len() as u64;
+    let size = hold.held.len() as u64;
     let mut response = blob_headers(digest, Some(size - first), streamed(turn(holds.clone(), hold, offset)));
     *response.status_mut() = StatusCode::PARTIAL_CONTENT;
     set(&mut response, header::CONTENT_RANGE, ContentRange { span: Some(first..size), size });
@@ -87,7 +111,7 @@ async fn read_all(mut body: BlobBody) -> Result<Bytes, Error> {
 fn turn(holds: Arc<Holds>, hold: Arc<Hold>, offset: usize) -> impl Stream<Item = Result<Bytes, Error>> {
     // A client that hangs up has given up its pull.
     let release_on_drop = hold.ended.clone().drop_guard();
-    let mut rest = hold.config.slice(offset..);
+    let mut rest = hold.held.slice(offset..);
     let first = rest.split_to(rest.len().min(1));
     let ending = async move {
         // With the last byte but one gone, a further response could not be held.

@@ -5,11 +5,11 @@
 
 use std::{collections::BinaryHeap, io, time::SystemTime};
 
-use super::{Space, Usage, kept, reservation::no_room};
+use super::{Space, Usage, kept, least_limit, reservation::no_room};
 use crate::{
     Key,
     key::Kind,
-    scan::{self, last_use, on_disk},
+    scan::{self, is_shared, on_disk},
 };
 
 const CANDIDATES: usize = 8192;
@@ -25,9 +25,9 @@ pub(super) struct Candidates {
 
 impl Usage {
     /// Pinned blobs are evicted last, and only to keep min_free or to meet a cap that has been lowered. They also
-    /// give way to downloads within the tenth of the cap that min_free always leaves.
+    /// give way to small files, within what min_free always leaves.
     fn pins_yield_to(&self, downloads: u64) -> bool {
-        (self.limit < self.cap || self.pinned > self.cap) && downloads <= self.cap / 10
+        (self.limit < self.cap || self.pinned > self.cap) && downloads <= least_limit(self.cap)
     }
 
     /// Whether eviction can make room for downloads of that many bytes in all.
@@ -72,7 +72,11 @@ impl Space {
             while let Some((_, used, key)) =
                 candidates.files.pop_if(|(is_kept, ..)| may_evict_kept || !*is_kept)
             {
-                if !pins.protects(&key) && self.stat(&key).is_ok_and(|file| last_use(&file) <= used) {
+                if !pins.protects(&key)
+                    && self
+                        .stat(&key)
+                        .is_ok_and(|file| !is_shared(&file) && self.last_use(&key, &file) <= used)
+                {
                     self.evict(&key);
                 }
                 if take() {
@@ -82,8 +86,11 @@ impl Space {
         }
         if usage.pins_yield_to(downloads) {
             let pinned = pins.keys().filter(|key| key.kind == Kind::Blob);
-            let mut pinned: Vec<_> =
-                pinned.filter_map(|key| Some((last_use(&self.stat(key).ok()?), key))).collect();
+            let mut pinned: Vec<_> = pinned
+                .filter_map(|key| {
+                    Some((self.last_use(key, &self.stat(key).ok().filter(|it| !is_shared(it))?), key))
+                })
+                .collect();
             pinned.sort_unstable();
             for (_, key) in pinned {
                 if take() {
@@ -125,13 +132,17 @@ impl Space {
         let pins = self.pins.current()?;
         let added_before = self.disk_usage.lock().added;
         let kept = kept::files(&self.directory, &self.kept)?;
-        let (mut stored, mut files, mut oldest) = (0, 0, BinaryHeap::new());
+        let (mut stored, mut shared, mut files, mut oldest) = (0, 0, 0, BinaryHeap::new());
         for kind in Kind::ALL {
             scan::visit(&self.directory, kind, |key, file| {
-                stored += on_disk(file.len());
+                *if is_shared(&file) { &mut shared } else { &mut stored } += on_disk(file.len());
                 files += 1;
-                if !pins.protects(&key) {
-                    oldest.push((kept.contains(&key), last_use(&file), key));
+                // Checksums leave with their blob.
+                let has_blob = || self.stat(&Key::blob(&key.registry, &key.digest)).is_ok();
+                let stays =
+                    pins.protects(&key) || is_shared(&file) || (key.kind == Kind::Checksums && has_blob());
+                if !stays {
+                    oldest.push((kept.contains(&key), self.last_use(&key, &file), key));
                 }
                 if oldest.len() > CANDIDATES {
                     oldest.pop();
@@ -143,6 +154,7 @@ impl Space {
         disk_usage.usage = Usage {
             stored: stored + (disk_usage.added - added_before),
             files,
+            shared,
             scanned: true,
             ..disk_usage.usage
         };

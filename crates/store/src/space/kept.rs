@@ -22,7 +22,9 @@ pub fn files(directory: &Directory, kept: &Repositories) -> io::Result<HashSet<K
     if kept.is_empty() {
         return Ok(files);
     }
-    for kind in Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Blob | Kind::Manifest)) {
+    for kind in
+        Kind::ALL.into_iter().filter(|kind| !matches!(kind, Kind::Blob | Kind::Checksums | Kind::Manifest))
+    {
         scan::visit(directory, kind, |key, _| {
             if !kept.patterns().iter().any(|pattern| pattern.matches_host(&key.registry)) {
                 return;

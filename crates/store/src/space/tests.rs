@@ -91,7 +91,7 @@ fn eviction_follows_the_bytes_that_arrive_and_not_the_size_that_is_claimed() {
 }
 
 #[test]
-fn min_free_goes_before_pins_and_leaves_a_tenth() {
+fn min_free_goes_before_pins_and_leaves_only_room_for_small_files() {
     let mut disk = Disk::new(100);
     disk.pin(0, 30);
     assert!(disk.put(0, 30) && disk.put(1, 30));
@@ -100,6 +100,9 @@ fn min_free_goes_before_pins_and_leaves_a_tenth() {
     assert!(disk.space.trim());
     assert!(disk.held().is_empty());
     assert!(disk.put(2, 10) && !disk.put(3, 11));
+
+    disk.space = Disk::open(disk.space.directory.root(), 1 << 20, Amount::Percent(100.0));
+    assert!(disk.space.admit(LEAST_LIMIT + 1).is_err());
 }
 
 #[test]

@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use super::{LONGEST_SMALL_FILE, Shared, Store};
 use crate::{
-    Key, Pin, PinError, key::Kind, record_files::RecordFile, scan, store::checker, store::janitor::Task,
+    Key, Pin, PinError, key::Kind, record_files::RecordFile, scan, store::janitor::Task, store::sealer,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -75,7 +75,7 @@ impl Store {
     /// Writes and syncs what is pending, as before an exit.
     pub async fn flush(&self) -> io::Result<()> {
         self.administer(|shared| {
-            checker::seal_now(shared);
+            sealer::seal_now(shared);
             Ok(())
         })
         .await

@@ -7,7 +7,7 @@ use std::{
         mpsc::{Receiver, SyncSender, sync_channel},
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tempfile::NamedTempFile;
@@ -19,7 +19,7 @@ use crate::{
     directory::{PROCESSES, STAGING},
     scan::on_disk,
     store::Shared,
-    store::checker,
+    store::sealer,
 };
 
 const QUEUED_CHORES: usize = 4096;
@@ -30,8 +30,12 @@ const TICK: Duration = Duration::from_millis(500);
 /// In ticks. A scan corrects the disk usage for files that someone else has added or deleted.
 const SCAN_ALONE: u64 = 1200;
 const SCAN_IN_COMPANY: u64 = 10;
+const SCAN_WHILE_SHARED: u64 = 60;
 const TRIM_AGAIN: u64 = 10;
 const CLOSE_BLOBS: u64 = 4;
+/// With less than this free, the disk is looked at so many times a tick.
+const TIGHT: u64 = 4 << 30;
+const LOOKS_WHEN_TIGHT: u32 = 20;
 
 pub enum Task {
     Write(Key, Vec<u8>),
@@ -86,11 +90,26 @@ pub fn write(shared: Weak<Shared>, tasks: Receiver<Task>) {
 /// The tidying thread. It ends with the store.
 pub fn tidy(shared: Weak<Shared>) {
     let mut janitor = Janitor::default();
-    while let Some(shared) = shared.upgrade() {
-        janitor.round(&shared);
-        drop(shared);
+    while let Some(strong) = shared.upgrade() {
+        janitor.round(&strong);
+        drop(strong);
         janitor.tick += 1;
-        thread::sleep(TICK);
+        rest(&shared);
+    }
+}
+
+/// Waits for the next tick. A runtime can fill the last of a disk well within one, so the cache then yields sooner.
+fn rest(shared: &Weak<Shared>) {
+    let is_tight = shared.upgrade().is_some_and(|shared| shared.space.usage().disk_free < TIGHT);
+    let looks = if is_tight { LOOKS_WHEN_TIGHT } else { 1 };
+    for _ in 0..looks {
+        thread::sleep(TICK / looks);
+        if let Some(shared) = shared.upgrade().filter(|_| is_tight)
+            && shared.space.measure().is_ok_and(|it| it.stored > it.limit)
+            && !shared.space.trim()
+        {
+            return thread::sleep(TICK);
+        }
     }
 }
 
@@ -118,7 +137,15 @@ impl Janitor {
         shared.space.write_uses();
 
         let is_outdated = was_emptied || processes.removed > 0 || (had_company && !self.has_company);
-        let period = if self.has_company { SCAN_IN_COMPANY } else { SCAN_ALONE };
+        // When the runtime removes an image, its shared blobs become the cache's, and must yield if the disk is short.
+        let usage = shared.space.usage();
+        let is_sharing = shared.sharing_until.lock().is_some_and(|until| Instant::now() < until);
+        let period = match usage.shared {
+            _ if self.has_company || is_sharing => SCAN_IN_COMPANY,
+            0 => SCAN_ALONE,
+            _ if usage.limit < usage.cap => SCAN_IN_COMPANY,
+            _ => SCAN_WHILE_SHARED,
+        };
         if (is_outdated || self.tick.is_multiple_of(period) || shared.space.wants_scan())
             && let Err(error) = shared.space.scan()
         {
@@ -129,7 +156,7 @@ impl Janitor {
             self.next_trim = self.tick + TRIM_AGAIN;
         }
         if is_outdated || self.tick.is_multiple_of(SCAN_ALONE) {
-            let _ = checker::adopt_unsealed(shared);
+            let _ = sealer::adopt_unsealed(shared);
         }
         if self.tick.is_multiple_of(CLOSE_BLOBS) {
             shared.close_blobs();

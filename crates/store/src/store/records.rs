@@ -10,12 +10,14 @@ use std::{
 };
 
 use nearpull_oci::{Digest, Name};
-use nearpull_policy::{Record, RecordKey, Status, Visibility};
+use nearpull_policy::{Record, RecordKey, Status, Verifiers, Visibility};
 
 use super::Store;
 use crate::{
     Key,
-    record_files::{BlobLink, ManifestLink, Proof, Public, RecordFile, RecordList, Seen, Tagged},
+    record_files::{
+        BlobLink, ManifestLink, Proof, Public, RecordFile, RecordList, Seen, Tagged, VerifierList,
+    },
     store::janitor::Task,
 };
 
@@ -125,6 +127,15 @@ impl Store {
         }
     }
 
+    pub async fn verifiers(&self, name: &Name) -> Verifiers {
+        let list = self.read_record::<VerifierList>(&Key::verifiers(name)).await;
+        list.map(|list| list.verifiers.clone()).unwrap_or_default()
+    }
+
+    pub fn put_verifiers(&self, name: &Name, verifiers: Verifiers) {
+        self.write_record(VerifierList { name: name.clone(), verifiers });
+    }
+
     /// This reads every such file, so it is not for a pull's path.
     pub async fn known_names(&self) -> io::Result<Vec<KnownName>> {
         let mut all = Vec::new();
@@ -154,7 +165,7 @@ impl Store {
 
     fn write_record(&self, file: impl RecordFile) {
         if let Ok(bytes) = serde_json::to_vec(&file) {
-            self.write_small(file.key(), Arc::new(file), bytes);
+            self.0.write_small(file.key(), Arc::new(file), bytes);
         }
     }
 

@@ -1,11 +1,12 @@
 use std::{io, io::IoSlice, sync::Arc};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tempfile::TempPath;
 
 use crate::{
-    Blob, Key, Verified, Verifier, directory::STAGING, off_thread::DropOffThread, space::Reservation,
-    store::Shared,
+    Blob, Key, Verified, Verifier, checksums::Summer, directory::STAGING, off_thread::DropOffThread,
+    space::Reservation, store::Shared,
 };
 
 /// A blob on its way in: a locked, sparse file of its full size. Dropping it deletes the file; readers finish.
@@ -17,6 +18,7 @@ pub struct Staging {
     blob: Arc<Blob>,
     path: DropOffThread<TempPath>,
     room: Arc<Reservation>,
+    summer: Arc<Mutex<Summer>>,
 }
 
 impl Staging {
@@ -25,8 +27,8 @@ impl Staging {
         let room = Arc::new(shared.space.admit(size)?);
         let (file, path) = shared.directory.create_locked(STAGING)?.into_parts();
         file.set_len(size)?;
-        let blob = Blob::new(file, size, shared.reads.clone());
-        Ok(Self { shared, key, blob, path: DropOffThread::new(path), room })
+        let blob = Blob::new(file, size, shared.reads.clone(), None);
+        Ok(Self { shared, key, blob, path: DropOffThread::new(path), room, summer: Arc::default() })
     }
 
     pub fn blob(&self) -> &Arc<Blob> {
@@ -56,18 +58,22 @@ impl Staging {
         mut verifier: Verifier,
         end: u64,
     ) -> impl Future<Output = io::Result<Verifier>> + use<> {
-        let (blob, pool) = (self.blob.clone(), self.shared.hashes.clone());
-        async move { pool.run(move || verifier.read_to(&blob.file, end).map(|()| verifier)).await }
+        let (blob, pool, summer) = (self.blob.clone(), self.shared.hashes.clone(), self.summer.clone());
+        async move {
+            pool.run(move || verifier.read_to(&blob.file, end, &mut summer.lock()).map(|()| verifier)).await
+        }
     }
 
-    /// Makes this a stored blob. It is synced later: see [`crate::checker`].
+    /// Makes this a stored blob. It is synced later: see [`super::sealer`].
     pub async fn commit(self, proof: Verified) -> io::Result<()> {
         if proof.0 != self.key.digest {
             return Err(io::Error::other("the proof is for another blob"));
         }
         let pool = self.shared.writes.clone();
         let place = move || {
-            self.shared.checker.note_committed(&self.key, &self.blob.file.metadata()?);
+            let sums = std::mem::take(&mut *self.summer.lock()).finish();
+            self.shared.keep_checksums(&self.key, self.blob.size(), &Arc::new(sums));
+            self.shared.sealer.seal_later(self.key.clone());
             self.room.place(self.path.into_inner(), &self.key)
         };
         pool.run(place).await

@@ -69,7 +69,7 @@ pub(super) fn converse(state: &Mutex<State>, mut stream: &TcpStream) -> io::Resu
                 Some(BucketFault::CutAfter(length)) if sent >= *length => return Ok(()),
                 Some(BucketFault::StallAfter(length, gate)) if sent >= *length => gate.pass(),
                 Some(BucketFault::Rate(rate)) => {
-                    thread::sleep(Duration::from_secs(PIECE as u64).div_f64(*rate as f64))
+                    thread::sleep(Duration::from_secs(piece.len() as u64).div_f64(*rate as f64))
                 }
                 _ => {}
             }

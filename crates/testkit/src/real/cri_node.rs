@@ -99,6 +99,15 @@ impl CriNode {
         super::containerd::write_hosts(self.dir.path(), name, mirror, server);
     }
 
+    /// Where containerd has a blob, if it does.
+    pub fn content_file(&self, digest: &str) -> PathBuf {
+        self.dir.path().join("root/io.containerd.content.v1.content/blobs").join(digest.replace(':', "/"))
+    }
+
+    pub fn hosts_dir(&self) -> PathBuf {
+        self.dir.path().join("certs.d")
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.dir.path().join("socket")
     }

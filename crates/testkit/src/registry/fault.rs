@@ -66,6 +66,8 @@ pub enum Fault {
     Hold(Gate),
     /// Answers after this long.
     Delay(Duration),
+    /// Sends the headers at once, and the body after this long.
+    LateBody(Duration),
     /// Answers 200 with the whole blob.
     IgnoreRange,
     /// Sends no byte from this offset on until the gate opens.

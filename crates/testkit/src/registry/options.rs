@@ -21,6 +21,7 @@ pub struct Options {
     pub(super) transfer_limit: Option<(usize, Excess)>,
     pub(super) connection_rate: Option<u64>,
     pub(super) total_rate: Option<u64>,
+    pub(super) burst: Option<u64>,
     pub(super) tls: Option<Arc<ServerConfig>>,
 }
 
@@ -37,6 +38,7 @@ impl Default for Options {
             transfer_limit: None,
             connection_rate: None,
             total_rate: None,
+            burst: None,
             tls: None,
         }
     }
@@ -89,6 +91,11 @@ impl Options {
     /// A link that all connections share evenly.
     pub fn total_rate(self, bytes_a_second: u64) -> Self {
         Self { total_rate: Some(bytes_a_second), ..self }
+    }
+
+    /// Keeps to its rates by writing this many bytes at once, and then pausing.
+    pub fn bursts(self, bytes: u64) -> Self {
+        Self { burst: Some(bytes), ..self }
     }
 
     pub fn tls(self, authority: &Authority) -> Self {

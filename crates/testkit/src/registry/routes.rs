@@ -15,7 +15,9 @@ impl State {
             Kind::Cdn if request.authorization().is_some() => {
                 return Reply::new(400, "two kinds of authorization");
             }
-            Kind::Cdn if !request.target.ends_with(&self.signature()) => return Reply::new(403, "expired"),
+            Kind::Cdn if !request.target.ends_with(&self.signature()[1..]) => {
+                return Reply::new(403, "expired");
+            }
             Kind::Cdn => {}
             _ => match self.access.lock().check(self.options.auth, request, name) {
                 Err(refusal) => return self.refuse(name, &refusal),

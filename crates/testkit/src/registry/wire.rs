@@ -18,12 +18,12 @@ use crate::{Excess, Fault, Kind, Reply, Request, blob};
 
 const TRICKLE_BYTES_A_SECOND: u64 = 5;
 /// Bytes that wait in a sender's buffer have not crossed a real link, but here they count as if they had.
-const SEND_BUFFER_ON_A_SHARED_LINK: usize = 128 << 10;
+const SEND_BUFFER_ON_A_SLOW_LINK: usize = 128 << 10;
 
 pub(super) fn serve(state: &State, stream: &TcpStream) {
     let port = stream.peer_addr().map_or(0, |address| address.port());
-    if state.link.is_some() {
-        let _ = rustix::net::sockopt::set_socket_send_buffer_size(stream, SEND_BUFFER_ON_A_SHARED_LINK);
+    if state.link.is_some() || state.options.connection_rate.is_some() {
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(stream, SEND_BUFFER_ON_A_SLOW_LINK);
     }
     // Any error ends the connection, which is all that a fault or a client that has gone calls for.
     let _ = match state.options.tls.clone() {
@@ -123,6 +123,12 @@ impl<S: Read + Write> Exchange<'_, S> {
         }
         self.stream
             .write_all(reply.headers.after(&format!("HTTP/1.1 {} Scripted", reply.status)).as_bytes())?;
+        for fault in &self.faults {
+            if let Fault::LateBody(delay) = fault {
+                self.stream.flush()?;
+                thread::sleep(*delay);
+            }
+        }
         if self.request.method != "HEAD" {
             self.send_body(&reply, rate.map(Throttle::new), chunked)?;
         }
@@ -133,7 +139,7 @@ impl<S: Read + Write> Exchange<'_, S> {
         let trickle = Throttle::new(TRICKLE_BYTES_A_SECOND);
         let mut throttles: Vec<_> = throttle.iter().chain(&self.state.link).collect();
         let digest = is_blob_content(self.request, reply).then(|| self.request.route().2);
-        let mut at = reply.range.start;
+        let (mut at, mut paid_until) = (reply.range.start, 0);
         while at < reply.range.end {
             let mut end = reply.range.end;
             let mut flipped = None;
@@ -158,7 +164,14 @@ impl<S: Read + Write> Exchange<'_, S> {
             }
             let end = end.min(at + throttle::step(&throttles));
             let chunk = flipped.as_ref().map_or(reply.body.chunk(at..end), |byte| byte);
-            throttle::carry(&throttles, chunk.len());
+            if paid_until <= at {
+                paid_until = self
+                    .state
+                    .options
+                    .burst
+                    .map_or(at + chunk.len() as u64, |burst| reply.range.end.min(at + burst));
+                throttle::carry(&throttles, (paid_until - at) as usize);
+            }
             if let Some(digest) = digest {
                 self.state.transfers.note_sent(digest, chunk.len());
             }

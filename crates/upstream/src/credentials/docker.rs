@@ -10,11 +10,11 @@ use base64::{
     Engine,
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
-use nearpull_oci::{Registry, Repository};
+use nearpull_oci::{Name, Registry, Repository};
 use serde::Deserialize;
 use tokio::process::Command;
 
-use super::{FAILURE_BACKOFF, Found, Login, best_fit, program, read_text};
+use super::{FAILURE_BACKOFF, Found, Login, best_fit, fit, program, read_text};
 use crate::SingleFlight;
 
 const HELPER_LIFETIME: Duration = Duration::from_secs(300);
@@ -118,6 +118,32 @@ impl Configs {
     }
 }
 
+/// The content of a pull Secret, by its type.
+pub enum PullSecret {
+    /// `kubernetes.io/dockerconfigjson`
+    ConfigJson(Vec<u8>),
+    /// `kubernetes.io/dockercfg`, which has only what the other has under `auths`.
+    Dockercfg(Vec<u8>),
+}
+
+impl PullSecret {
+    /// Those that the kubelet would try for `name`, in its order. It runs no helper and reads no token.
+    /// `None` if it could not read the secret either.
+    pub fn logins(&self, name: &Name) -> Option<Vec<Login>> {
+        let auths = match self {
+            Self::ConfigJson(json) => serde_json::from_slice::<Config>(json).ok()?.auths,
+            Self::Dockercfg(json) => serde_json::from_slice(json).ok()?,
+        };
+        let mut logins = Vec::new();
+        for (key, auth) in auths.into_iter().flatten().filter_map(|(key, auth)| Some((key, auth?))) {
+            let login = Auth { identitytoken: None, registrytoken: None, ..auth }.login().ok()?;
+            logins.extend(fit(&key, &name.registry, &name.repository).zip(login));
+        }
+        logins.sort_by_key(|(fit, _)| std::cmp::Reverse(*fit));
+        Some(logins.into_iter().map(|(_, login)| login).collect())
+    }
+}
+
 /// The entries that are not `null`.
 fn entries<T>(map: &Option<BTreeMap<String, Option<T>>>) -> impl Iterator<Item = (&String, &T)> {
     map.iter().flatten().filter_map(|(key, value)| Some((key, value.as_ref()?)))
@@ -184,5 +210,20 @@ mod tests {
             let problem = find(text).await.unwrap_err();
             assert!(problem.starts_with('/') && !problem.contains("hunter2"), "{problem}");
         }
+    }
+
+    #[test]
+    fn a_pull_secret_gives_the_kubelets_logins_in_its_order() {
+        let auths = r#"{"https://index.docker.io/v1/": {"auth": "aHViOng="}, "quay.io": {"auth": "cXVheTp4"},
+    "docker.io/team": {"username": "team", "password": "x", "identitytoken": "unused"}, "docker.io/other": null}"#;
+        let login = |user: &str| Login::Password { username: user.into(), password: "x".into() };
+        let name = "docker.io/team/app".parse().unwrap();
+        for secret in [
+            PullSecret::Dockercfg(auths.into()),
+            PullSecret::ConfigJson(format!(r#"{{"auths": {auths}}}"#).into()),
+        ] {
+            assert_eq!(secret.logins(&name), Some(vec![login("team"), login("hub")]));
+        }
+        assert_eq!(PullSecret::ConfigJson(b"{".into()).logins(&name), None);
     }
 }

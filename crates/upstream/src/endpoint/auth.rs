@@ -9,9 +9,8 @@ use tracing::warn;
 
 use super::Endpoint;
 use crate::{
-    Attempt, Challenge, Error, Identity, Refusal, Request, Response,
+    Attempt, Challenge, Credential, Error, Identity, Login, Refusal, Request, Response,
     challenge::Scheme,
-    credentials::Login,
     token::{self, TokenRequest},
     transport::Exchange,
 };
@@ -25,7 +24,7 @@ pub struct Token {
     header: HeaderValue,
     /// What it answers. The challenge that comes with a refused token can be another, or none.
     challenge: Challenge,
-    /// The node's login, if the header is that itself and so has yet to be judged by the server.
+    /// The login, if the header is that itself and so has yet to be judged by the server.
     direct: Option<Login>,
 }
 
@@ -71,8 +70,8 @@ impl Endpoint {
         request: &Request,
         identity: &Identity,
     ) -> Result<Response, Error> {
-        if let Identity::Caller { credential, .. } = identity {
-            return self.exchange(request, identity, Some(credential.header())).await;
+        if let Identity::Caller { credential: Credential::Header(header), .. } = identity {
+            return self.exchange(request, identity, Some(header)).await;
         }
         let key = (identity.clone(), request.repository.clone());
         let mut token = self.tokens.peek(&key);
@@ -85,7 +84,9 @@ impl Endpoint {
                 Err(Error::Refused(refusal)) => refusal,
                 // Some registries challenge only at `/v2/` or never, and answer 404 until they are shown a token or a login.
                 Err(missing) if missing.status() == Some(StatusCode::NOT_FOUND) && token.is_none() => {
-                    let unasked = || (*identity == Identity::Node).then(Challenge::basic);
+                    let unasked = || {
+                        matches!(identity, Identity::Node | Identity::Caller { .. }).then(Challenge::basic)
+                    };
                     let Some(challenge) = self.ping(identity).await.or_else(unasked) else {
                         return Err(missing);
                     };
@@ -159,7 +160,7 @@ impl Endpoint {
         self.presenting(token.and_then(|token| token.direct.as_ref()), &request.repository, exchange).await
     }
 
-    /// Runs `work`, which presents the node's `login`, unless that has just been refused.
+    /// Runs `work`, which presents `login`, unless that has just been refused.
     async fn presenting<T>(
         &self,
         login: Option<&Login>,
@@ -169,14 +170,14 @@ impl Endpoint {
         let Some(login) = login else { return work.await };
         let attempt = self.lockout.attempt(login, repository).await.map_err(|pause| {
             let message =
-                format!("the node's login was refused, and is not tried again for {} s", pause.as_secs() + 1);
+                format!("the login was refused, and is not tried again for {} s", pause.as_secs() + 1);
             let (server, body) = (self.origin().to_string().into(), ErrorBody { code: None, message });
             Refusal { server, status: StatusCode::UNAUTHORIZED, challenge: None, body }
         })?;
         let result = work.await;
         match &result {
             Err(Error::Refused(refusal)) => {
-                warn!(error = %refusal, "the node's login was refused");
+                warn!(error = %refusal, "a login was refused");
                 attempt.refused(refusal.status == StatusCode::FORBIDDEN);
             }
             Ok(_) => attempt.accepted(),
@@ -213,7 +214,11 @@ impl Endpoint {
         challenge: Challenge,
         attempt: Attempt,
     ) -> Result<Option<(Token, Duration)>, Error> {
-        let login = if *identity == Identity::Node { self.login(repository).await } else { None };
+        let login = match identity {
+            Identity::Node => self.login(repository).await,
+            Identity::Caller { credential, .. } => credential.login().cloned(),
+            Identity::Anonymous | Identity::ClientAuth => None,
+        };
         let direct = |header: Option<HeaderValue>| {
             Some((
                 Token { header: header?, challenge: challenge.clone(), direct: login.clone() },
@@ -234,7 +239,7 @@ impl Endpoint {
         let secrets = self.auth_headers(identity);
         if origin.is_tls() && !realm.is_tls() && (login.is_some() || !secrets.is_empty()) {
             return Err(Error::Forbidden(
-                format!("will not send the node's login for {origin} to {realm} in the clear").into(),
+                format!("will not send a login for {origin} to {realm} in the clear").into(),
             ));
         }
         // The challenge of a ping names no repository, or a placeholder.

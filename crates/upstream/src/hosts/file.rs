@@ -8,8 +8,16 @@ use toml_edit::{DocumentMut, Item, TableLike, Value};
 use crate::{BaseUrl, Host};
 
 /// The keys of a host. `dial_timeout` is accepted and not used, since it does not decide which image is pulled.
-const HOST_KEYS: [&str; 7] =
-    ["ca", "capabilities", "client", "dial_timeout", "header", "override_path", "skip_verify"];
+const HOST_KEYS: [&str; 8] = [
+    "ca",
+    "capabilities",
+    "client",
+    "dial_timeout",
+    "header",
+    "nearpull_certificate",
+    "override_path",
+    "skip_verify",
+];
 /// In the agent's copy of the hosts directory, this key stands for a file that the agent could not read.
 const UNREADABLE_KEY: &str = "nearpull_unreadable";
 /// In that copy, this key says that containerd's `config.toml` adds headers to every request.

@@ -138,8 +138,64 @@ pub struct VersionResponse {
 /// With its action left at the default, `STAT`, it writes nothing.
 #[derive(Clone, PartialEq, Message)]
 pub struct WriteRequest {
+    #[prost(int32, tag = "1")]
+    pub action: i32,
     #[prost(string, tag = "2")]
     pub reference: String,
+    #[prost(uint64, tag = "3")]
+    pub total: u64,
+    #[prost(string, tag = "4")]
+    pub expected: String,
+    #[prost(uint64, tag = "5")]
+    pub offset: u64,
+    #[prost(bytes = "vec", tag = "6")]
+    pub data: Vec<u8>,
+    #[prost(btree_map = "string, string", tag = "7")]
+    pub labels: Labels,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ReadResponse {
+    #[prost(bytes = "vec", tag = "2")]
+    pub data: Vec<u8>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct AbortRequest {
+    #[prost(string, tag = "1")]
+    pub reference: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Images {
+    #[prost(message, repeated, tag = "1")]
+    pub images: Vec<ImageRecord>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ImageRecord {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, optional, tag = "3")]
+    pub target: Option<Target>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Target {
+    #[prost(string, tag = "2")]
+    pub digest: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct StatResponse {
+    #[prost(message, optional, tag = "1")]
+    pub info: Option<SnapshotInfo>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SnapshotInfo {
+    #[prost(btree_map = "string, string", tag = "6")]
+    pub labels: Labels,
 }
 
 #[derive(Clone, PartialEq, Message)]

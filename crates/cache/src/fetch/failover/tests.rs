@@ -3,7 +3,7 @@ use std::{collections::VecDeque, path::Path};
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use nearpull_oci::Digest;
 use nearpull_store::{Amount, Store};
-use nearpull_upstream::{ExpiringMap, Upstreams};
+use nearpull_upstream::Upstreams;
 use tokio::time::Instant;
 
 use super::*;
@@ -35,7 +35,12 @@ impl Source for Scripted {
     }
 
     fn host(&self) -> Host {
-        Host { name: self.kind.as_str().into(), extra_connections: 32, connections_per_blob: 16 }
+        Host {
+            name: self.kind.as_str().into(),
+            extra_connections: 32,
+            connections_per_blob: 16,
+            long_silence: Duration::from_secs(1),
+        }
     }
 
     fn open<'a>(&'a self, wanted: &'a OpenRequest<'a>) -> BoxFuture<'a, Result<Opened, Miss>> {
@@ -54,6 +59,9 @@ impl Source for Scripted {
                 from: self.kind.as_str().into(),
                 extent: Extent::Span { start: 0, end: Some(size), size: Some(size) },
                 media_type: None,
+                relay: crate::sources::Relay::None,
+                least_share: None,
+                replaced: Arc::default(),
                 backlog: Default::default(),
                 body: stream::empty().boxed(),
             }),
@@ -107,14 +115,8 @@ impl Scene {
             Box::new(Scripted { kind, script: Mutex::new(script.to_vec().into()), log: log.clone() })
                 as Box<dyn Source>
         });
-        let failover = Failover::new(
-            &query,
-            sources.into(),
-            Choice::All,
-            access,
-            Arc::default(),
-            Arc::new(ExpiringMap::new(8)),
-        );
+        let failover =
+            Failover::new(&query, sources.into(), Choice::All, access, Arc::default(), Common::new(None));
         Self { failover, grant, log }
     }
 

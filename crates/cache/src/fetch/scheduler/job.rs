@@ -4,7 +4,7 @@ use std::{ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Demand, Priority};
+use super::{Demand, Priority, standby::Standby};
 use crate::{fetch::RangeSet, sources::Host};
 
 /// An answer shorter than this says more about the round trip than about the link, and is not measured.
@@ -38,7 +38,7 @@ pub struct Connection {
     pub span: Range<u64>,
     /// It asked for all that was left, and gives way to other connections that are split off from it.
     pub is_open_ended: bool,
-    /// The connection that it is to replace once it is answered.
+    /// The connection that it is to replace once it has brought a byte.
     pub races: Option<u64>,
     pub started: Instant,
     /// Present once it has been answered.
@@ -65,6 +65,10 @@ impl Progress {
 impl Connection {
     pub fn left(&self) -> u64 {
         self.span.end - self.span.start
+    }
+
+    pub fn trickles(&self) -> bool {
+        self.progress.as_ref().is_some_and(|progress| progress.trickling_windows >= 2)
     }
 
     /// Whether it is so far behind its fellows that a new request would finish sooner. `timeout_after` stretches the time
@@ -116,7 +120,11 @@ pub struct Job {
     pub is_answered: bool,
     pub demand: Option<Demand>,
     pub arrived: RangeSet,
+    pub arrived_bytes: u64,
     pub connections: Vec<Connection>,
+    pub standby: Option<Standby<Connection>>,
+    /// That have been answered at one time.
+    pub most_connections: usize,
     /// False once the source has ignored or refused a range.
     pub takes_ranges: bool,
     pub wait: Option<Wait>,
@@ -163,6 +171,18 @@ impl Job {
         let front = self.front();
         let candidates = self.connections.iter().filter(|it| it.span.start <= front && front < it.span.end);
         candidates.max_by_key(|it| (it.progress.is_some(), it.races.is_none(), it.span.start))
+    }
+
+    /// Whether a connection would bring all that is missing, with no further request.
+    pub fn can_finish_alone(&self, connection: &Connection) -> bool {
+        connection.is_open_ended
+            && connection.progress.is_some()
+            && connection.span.start <= self.front()
+            && Some(connection.span.end) == self.size
+    }
+
+    pub fn is_advancing(&self) -> bool {
+        self.leader().is_some_and(|leader| leader.progress.is_some())
     }
 
     /// Whether a client would have had this connection without nearpull.

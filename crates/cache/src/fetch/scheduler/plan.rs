@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::HashMap, ops::Range, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    ConnectionId, JobId, Order, Priority, Scheduler,
+    BACKLOG_LASTS, ConnectionId, JobId, Order, Priority, Scheduler,
     job::{BULK, Connection, Job, Wait},
 };
 use crate::sources::Host;
@@ -79,6 +79,7 @@ impl Scheduler {
         let pointless: Vec<u64> =
             job.connections.iter().filter(|it| job.is_pointless(it)).map(|it| it.serial).collect();
         pointless.into_iter().for_each(|serial| self.close(ConnectionId { job: id, serial }, now));
+        self.tend_standby(id, now);
 
         let Some(job) = self.jobs.get_mut(&id).filter(|job| job.is_unfinished() && job.wait.is_none()) else {
             return;
@@ -99,6 +100,21 @@ impl Scheduler {
                 job.timeout_after = (timeout_after * 2).min(64);
                 self.open(id, span, is_open_ended, Some(serial), now);
             }
+        }
+    }
+
+    fn tend_standby(&mut self, id: JobId, now: Instant) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let is_replaced =
+            |it: &Connection| job.can_finish_alone(it) && it.progress.as_ref().is_some_and(|it| it.has_bytes);
+        let is_needed = job.is_unfinished() && !job.connections.iter().any(is_replaced);
+        let Some(standby) = &mut job.standby else { return };
+        let id = ConnectionId { job: id, serial: standby.connection.serial };
+        if !is_needed {
+            self.close(id, now);
+        } else if standby.is_paused && standby.may_read(job.arrived_bytes, now) {
+            standby.is_paused = false;
+            self.orders.push(Order::Resume(id));
         }
     }
 
@@ -155,7 +171,10 @@ impl Scheduler {
     /// Closes extra connections that are over the limit. A few too many are left to end by themselves.
     fn shed(&mut self, host: &Host, now: Instant) {
         let open = self.count(host).all;
-        let is_spared = self.is_in_initial_window(host, now) || self.has_backlog(host, now);
+        // Rates mean little around a burst or a pause, and closing would throw away the bytes that are waiting.
+        let has_waiting =
+            self.host(&host.name, now).waiting_seen.is_some_and(|seen| now < seen + BACKLOG_LASTS);
+        let is_spared = self.is_in_initial_window(host, now) || self.has_backlog(host, now) || has_waiting;
         let limit = &self.host(&host.name, now).limit;
         let (allowed, ceiling) = (limit.connections(now), limit.ceiling(now));
         let (keep, spare_the_nearly_done) = match ceiling.filter(|ceiling| open > *ceiling) {

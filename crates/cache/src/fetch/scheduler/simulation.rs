@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{ConnectionId, Demand, Failure, JobId, Order, Priority, Scheduler};
+use super::{ConnectionId, Demand, Failure, JobId, Order, Priority, Scheduler, Then};
 use crate::{fetch::RangeSet, sources::Host};
 
 pub const MIB: u64 = 1 << 20;
@@ -32,12 +32,25 @@ pub struct Network {
     /// This request, counted from 0, brings a few bytes a second.
     pub trickling: Option<usize>,
     pub ignores_ranges: bool,
+    /// From this time on, new requests fail like this, while open responses go on.
+    pub closes: Option<(Duration, Failure)>,
+    /// A connection's bytes come this many at a time.
+    pub burst: u64,
 }
 
 impl Network {
     pub fn new(delay_ms: u64, connection_rate: u64, link_rate: u64) -> Self {
         let delay = Duration::from_millis(delay_ms);
-        Self { delay, connection_rate, link_rate, limit: None, trickling: None, ignores_ranges: false }
+        Self {
+            delay,
+            connection_rate,
+            link_rate,
+            limit: None,
+            trickling: None,
+            ignores_ranges: false,
+            closes: None,
+            burst: PIECE,
+        }
     }
 }
 
@@ -76,6 +89,7 @@ struct Transfer {
     is_admitted: bool,
     is_answered: bool,
     trickles: bool,
+    is_paused: bool,
     credit: f64,
 }
 
@@ -89,6 +103,7 @@ pub struct Simulation {
     host: Host,
     reads_ahead: bool,
     scheduler: Scheduler,
+    began: Instant,
     now: Instant,
     transfers: Vec<Transfer>,
     layers: HashMap<JobId, Layer>,
@@ -99,9 +114,15 @@ impl Simulation {
     pub fn new(network: Network) -> Self {
         Self {
             network,
-            host: Host { name: "registry".into(), extra_connections: 32, connections_per_blob: 16 },
+            host: Host {
+                name: "registry".into(),
+                extra_connections: 32,
+                connections_per_blob: 16,
+                long_silence: Duration::from_secs(1),
+            },
             reads_ahead: true,
             scheduler: Scheduler::default(),
+            began: Instant::now(),
             now: Instant::now(),
             transfers: Vec::new(),
             layers: HashMap::new(),
@@ -110,7 +131,12 @@ impl Simulation {
     }
 
     pub fn with_bounds(network: Network, extra_connections: usize, connections_per_blob: usize) -> Self {
-        let host = Host { name: "registry".into(), extra_connections, connections_per_blob };
+        let host = Host {
+            name: "registry".into(),
+            extra_connections,
+            connections_per_blob,
+            long_silence: Duration::from_secs(1),
+        };
         Self { host, ..Self::new(network) }
     }
 
@@ -172,6 +198,9 @@ impl Simulation {
         for order in self.scheduler.plan(self.now) {
             match order {
                 Order::Close(id) => self.hang_up(id),
+                Order::Resume(id) => {
+                    self.transfers.iter_mut().filter(|it| it.id == id).for_each(|it| it.is_paused = false)
+                }
                 Order::Open { id, span, .. } => {
                     let size = self.layers[&id.job].size;
                     self.transfers.push(Transfer {
@@ -185,6 +214,7 @@ impl Simulation {
                         is_admitted: false,
                         is_answered: false,
                         trickles: self.network.trickling == Some(self.outcome.requests),
+                        is_paused: false,
                         credit: 0.0,
                     });
                     self.outcome.requests += 1;
@@ -201,6 +231,8 @@ impl Simulation {
             let admitted = self.transfers.iter().filter(|it| it.is_admitted).count();
             let refusal =
                 self.network.limit.filter(|(limit, _)| admitted >= *limit).map(|(_, refusal)| refusal);
+            let closed = self.network.closes.filter(|(time, _)| self.now >= self.began + *time);
+            let refusal = closed.map(|(_, failure)| Refusal::With(failure)).or(refusal);
             let Some(transfer) = self.transfers.iter_mut().find(|it| it.id == id) else { continue };
             match refusal.filter(|_| !transfer.is_admitted) {
                 Some(Refusal::Queue) => transfer.answer_at = self.now + self.network.delay,
@@ -226,13 +258,19 @@ impl Simulation {
     }
 
     fn deliver(&mut self) {
-        let flowing = self.transfers.iter().filter(|it| it.is_answered && !it.trickles).count();
+        let flowing =
+            self.transfers.iter().filter(|it| it.is_answered && !it.trickles && !it.is_paused).count();
         self.outcome.most_at_once = self.outcome.most_at_once.max(flowing);
         let rate = self.network.connection_rate.min(self.network.link_rate / flowing.max(1) as u64);
         let mut ended = Vec::new();
-        for transfer in self.transfers.iter_mut().filter(|it| it.is_answered) {
+        for transfer in self.transfers.iter_mut().filter(|it| it.is_answered && !it.is_paused) {
             let (rate, piece) = if transfer.trickles { (10, 1) } else { (rate, PIECE) };
             transfer.credit += rate as f64 * STEP.as_secs_f64();
+            if !transfer.trickles
+                && transfer.credit < self.network.burst.min(transfer.span.end - transfer.span.start) as f64
+            {
+                continue;
+            }
             while let length = piece.min(transfer.span.end - transfer.span.start)
                 && transfer.credit >= length as f64
             {
@@ -245,8 +283,11 @@ impl Simulation {
                     assert!(arrived.missing(new.clone()).eq([new.clone()]), "bytes are written twice");
                     arrived.insert(new);
                 }
-                if !received.goes_on || transfer.span.is_empty() {
+                if received.then == Then::Close || transfer.span.is_empty() {
                     ended.push(transfer.id);
+                }
+                transfer.is_paused = received.then == Then::Pause;
+                if received.then != Then::Read || transfer.span.is_empty() {
                     break;
                 }
             }

@@ -147,6 +147,30 @@ fn two_pulls_share_the_extra_connections() {
     assert!(outcome.seconds[1] < 2.0, "{outcome:?}");
 }
 
+#[test]
+fn the_first_response_finishes_a_blob_whose_ranges_are_refused_halfway() {
+    for failure in [Failure::Other, Failure::MaybeTooMany, Failure::TooMany(None)] {
+        for closes_ms in [200, 1000, 3000, 6000] {
+            let closes = Some((Duration::from_millis(closes_ms), failure));
+            let network = Network { closes, ..Network::new(30, 2 * MIB, NO_CAP) };
+            let (ours, _) = never_worse(network, &[Pull::of(&[200 * MIB])]);
+            assert_eq!(ours.failures, 0, "{network:?}");
+        }
+    }
+}
+
+#[test]
+fn keeping_the_first_response_alive_costs_few_bytes() {
+    let (ours, direct) = never_worse(Network::new(30, MIB, NO_CAP), &[Pull::of(&[400 * MIB])]);
+    assert!(ours.bytes > direct.bytes + 4 * MIB && ours.bytes * 100 < direct.bytes * 105, "{ours:?}");
+}
+
+#[test]
+fn a_sender_that_writes_in_bursts_earns_more_connections_too() {
+    let (ours, direct) = never_worse(Network { burst: 512 << 10, ..distant() }, &[Pull::of(&[64 * MIB])]);
+    assert!(ours.seconds[0] * 4.0 < direct.seconds[0], "{ours:?}");
+}
+
 fn networks() -> impl Strategy<Value = Network> {
     let rates = || prop::sample::select(vec![2 * MIB, 6 * MIB, 20 * MIB, 60 * MIB, 200 * MIB]);
     let refusals = prop::sample::select(vec![

@@ -89,9 +89,9 @@ impl PassThroughs {
         answer(BlobContent::Ranges(parts))
     }
 
-    /// The rest of a response whose download has lost its disk.
+    /// The rest of a response whose file has failed. In an outage a peer may be the only source.
     pub async fn resume(&self, grant: Grant, span: Range<u64>) -> Result<PassThrough, Error> {
-        let (sources, tuning) = (self.fetcher.sources(grant.query(), false).await?, self.tuning(&grant));
+        let (sources, tuning) = (self.fetcher.sources(grant.query(), true).await?, self.tuning(&grant));
         Ok(PassThrough::new(self.fetcher.clone(), Arc::new(sources), grant, tuning, span))
     }
 

@@ -118,7 +118,14 @@ fn merge_as_1x(files: &[File], version: Version) -> Result<Merged, Finding> {
     Ok(Merged {
         format,
         images,
-        diff_service: Value::Null,
+        // It has `sync_fs` from 1.7.26.
+        diff_service: files
+            .iter()
+            .rev()
+            .map(|file| file.plugin(DIFF_SERVICE))
+            .find(|table| table.is_object())
+            .cloned()
+            .unwrap_or_default(),
         disabled_in: disabled_in.map(|file| file.path.clone()),
     })
 }
