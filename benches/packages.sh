@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Unpacks the Debian packages whose files fill the benchmarks' images. Nothing is installed on the machine.
 #
-#   packages.sh PREFIX
+#   packages.sh PREFIX [--huge]
 #
-# Each group of packages goes in PREFIX/images/files/GROUP.
+# Each group of packages goes in PREFIX/images/files/GROUP. --huge adds PyTorch with CUDA, from its wheels, and the
+# weights of two public models from the hub at HF_ENDPOINT. They take 15 GB with the layers that are made of them.
 set -euo pipefail
 
-files=$(readlink -m "${1:?usage: packages.sh PREFIX}")/images/files
+files=$(readlink -m "${1:?usage: packages.sh PREFIX [--huge]}")/images/files
 
 unpack() (
   local group=$1 scratch package
@@ -32,3 +33,16 @@ unpack database postgresql-15 postgresql-client-15 libicu72 libllvm14 mariadb-se
 
 # Inflaters to compare with. They stay off PATH, where containerd would find and use igzip.
 unpack inflaters isal libisal2 libdeflate-tools libdeflate0
+
+[[ ${2:-} == --huge ]] || exit 0
+if [[ ! -d $files/pytorch ]]; then
+  python3 -m pip install --quiet --no-compile --no-cache-dir --target "$files/pytorch.partial/opt/site-packages" torch==2.5.1
+  mv "$files/pytorch.partial" "$files/pytorch"
+fi
+if [[ ! -d $files/model ]]; then
+  for model in facebook/bart-large-cnn openai-community/gpt2; do
+    curl -fsSL --create-dirs -o "$files/model.partial/models/$model/model.safetensors" \
+      "${HF_ENDPOINT:-https://huggingface.co}/$model/resolve/main/model.safetensors"
+  done
+  mv "$files/model.partial" "$files/model"
+fi

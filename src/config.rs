@@ -68,10 +68,12 @@ impl Config {
             let upstream = upstream::read(top, variables);
             let mut peers = top.table("peers");
             let proxy = proxy::read(top, &mut cache, &mut peers);
+            let (agent, runtime) =
+                (agent::read(top.table("agent")), runtime::read(top.table("runtime"), &listen));
             Self {
-                agent: agent::read(top.table("agent")),
-                runtime: runtime::read(top.table("runtime"), &listen),
-                unpack: unpack::read(top.table("unpack"), proxy.shutdown_grace),
+                agent,
+                unpack: unpack::read(top.table("unpack"), &runtime, proxy.shutdown_grace),
+                runtime,
                 prefetch: prefetch::read(top.table("prefetch")),
                 proxy,
                 peers: peers::read(peers, upstream.defaults.tuning),

@@ -84,7 +84,7 @@ fn job(layer: &StoredLayer, staging: &Path) -> Job {
         size: layer.path.metadata().unwrap().len(),
         diff_id: layer.diff_id.parse().unwrap(),
         format: Format::Detect,
-        base: false,
+        rules: nearpull_layer::Rules::Containerd { base: false },
         min_free: 0,
     }
 }

@@ -1,9 +1,10 @@
 # What most clusters want beyond the chart's defaults. Each item gives nearpull more access, so it has to
 # be asked for.
 
-# Unpack images while they download (docs/unpacking.md). The agent gets containerd's socket, which is root on the node.
+# Unpack images while they download (docs/unpacking.md). The agent gets the runtime's socket, which is root on the node.
 unpack:
   enabled: true
+  crio: true
 
 # Fetch pods' images before the kubelet asks for them (docs/prefetch.md). The agent may read every pod's spec.
 prefetch:

@@ -169,6 +169,7 @@ spec:
             - {name: host-0, mountPath: "/host/etc/containerd", readOnly: true}
             - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
             - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
+            - {name: host-writable-0, mountPath: "/host/etc/containerd/certs.d:"}
       containers:
         - name: done
           image: "registry.example/nearpull:0.3.0"
@@ -196,6 +197,8 @@ spec:
           hostPath: {path: "/etc/docker/certs.d", type: DirectoryOrCreate}
         - name: host-mirrors
           hostPath: {path: "/etc/containerd/certs.d", type: DirectoryOrCreate}
+        - name: host-writable-0
+          hostPath: {path: "/etc/containerd/certs.d:", type: DirectoryOrCreate}
 ---
 # Source: nearpull/templates/cleanup.yaml
 apiVersion: batch/v1

@@ -444,6 +444,7 @@ spec:
             - {name: host-0, mountPath: "/host/etc/containerd", readOnly: true}
             - {name: host-1, mountPath: "/host/etc/docker/certs.d", readOnly: true}
             - {name: host-mirrors, mountPath: "/host/etc/containerd/certs.d"}
+            - {name: host-writable-0, mountPath: "/host/etc/containerd/certs.d:"}
             - {name: hosts, mountPath: /run/nearpull/hosts}
             - {name: agent, mountPath: /run/agent}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
@@ -464,8 +465,9 @@ spec:
             failureThreshold: 60
           livenessProbe:
             exec: {command: ["/nearpull","probe","--config=/etc/nearpull/config/nearpull.toml"]}
-            periodSeconds: 10
-            timeoutSeconds: 10
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
             terminationGracePeriodSeconds: 1
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 7439, path: /readyz}
@@ -497,6 +499,8 @@ spec:
           hostPath: {path: "/etc/docker/certs.d", type: DirectoryOrCreate}
         - name: host-mirrors
           hostPath: {path: "/etc/containerd/certs.d", type: DirectoryOrCreate}
+        - name: host-writable-0
+          hostPath: {path: "/etc/containerd/certs.d:", type: DirectoryOrCreate}
         - name: hosts
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         - name: serve-0

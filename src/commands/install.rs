@@ -161,7 +161,9 @@ impl Uninstall {
 
 /// The cache may hold the only copy of a blob that an unpacked image lacks.
 fn complete_images(config: &Config) -> anyhow::Result<()> {
-    let Some(unpack) = config.unpack.clone().filter(|_| config.cache_dir.join("v1").exists()) else {
+    let Some(unpack) =
+        config.unpack.clone().filter(|it| !it.is_for_crio() && config.cache_dir.join("v1").exists())
+    else {
         return Ok(());
     };
     let outcome = block_on(async {

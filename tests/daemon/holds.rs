@@ -27,11 +27,15 @@ impl Agent {
     }
 
     fn next(&mut self) -> HeldPull {
-        self.runtime.block_on(self.pulls.next()).unwrap()
+        loop {
+            if let nearpull_admin::PullEvent::Held(pull) = self.runtime.block_on(self.pulls.next()).unwrap() {
+                return pull;
+            }
+        }
     }
 
     fn renew(&self, pull: &HeldPull) -> Result<(), Error> {
-        self.runtime.block_on(self.admin.renew_hold(&pull.id))
+        self.runtime.block_on(self.admin.renew_hold(&pull.id, false))
     }
 
     fn release(&self, pull: &HeldPull) {
@@ -43,6 +47,7 @@ impl Agent {
             reader: nearpull_admin::LayerReader::Hold(pull.id.clone()),
             digest: layer.digest().parse().unwrap(),
             size: None,
+            blob: Default::default(),
         };
         let stream = self.runtime.block_on(self.admin.open_layer(&request))?;
         let mut bytes = Vec::new();
@@ -114,7 +119,9 @@ fn a_pull_goes_on_when_the_agent_hangs_up_or_never_answers() {
     let mut silent = Agent::watch(&daemon);
     open_config(&app(&daemon), &image).verify(&image.config).unwrap();
     silent.next();
-    assert!(silent.runtime.block_on(silent.pulls.next()).is_err(), "later pulls would wait for it too");
+    eventually("the proxy drops the agent, for which later pulls would wait too", || {
+        silent.runtime.block_on(silent.pulls.next()).is_err()
+    });
 }
 
 #[test]

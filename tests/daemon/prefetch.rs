@@ -58,8 +58,12 @@ impl Prefetch {
 
     pub fn stream(&self, reader: fn(PrefetchRequest) -> LayerReader, layer: &Blob) -> Result<usize, Failure> {
         let reader = reader(self.request.clone());
-        let request =
-            nearpull_admin::LayerRequest { reader, digest: layer.digest().parse().unwrap(), size: None };
+        let request = nearpull_admin::LayerRequest {
+            reader,
+            digest: layer.digest().parse().unwrap(),
+            size: None,
+            blob: Default::default(),
+        };
         let socket = call(self.daemon.open_layer(&request))?.bytes;
         Ok(File::from(socket).read_to_end(&mut Vec::new()).unwrap())
     }

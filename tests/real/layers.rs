@@ -92,7 +92,7 @@ fn job(layer: &Layer, staging: &Path, base: bool) -> Job {
         size: layer.blob.size(),
         diff_id: layer.diff_id.parse().unwrap(),
         format: Format::of(layer.compression.media_type()).unwrap(),
-        base,
+        rules: nearpull_layer::Rules::Containerd { base },
         min_free: 0,
     }
 }

@@ -42,14 +42,16 @@ runtime:
   # Registries that never go through nearpull, such as the one that holds the CNI's images.
   direct: []
 
-# Unpack images while they download (docs/unpacking.md). The agent gets containerd's socket and snapshots, which
-# makes it root on the node. It has no effect with CRI-O.
+# Unpack images while they download (docs/unpacking.md). The agent gets the runtime's socket and its layers, which
+# makes it root on the node.
 unpack:
   # Turns unpacking on.
   enabled: false
-  # containerd's socket. Defaults to warm.runtimeSocket, and else to containerd's own default.
+  # With runtime.kind crio it takes this too, since the agent then gets other mounts and capabilities.
+  crio: false
+  # The runtime's socket. Defaults to warm.runtimeSocket, and else to the runtime's own default.
   socket: ""
-  # The overlayfs snapshotter's directory, exactly as containerd spells it.
+  # The overlayfs snapshotter's directory, exactly as containerd spells it. For CRI-O, its storage root if that is not the usual one.
   snapshotDir: /var/lib/containerd/io.containerd.snapshotter.v1.overlayfs
   # Threads for all layers together. 0 chooses by the number of cores.
   threads: 0

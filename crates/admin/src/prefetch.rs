@@ -71,6 +71,9 @@ pub struct ImageDescription {
     pub anonymous: bool,
     /// How much the cache can hold beside what is pinned.
     pub cache_room: u64,
+    /// From this size on, a layer is huge.
+    #[serde(default)]
+    pub huge: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,7 +82,7 @@ pub struct PrefetchLayersRequest {
     pub of: PrefetchRequest,
     /// How many of the lowest layers the runtime has already.
     pub skip: usize,
-    /// Other layers, whose blobs it has.
+    /// Other layers, whose blobs it has or that do not go through the cache.
     #[serde(default)]
     pub except: Vec<Digest>,
 }

@@ -87,7 +87,7 @@ pub const AGENT: &str = "/v1/agent";
 /// time. When it hangs up, or lets a hold run out, every hold ends.
 pub const PULLS: &str = "/v1/pulls";
 
-/// `PUT` [`HoldId`](crate::HoldId). Confirms that the client is the runtime, and holds its pull for another
+/// `PUT` [`Renewal`](crate::Renewal). Confirms that the client is the runtime, and holds its pull for another
 /// [`RENEWAL`](crate::RENEWAL).
 ///
 /// Like the next two, it fails with `not_found` once the hold has ended, and with `invalid` at another proxy.
@@ -118,3 +118,9 @@ pub const DAMAGED: &str = "/v1/damaged";
 
 /// `PUT` a list of [`IncompleteImage`](crate::IncompleteImage). Kept in memory, for `status` and `doctor`.
 pub const INCOMPLETE: &str = "/v1/unpacking/incomplete";
+
+/// `PUT` a list of [`LayerOffer`](crate::LayerOffer). It replaces the last one, and holds while the agent watches pulls.
+pub const OFFERS: &str = "/v1/offers";
+
+/// `POST` the bytes that an [`ArchiveRequest`](crate::ArchiveRequest) has asked for, with its number as the query.
+pub const ARCHIVE: &str = "/v1/offers/archive";

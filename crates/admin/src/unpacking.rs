@@ -3,7 +3,7 @@
 //! A runtime asks for an image's layers only once it has the image's config. The proxy therefore holds the
 //! config's response open, and the agent uses that time to unpack the layers.
 
-use std::{collections::BTreeMap, fmt, os::fd::OwnedFd, time::Duration};
+use std::{collections::BTreeMap, fmt, net::SocketAddr, os::fd::OwnedFd, time::Duration};
 
 use nearpull_oci::{Digest, Name};
 use serde::{Deserialize, Serialize};
@@ -15,14 +15,54 @@ pub const FIRST_RENEWAL: Duration = Duration::from_secs(5);
 /// How long each renewal lasts.
 pub const RENEWAL: Duration = Duration::from_secs(10);
 
-/// On a layer's stream: the bytes will not be in the cache afterwards.
-pub const UNCACHED_HEADER: &str = "nearpull-uncached";
+/// What a time limit allows for that many bytes to be downloaded and written: seven hours for 100 GB.
+pub fn time_to_move(bytes: u64) -> Duration {
+    Duration::from_secs(bytes.min(1 << 42) / (4 << 20))
+}
+
+/// On a layer's stream: a [`StreamFacts`], as JSON.
+pub const FACTS_HEADER: &str = "nearpull-stream";
 
 pub struct LayerStream {
     /// A blocking socket or a file, whose next byte is the layer's first. Another process can read it.
     pub bytes: OwnedFd,
+    pub facts: StreamFacts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StreamFacts {
     /// Nothing else on the node will keep these bytes.
     pub is_only_copy: bool,
+    /// Present if they are not the blob but its archive, from a peer: about how many times as large that is.
+    pub expansion: Option<f64>,
+    /// Present if peers may want the archive from this node: the name under which to offer it.
+    pub offer_as: Option<Digest>,
+}
+
+/// A layer whose archive the agent can rebuild from its files.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LayerOffer {
+    pub name: Digest,
+    pub blob_size: u64,
+    pub expansion: f64,
+}
+
+/// A peer wants the archive of an offered layer, from an offset.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArchiveRequest {
+    pub number: u64,
+    pub name: Digest,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Renewal {
+    #[serde(flatten)]
+    pub id: HoldId,
+    /// The runtime does not ask again for a response that is cut, and waits for one that stays open.
+    #[serde(default)]
+    pub stays_open: bool,
 }
 
 /// Names one held pull, and the process that holds it.
@@ -36,6 +76,7 @@ pub struct HoldId {
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum PullEvent {
     Held(HeldPull),
+    Archive(ArchiveRequest),
     /// Shows that the proxy is alive.
     #[serde(other)]
     Idle,
@@ -52,6 +93,12 @@ pub struct HeldPull {
     /// The manifest embeds its config, so it is the manifest's response that is held.
     #[serde(default)]
     pub is_at_manifest: bool,
+    /// The client's end of its connection.
+    #[serde(default)]
+    pub client: Option<SocketAddr>,
+    /// From this size on, a layer is huge.
+    #[serde(default)]
+    pub huge: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +107,21 @@ pub struct LayerRequest {
     pub digest: Digest,
     /// As the manifest gives it. The runtime would refuse a blob of another.
     pub size: Option<u64>,
+    #[serde(default)]
+    pub blob: BlobPlace,
+}
+
+/// Where a layer's blob is to lie.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BlobPlace {
+    /// In the cache, if that has room.
+    #[default]
+    Cache,
+    /// In a file that the runtime is going to share, and that therefore takes none of the cache's room.
+    Runtime,
+    /// Nowhere, unless it is pinned, kept or bound for the bucket: the layer's files can stand in for it.
+    Nowhere { diff_id: Digest, may_be_archive: bool },
 }
 
 /// With whose rights a layer is read.

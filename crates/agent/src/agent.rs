@@ -13,6 +13,7 @@ use tracing::warn;
 use crate::{
     arrivals,
     containerd::Unpacker,
+    crio::Crio,
     executor::Executor,
     facts::{Facts, SharedFacts},
     first_install,
@@ -42,9 +43,11 @@ impl Agent {
     pub fn new(settings: Settings) -> Self {
         let (unpack, policy) = (settings.unpack.clone(), &settings.policy);
         let socket = policy.runtime_socket.clone().or(unpack.as_ref().map(|it| it.socket.clone()));
-        let backend = unpack.map(|it| {
-            Box::new(Unpacker::new(it, settings.runtime.clone(), settings.cache_dir.clone()))
-                as Box<dyn Backend>
+        let backend = unpack.map(|it| -> Box<dyn Backend> {
+            match it.is_for_crio() {
+                true => Box::new(Crio::new(it, settings.runtime.clone())),
+                false => Box::new(Unpacker::new(it, settings.runtime.clone(), settings.cache_dir.clone())),
+            }
         });
         Self {
             proxy: Client::new(&settings.cache_dir),

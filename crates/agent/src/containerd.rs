@@ -2,28 +2,21 @@
 //! containerd then finds every layer present, and neither downloads nor unpacks any. `blobs` gives it the compressed
 //! layers afterwards, and `completion` sees to the images that still lack some.
 //!
-//! `watch` does this for each pull that the proxy holds, and `snapshots` for an image that the runtime has yet to pull.
+//! `pull` does this for each pull that the proxy holds, and `snapshots` for an image that the runtime has yet to pull.
 //!
-//! - containerd trusts a snapshot by its name. So a layer is committed only once its diffID has been computed from
-//!   the extracted bytes, and only onto the chain that its name stands for.
-//! - All that is made here, staging directories included, belongs to a containerd lease that expires. containerd's
-//!   garbage collector therefore cleans up after any crash, even if the agent never runs again.
-//! - Every failure ends the same way: the pull is released, and containerd goes on from the committed layers.
+//! All that is made here, staging directories included, belongs to a containerd lease that expires. containerd's
+//! garbage collector therefore cleans up after any crash, even if the agent never runs again.
 
 mod blobs;
-mod chain_locks;
 mod client;
 mod completion;
 mod content_dir;
-mod image;
 mod lease;
 mod pull;
 mod setup;
 mod snapshots;
-mod staged;
-mod stats;
+mod target;
 mod unpacker;
-mod watch;
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_admin::{Client, Declined, ImageDescription, IncompleteImage};
@@ -33,7 +26,13 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::unpacker::Unpacker;
 use self::{blobs::Supply, completion::Completion, snapshots::Snapshots};
-use crate::runtime::{Backend, Layers};
+use crate::{
+    runtime::{Backend, Layers},
+    unpack::{
+        Held, Shared, Unsupported,
+        watch::{self, Watched},
+    },
+};
 
 impl Unpacker {
     /// Gives containerd what its images lack and `cache` has, with no proxy. Returns those that are still incomplete.
@@ -69,5 +68,47 @@ impl Backend for Unpacker {
     ) -> BoxFuture<'a, Result<Box<dyn Layers + 'a>, Declined>> {
         async move { Ok(Box::new(Snapshots::inspect(self, &image, min_free).await?) as Box<dyn Layers>) }
             .boxed()
+    }
+}
+
+impl Watched for Unpacker {
+    fn name(&self) -> &'static str {
+        "containerd"
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    fn inspect(&self) -> BoxFuture<'_, Result<bool, Unsupported>> {
+        async { Ok(self.setup(&self.connect().await?).await?.syncs) }.boxed()
+    }
+
+    fn self_test(&self) -> BoxFuture<'_, Result<(), Unsupported>> {
+        async {
+            let containerd = self.connect().await?;
+            let (setup, lease) = (self.setup(&containerd).await?, self.leases.reserve(&containerd));
+            let staging = async {
+                lease.create().await?;
+                setup.locate(&lease.create_staging().await?)
+            };
+            let result = self.shared.self_test(staging).await;
+            lease.delete().await;
+            result
+        }
+        .boxed()
+    }
+
+    fn sweep(&self) -> BoxFuture<'_, Result<(), Unsupported>> {
+        async {
+            let containerd = self.connect().await?;
+            self.shared.offers.refresh(self.setup(&containerd).await?.snapshots(), "fs").await;
+            Ok(self.leases.sweep(&containerd).await?)
+        }
+        .boxed()
+    }
+
+    fn unpack<'a>(&'a self, held: Held<'a>) -> BoxFuture<'a, ()> {
+        pull::Pull { unpacker: self, held }.run().boxed()
     }
 }

@@ -9,12 +9,13 @@
 //! | `pins` | the warm lists | the pins of images that have left them |
 //! | `plan` | the warm lists, the pods | the [`Plan`] of the images that this node should have |
 //! | `executor` | the plan | the proxy's cache, and the `runtime` |
-//! | `containerd` | the pulls that the proxy holds | containerd's snapshots |
+//! | `unpack` | the pulls that the proxy holds | the layers in the store of `containerd` or of `crio` |
 //! | `node_writer` | all of it | the Node's taints and condition |
 
 mod agent;
 mod arrivals;
 mod containerd;
+mod crio;
 mod executor;
 mod facts;
 mod first_install;
@@ -30,6 +31,7 @@ mod pulls;
 mod readiness;
 mod runtime;
 mod settings;
+mod unpack;
 mod unscheduled;
 mod watches;
 

@@ -1,7 +1,7 @@
 //! All that the executor knows of the container runtime.
 
 use futures_util::future::BoxFuture;
-use nearpull_admin::{Client, Declined, ImageDescription, LayerStream, UnpackWork};
+use nearpull_admin::{BlobPlace, Client, Declined, ImageDescription, LayerRequest, LayerStream, UnpackWork};
 use nearpull_node::cri;
 use nearpull_oci::{Digest, ImageRef, Reference};
 use nearpull_store::Amount;
@@ -51,7 +51,10 @@ pub trait Layers: Send + Sync {
     /// The other layers whose blobs it has, and which need no download.
     fn stored(&self) -> &[Digest];
 
-    /// Commits them if the image is open to any pod. Otherwise they are only staged, for a pull that is allowed.
+    /// Whether huge layers are unpacked without taking any of the cache's room.
+    fn spares_the_cache(&self) -> bool;
+
+    /// Commits them, which it may only if the image is open to any pod, or stages them for a pull that is allowed.
     fn unpack<'a>(
         &'a mut self,
         rank: watch::Receiver<Rank>,
@@ -69,18 +72,33 @@ pub trait Layers: Send + Sync {
 
 /// The proxy, and with whose rights it is asked for layers.
 pub trait LayerSource: Sync {
-    fn open<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, Result<LayerStream, Declined>>;
+    /// From this size on, a layer is huge.
+    fn huge(&self) -> Option<u64>;
+
+    /// Whether the runtime is waiting, and so can be given a copy of a blob as soon as this ends.
+    fn is_for_pull(&self) -> bool;
+
+    fn open<'a>(
+        &'a self,
+        digest: &'a Digest,
+        size: u64,
+        blob: BlobPlace,
+    ) -> BoxFuture<'a, Result<LayerStream, Declined>>;
 
     /// Returns once the layer is in the cache, or will not get there.
-    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, ()>;
+    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64, blob: BlobPlace) -> BoxFuture<'a, ()>;
+
+    /// Has the cache fetch the blob in the background.
+    fn store_later(&self, digest: &Digest, size: u64);
 
     /// Whether it could be opened, which starts no download. Only a pull ever has to show that.
     fn may_read<'a>(&'a self, _digest: &'a Digest, _size: u64) -> BoxFuture<'a, bool> {
         Box::pin(async { false })
     }
+}
 
-    /// Whether the runtime will want the blob itself afterwards.
-    fn wants_blob<'a>(&'a self, _digest: &'a Digest) -> BoxFuture<'a, bool> {
-        Box::pin(async { false })
-    }
+/// The call has a deadline, and nothing depends on it.
+pub fn store_later(proxy: &Client, request: LayerRequest) {
+    let proxy = proxy.clone();
+    tokio::spawn(async move { proxy.layer_file(&request).await });
 }

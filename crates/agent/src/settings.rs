@@ -15,7 +15,7 @@ pub struct Settings {
     pub policy: Policy,
     /// With it, the agent watches pods.
     pub prefetch: Option<PrefetchSettings>,
-    /// With it, the agent unpacks layers for containerd.
+    /// With it, the agent unpacks layers for the runtime.
     pub unpack: Option<UnpackSettings>,
 }
 
@@ -59,7 +59,7 @@ pub struct OwnNode {
 
 #[derive(Clone, Debug)]
 pub struct UnpackSettings {
-    /// containerd's socket, as this process finds it.
+    /// The runtime's socket, as this process finds it.
     pub socket: PathBuf,
     /// For all layers together. By default it follows from the number of cores.
     pub threads: Option<usize>,
@@ -69,6 +69,12 @@ pub struct UnpackSettings {
     pub sync: Option<bool>,
     /// How long a stopping agent goes on with the pulls that wait for it.
     pub shutdown_grace: Duration,
+}
+
+impl UnpackSettings {
+    pub fn is_for_crio(&self) -> bool {
+        self.socket.ends_with("crio.sock")
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -18,8 +18,8 @@ use crate::{
     access::{Access, Authorities, Authority, Keep, RecordSource, Recorder, Records, SendOptions, Ttls},
     bandwidth::{Bandwidth, Rate},
     budget::Budget,
-    download::{DownloadHandle, DownloadStatus, Downloads, Limits},
-    fetch::{Demand, Fetcher, Priority},
+    download::{DownloadHandle, DownloadStatus, Downloads, Limits, Purpose},
+    fetch::{Demand, Fetcher, Priority, Unpacked},
     lookup::{BlobAnswer, Blobs, Digests, ManifestAnswer, Manifests, ReadAhead, Tags},
     outcome::Outcome,
     query::{Caller, Origin, Query},
@@ -198,10 +198,33 @@ impl Cache {
     }
 
     /// The whole of a blob that no client waits for, and so may queue for long.
-    pub fn blob_in_background<'a>(&'a self, query: &'a Query, claimed_size: u64) -> Answer<'a, BlobAnswer> {
+    pub fn blob_in_background<'a>(
+        &'a self,
+        query: &'a Query,
+        claimed_size: u64,
+        purpose: Purpose,
+    ) -> Answer<'a, BlobAnswer> {
         async move {
             self.check_allowed(&query.name)?;
-            self.blobs.get_in_background(query, claimed_size).await
+            self.blobs.get_in_background(query, claimed_size, purpose).await
+        }
+        .boxed()
+    }
+
+    /// Looks among the peers for the archive that a blob inflates to. `None` if there are none, or the blob is here.
+    pub fn unpacked<'a>(&'a self, query: &'a Query, diff_id: &'a Digest) -> BoxFuture<'a, Option<Unpacked>> {
+        async move {
+            let sharing = self.sharing().filter(|_| self.check_allowed(&query.name).is_ok())?;
+            let is_here = self.downloads.get(&query.key()).is_some_and(|it| !it.is_through_window())
+                || self.store.has_blob(&query.key()).await;
+            if is_here || !sharing.peers().any_reachable().await {
+                return None;
+            }
+            let sources = self.fetcher.sources_of_unpacked(query, diff_id).await.ok()?;
+            let tuning = self.upstreams.settings().of(&query.name.registry).tuning;
+            let unpacked = Unpacked::open(self.access.clone(), sources, query.clone(), tuning).await;
+            unpacked.grant().into_iter().for_each(|grant| sharing.note_receiving(grant));
+            Some(unpacked)
         }
         .boxed()
     }

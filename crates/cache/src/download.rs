@@ -1,12 +1,14 @@
-//! A download brings one blob into one staging file, which any number of readers follow at their own pace.
+//! A download brings one blob into one staging file, or through a window in memory, and any number of readers follow it.
 //!
 //! It runs for as long as someone holds an [`DownloadHandle`] in it. What has arrived is kept for a minute after that.
 
 mod incoming;
 mod reader;
+mod sink;
 mod start;
 mod table;
 mod task;
+mod window;
 mod writer;
 
 use std::{
@@ -17,13 +19,17 @@ use std::{
     time::Duration,
 };
 
-use nearpull_store::{Blob, Verifier};
+use nearpull_store::Verifier;
 use nearpull_upstream::Error;
 use parking_lot::Mutex;
-pub use reader::{Reader, Step};
-pub use start::{Permit, Start};
+pub use reader::{Reader, Step, WindowReader};
+pub use sink::Content;
+pub use start::{Permit, Purpose, Start};
 pub use table::{DownloadStatus, Downloads, Limits};
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use crate::{
     SourceKind,
@@ -68,7 +74,7 @@ pub enum State {
         readable: u64,
         error: Error,
     },
-    /// The disk cannot take the blob. Each client gets a stream of its own.
+    /// Its size is unknown, or it was to be stored and the disk cannot take it.
     Uncached,
     /// Nobody wanted it any more.
     Abandoned,
@@ -90,7 +96,8 @@ impl State {
 /// What a download has once its first request is answered.
 #[derive(Clone)]
 pub struct Target {
-    pub file: Arc<Blob>,
+    pub size: u64,
+    pub content: Content,
     pub source: SourceKind,
     /// No source has stated the size, which is only a manifest's claim. Nothing then shows that the answer is the
     /// blob and not a gateway's page, so it must not be completed with another caller's credential.
@@ -100,6 +107,9 @@ pub struct Target {
 pub struct Download {
     /// Of whoever started it.
     pub query: Query,
+    pub purpose: Purpose,
+    /// Another download of the blob is to take its place, unless someone still wants this one.
+    replaced: Notify,
     started: Instant,
     state: watch::Sender<State>,
     target: std::sync::OnceLock<Target>,
@@ -135,9 +145,11 @@ impl Drop for DownloadHandle {
 }
 
 impl Download {
-    fn new(query: Query) -> Arc<Self> {
+    fn new(query: Query, purpose: Purpose) -> Arc<Self> {
         Arc::new(Self {
             query,
+            purpose,
+            replaced: Notify::new(),
             started: Instant::now(),
             state: watch::Sender::new(State::Opening),
             target: Default::default(),
@@ -151,6 +163,19 @@ impl Download {
     pub fn want(self: &Arc<Self>, demand: Demand) -> DownloadHandle {
         self.demands.send_modify(|demands| demands.push(demand));
         DownloadHandle { download: self.clone(), demand }
+    }
+
+    /// Has it end now if nobody wants it, and returns whether it will.
+    pub fn end_if_unwanted(&self) -> bool {
+        let is_unwanted = self.demands.borrow().is_empty();
+        if is_unwanted {
+            self.replaced.notify_one();
+        }
+        is_unwanted
+    }
+
+    pub fn is_through_window(&self) -> bool {
+        self.target().is_some_and(|target| matches!(target.content, Content::Window(_)))
     }
 
     /// Whether a prefetch is among those who want it.

@@ -8,9 +8,11 @@ mod scheduler;
 mod share;
 mod slow_source;
 mod stream;
+mod unpacked;
 
 use std::{
     collections::{HashMap, VecDeque},
+    convert::Infallible,
     hash::{BuildHasher, RandomState},
     ops::Range,
     sync::{Arc, Weak},
@@ -19,20 +21,22 @@ use std::{
 
 pub use failover::{Failover, Part};
 use http::StatusCode;
-use nearpull_oci::{Name, Registry};
+use nearpull_oci::{Digest, Name, Registry};
 use nearpull_peers::Peers;
 use nearpull_upstream::{Attempt, Error, ExpiringMap, Tuning, Waiting};
 use parking_lot::Mutex;
 pub use range_set::RangeSet;
-use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler};
+use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler, Window};
 pub use scheduler::{Demand, Priority, Received, Then};
+pub use slow_source::FAST_ENOUGH;
 pub use stream::PassThrough;
 use tokio::{
-    sync::Notify,
+    sync::{Notify, watch},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::trace;
+pub use unpacked::Unpacked;
 
 use crate::{
     Stats,
@@ -40,7 +44,7 @@ use crate::{
     bandwidth::Bandwidth,
     budget::Budget,
     query::{Object, Query},
-    sources::{self, Choice, Host, SharedBucket},
+    sources::{self, Choice, Host, PeerSource, SharedBucket},
     transfers::Connections,
 };
 
@@ -163,6 +167,16 @@ impl Fetcher {
         Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.common.clone()))
     }
 
+    /// The peers as a source of a layer's archive, and behind them the blob's other sources, against which they are judged.
+    pub async fn sources_of_unpacked(&self, query: &Query, diff_id: &Digest) -> Result<Failover, Error> {
+        let choice = Choice::Unpacked;
+        let mut list = sources::list(&self.authorities, None, self.bucket.as_ref(), query, choice).await?;
+        let (peers, upstream) = (self.peers.clone(), self.authorities.upstream(&query.name).await?);
+        let peers = peers.ok_or_else(|| Error::broken("this node has no peers"))?;
+        list.insert(0, Box::new(PeerSource::new(peers, upstream.registry.tuning(), Some(diff_id.clone()))));
+        Ok(Failover::new(query, list, choice, self.access.clone(), self.stats.clone(), self.common.clone()))
+    }
+
     pub fn blob_budget(&self, name: &Name, tuning: &Tuning) -> Budget {
         Budget::for_blob(tuning, self.authorities.has_answered(name))
     }
@@ -242,6 +256,24 @@ impl Job {
         let mut dispatch = self.dispatch.lock();
         dispatch.scheduler.set_demand(self.id, demand);
         dispatch.plan();
+    }
+
+    /// Keeps its ranges within `limit`, which starts at the size of the window.
+    pub async fn keep_within(&self, mut limit: watch::Receiver<u64>) -> Infallible {
+        let (capacity, mut planned) = (*limit.borrow(), 0);
+        loop {
+            {
+                let (end, mut dispatch) = (*limit.borrow_and_update(), self.dispatch.lock());
+                dispatch.scheduler.set_window(self.id, Window { end, capacity });
+                if end.abs_diff(planned) >= capacity / 32 {
+                    planned = end;
+                    dispatch.plan();
+                }
+            }
+            if limit.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
     }
 
     /// Lets the job go on after a failure of its own.

@@ -13,11 +13,12 @@ use nearpull_peers::{
 };
 use nearpull_policy::Visibility;
 use nearpull_store::{Key, Store};
+use nearpull_upstream::ExpiringMap;
 pub use peer_records::{Announcement, PeerRecords, Question, RemovalOrder, Reply};
 use tokio::time::timeout;
 
 use crate::{
-    BlobAnswer, ManifestAnswer, Outcome,
+    BlobAnswer, ManifestAnswer, Outcome, SourceKind,
     access::{Access, Grant, Mode, Records},
     download::{Downloads, State},
     fetch::{Demand, Priority},
@@ -25,6 +26,8 @@ use crate::{
 };
 
 const PEER: Caller = Caller::anonymous(Origin::Peer);
+const RECEIVING: usize = 64;
+const RECEIVING_TAKES: Duration = Duration::from_secs(3600);
 
 /// An answer for a peer.
 pub struct Shared<T> {
@@ -55,6 +58,8 @@ pub struct Sharing {
     records: Arc<Records>,
     downloads: Arc<Downloads>,
     stall_timeout: Duration,
+    /// For the layers whose archives are coming from peers. No record shows yet that their repositories have them.
+    receiving: ExpiringMap<Key, Grant>,
 }
 
 impl Sharing {
@@ -74,6 +79,7 @@ impl Sharing {
             records,
             downloads,
             stall_timeout,
+            receiving: ExpiringMap::new(RECEIVING),
         }
     }
 
@@ -123,6 +129,35 @@ impl Sharing {
                 &grant,
             ))
         })
+    }
+
+    pub(crate) fn note_receiving(&self, grant: &Grant) {
+        self.receiving.insert(grant.query().key(), grant.clone(), RECEIVING_TAKES);
+    }
+
+    /// Whether a peer may have the archive that a blob inflates to, which takes the same permission as the blob. `offer` is
+    /// asked for that pairing, and is told how long to wait for a layer that this node is only beginning on.
+    pub async fn unpacked<T, F: Future<Output = Option<T>>>(
+        &self,
+        name: &Name,
+        (digest, diff_id): (&Digest, &Digest),
+        ticket: Time,
+        offer: impl FnOnce(Digest, Duration) -> F,
+    ) -> Option<Shared<T>> {
+        let query = Query::blob(&PEER, name, digest);
+        let subject = query.subject().unpacked(diff_id);
+        let is_arriving = self.peers.is_downloading(&subject);
+        if is_arriving && !self.peers.may_follow(&subject, ticket).await {
+            return None;
+        }
+        let offer =
+            offer(subject.digest, if is_arriving { self.stall_timeout } else { Duration::ZERO }).await?;
+        let download = self.downloads.get(&query.key());
+        let mut grants = download.as_ref().map(|it| it.grants()).unwrap_or_default();
+        grants.extend(self.receiving.get(&query.key()));
+        let grant = self.access.authorize(&query, Mode::Offline(&grants)).await.ok()?;
+        let source = download.and_then(|it| it.target().map(|it| it.source)).unwrap_or(SourceKind::Peer);
+        Some(Shared { relayed: is_arriving.then(|| source.as_str()), ..Shared::new(offer, &grant) })
     }
 
     pub fn blob<'a>(

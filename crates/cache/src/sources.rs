@@ -22,7 +22,7 @@ use nearpull_oci::{Accept, ByteRange, Reference};
 use nearpull_peers::Peers;
 use nearpull_upstream::{Error, Request, Tuning};
 pub use opened::{Extent, Opened, Relay};
-use peer::PeerSource;
+pub use peer::PeerSource;
 use registry::RegistrySource;
 pub use upload_states::{UploadState, UploadStates};
 
@@ -131,6 +131,8 @@ pub enum Choice {
     /// For what will not be kept, since a node that takes from its peers is expected to give.
     NoPeers,
     RegistryOnly,
+    /// A layer's archive, which only peers have. The blob's sources cannot go on from them.
+    Unpacked,
 }
 
 /// The sources for `query`, in the order in which they are tried. The registry is always the last.
@@ -146,7 +148,7 @@ pub async fn list(
     if let Some(peers) = peers.filter(|_| choice == Choice::All)
         && peers.any_reachable().await
     {
-        sources.push(Box::new(PeerSource::new(peers.clone(), upstream.registry.tuning())));
+        sources.push(Box::new(PeerSource::new(peers.clone(), upstream.registry.tuning(), None)));
     }
     if let Some(bucket) = bucket.filter(|_| choice != Choice::RegistryOnly) {
         sources.push(Box::new(BucketSource::new(bucket.clone(), upstream.clone(), query)));

@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, mem::take, sync::Arc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use nearpull_cache::{
-    BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Query,
+    BlobContent, Cache, Caller, Error, LONGEST_QUEUE, ManifestAnswer, Origin, Outcome, Purpose, Query,
 };
 use nearpull_oci::{Accept, Descriptor, Digest, Manifest, Name, Platform, Reference};
-use nearpull_store::PinError;
+use nearpull_store::{PinError, Room};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -108,20 +108,28 @@ impl Fetch<'_> {
 
     pub async fn store_blobs(self, blobs: Vec<Descriptor>, progress: &Progress) -> Result<(), FetchError> {
         blobs.iter().for_each(|blob| progress.advance(blob, 0));
-        let store = |blob: Descriptor| async move { self.store_blob(&blob, progress).await };
+        let store = |blob: Descriptor| async move { self.store_blob(&blob, Room::Cache, progress).await };
         stream::iter(blobs).map(store).buffer_unordered(BLOBS_AT_ONCE).try_collect().await
     }
 
     /// Asks for the blob as a client would, and follows it to its end without reading it.
-    pub async fn store_blob(self, blob: &Descriptor, progress: &Progress) -> Result<(), FetchError> {
+    pub async fn store_blob(
+        self,
+        blob: &Descriptor,
+        room: Room,
+        progress: &Progress,
+    ) -> Result<(), FetchError> {
         let query = Query::blob(self.caller, self.name, &blob.digest);
         let no_room = || FetchError::NoRoom(blob.digest.clone());
-        if blob.size > self.cache.store().usage().cap && self.cache.store().usage().scanned {
+        if room == Room::Cache
+            && blob.size > self.cache.store().usage().cap
+            && self.cache.store().usage().scanned
+        {
             return Err(no_room());
         }
         let mut may_ask_again = true;
         'ask: loop {
-            let answer = self.cache.blob_in_background(&query, blob.size).await?;
+            let answer = self.cache.blob_in_background(&query, blob.size, Purpose::Store(room)).await?;
             let BlobContent::Whole(mut body) = answer.content else { return Err(no_room()) };
             loop {
                 match timeout(LONGEST_QUEUE, body.follow()).await.unwrap_or(Err(Error::Busy)) {

@@ -7,7 +7,7 @@ use nearpull_bucket::Bucket;
 use nearpull_cache::{Cache, Caller, Error, ManifestAnswer, Query, RecordSource, Settings, SharedBucket};
 use nearpull_oci::{Accept, Descriptor, ImageRef, Name, Platform, Reference};
 use nearpull_peers::Peers;
-use nearpull_store::Store;
+use nearpull_store::{Room, Store};
 use nearpull_upstream::Upstreams;
 
 use crate::{
@@ -83,14 +83,28 @@ impl Images {
     }
 
     /// Waits until the blob is in the cache.
-    pub fn store_blob<'a>(&'a self, query: &'a Query, size: u64) -> BoxFuture<'a, Result<(), FetchError>> {
+    pub fn store_blob<'a>(
+        &'a self,
+        query: &'a Query,
+        size: u64,
+        room: Room,
+    ) -> BoxFuture<'a, Result<(), FetchError>> {
         async move {
             let blob = Descriptor { digest: query.digest().clone(), size, platform: None, foreign: false };
             Fetch { cache: &self.cache, caller: &query.caller, name: &query.name }
-                .store_blob(&blob, &Progress::default())
+                .store_blob(&blob, room, &Progress::default())
                 .await
         }
         .boxed()
+    }
+
+    /// Whether a layer's blob is wanted for more than unpacking: it is pinned, kept or bound for the bucket.
+    pub async fn needs_blob(&self, query: &Query) -> bool {
+        let records = self.cache.records();
+        let was_public = records.was_public(&query.name).await;
+        records.is_kept(&query.name)
+            || self.uploads.as_ref().is_some_and(|uploads| uploads.takes(&query.caller, was_public))
+            || self.cache.store().is_pinned(&query.key()).await
     }
 
     /// `caller` has been answered about a manifest. What follows from that runs in the background.

@@ -56,6 +56,10 @@ impl BucketUploads {
         self.uploader.bucket()
     }
 
+    pub(crate) fn takes(&self, caller: &Caller, was_public: bool) -> bool {
+        self.uploader.takes(caller, was_public)
+    }
+
     pub fn stats(&self) -> UploadStats {
         UploadStats {
             waiting: self.queue.waiting() as u64,

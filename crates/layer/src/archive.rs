@@ -15,7 +15,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use self::{header::Header, pax::Records};
-use crate::{Declined, KIB, Reason, declined::Result};
+use crate::{Declined, KIB, Reason, declined::Result, notes::Notes};
 
 /// Consecutive parts of the archive, none of them empty. The first error ends it.
 pub type Chunks = Box<dyn Iterator<Item = Result<Bytes>> + Send>;
@@ -34,6 +34,8 @@ pub struct Entry {
     /// The length of a file's content, holes included.
     pub size: u64,
     pub attributes: Attributes,
+    /// The size that its header gives is not what follows it: it is sparse, or has a size and is no file.
+    pub has_odd_size: bool,
 }
 
 #[derive(PartialEq, Eq)]
@@ -65,6 +67,7 @@ pub struct Attributes {
 pub type Time = i64;
 
 pub struct Archive {
+    pub notes: Notes,
     chunks: Chunks,
     chunk: Bytes,
     chunks_taken: u64,
@@ -78,8 +81,9 @@ pub struct Archive {
 }
 
 impl Archive {
-    pub fn new(chunks: Chunks) -> Self {
+    pub fn new(chunks: Chunks, notes: Notes) -> Self {
         Self {
+            notes,
             chunks,
             chunk: Bytes::new(),
             chunks_taken: 0,
@@ -131,7 +135,9 @@ impl Archive {
         let piece = if start < fragment.start {
             self.zeros.slice(..(fragment.start - start).min(HOLE_PIECE) as usize)
         } else {
-            self.take_stored(fragment.end - start)?
+            let piece = self.take_stored(fragment.end - start)?;
+            self.notes.content(start, &piece);
+            piece
         };
         self.unread.start += piece.len() as u64;
         Ok(Some((start, piece)))
@@ -142,9 +148,11 @@ impl Archive {
         self.chunks_taken
     }
 
-    /// Reads the stream to its end.
-    pub fn drain(mut self) -> Result<()> {
-        self.chunks.try_for_each(|chunk| chunk.map(drop))
+    /// Reads the stream to its end, and returns whether there is a whole recipe.
+    pub fn drain(mut self) -> Result<bool> {
+        self.notes.literal(&self.chunk)?;
+        self.chunks.try_for_each(|chunk| self.notes.literal(&chunk?))?;
+        self.notes.finish()
     }
 
     fn entry(&mut self, mut header: Header, records: &Records<'_>) -> Result<Entry> {
@@ -154,7 +162,9 @@ impl Archive {
         }
         let mut size = header.stored_size()?;
         self.expect_content(size);
-        match sparse::read(self, records, &mut header)? {
+        let sparse = sparse::read(self, records, &mut header)?;
+        let has_odd_size = sparse.is_some() || u64::try_from(header.size) != Ok(size);
+        match sparse {
             Some(file) => (size, self.fragments) = file,
             None => {
                 self.fragments.clear();
@@ -164,7 +174,8 @@ impl Archive {
         self.unread = 0..size;
         let described = header.kind().and_then(|kind| Ok((kind, header.attributes(records.xattrs()?)?)));
         let (kind, attributes) = described.map_err(|declined| declined.at(&header.name))?;
-        Ok(Entry { name: header.name, kind, size, attributes })
+        self.notes.entry(&header.name)?;
+        Ok(Entry { name: header.name, kind, size, attributes, has_odd_size })
     }
 
     fn global_header(&mut self, header: Header) -> Result<Entry> {
@@ -173,13 +184,19 @@ impl Archive {
             return Err(Reason::Unsupported.because("a global PAX header has a path"));
         }
         self.unread = 0..0;
-        Ok(Entry { name: header.name, kind: Kind::GlobalHeader, size: 0, attributes: Attributes::default() })
+        Ok(Entry {
+            name: header.name,
+            kind: Kind::GlobalHeader,
+            size: 0,
+            attributes: Attributes::default(),
+            has_odd_size: true,
+        })
     }
 
     /// Go lets an archive end after two blocks of zeros, after one or none, and within an entry's padding.
     fn next_header(&mut self) -> Result<Option<Header>> {
         while self.stored > 0 {
-            self.take_stored(self.stored)?;
+            self.take_literal(self.stored)?;
         }
         let mut block = [0; BLOCK];
         let padding = std::mem::take(&mut self.padding) as usize;
@@ -214,9 +231,15 @@ impl Archive {
             return Err(Reason::TooLarge.because(format_args!("an extended tar header exceeds {limit}")));
         }
         while (content.len() as u64) < end {
-            content.extend_from_slice(&self.take_stored(end - content.len() as u64)?);
+            content.extend_from_slice(&self.take_literal(end - content.len() as u64)?);
         }
         Ok(())
+    }
+
+    /// Like [`Self::take_stored`], for bytes that go into no file.
+    fn take_literal(&mut self, most: u64) -> Result<Bytes> {
+        let bytes = self.take_stored(most)?;
+        self.notes.literal(&bytes).map(|()| bytes)
     }
 
     /// Between one and `most` bytes of the current entry's stored content.
@@ -245,6 +268,9 @@ impl Archive {
             let more = self.chunk.len().min(buffer.len() - length);
             self.chunk.copy_to_slice(&mut buffer[length..length + more]);
             length += more;
+        }
+        if length > 0 {
+            self.notes.literal(&buffer[..length])?;
         }
         Ok(length)
     }

@@ -6,7 +6,7 @@ mod seccomp;
 use std::{
     fs::{File, OpenOptions},
     io::{self, BufRead, BufReader, Cursor, Read, Write},
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -20,12 +20,16 @@ use nearpull_oci::Digest;
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 
+use self::seccomp::Access;
 use crate::{
     Format, Reason,
     counters::Counters,
     declined::{Attempt, Result},
-    directory, pipeline,
-    protocol::{self, Extract, Message, Request, Task},
+    directory,
+    notes::{Notes, Recorder, TarSplit},
+    pipeline,
+    protocol::{self, Extract, JOURNAL, Message, RECIPE, Request, Rules, TAR_SPLIT, Task},
+    rebuild,
 };
 
 /// A report that cannot be sent also tells the child that its parent has died.
@@ -72,44 +76,19 @@ impl Parent {
 
 fn serve(parent: &Arc<Parent>) -> Result<Message> {
     let request = parent.receive().or_cannot("read the task")?;
-    let Request { root, journal, task } = serde_json::from_str(&request).or_cannot("understand the task")?;
-    let root = open_directory(&root)?;
-    let journal = OpenOptions::new().read(true).append(true).create(true).open(journal);
-    let journal = journal.or_cannot("open the list of directories")?;
-    let lower = match &task {
-        Task::Inherit(lower) => open_directories(lower)?,
-        Task::Check => confine::require_all_capabilities().map(|()| Vec::new())?,
-        Task::Extract(_) => Vec::new(),
-    };
+    let Request { root, task } = serde_json::from_str(&request).or_cannot("understand the task")?;
+    let access = if matches!(task, Task::Rebuild(_)) { Access::Read } else { Access::Create };
+    let (counters, directory) = (Arc::new(Counters::default()), open_directory(&root)?);
+    let work = prepare(task, &root, parent.clone(), counters.clone())?;
     // The parent's async runtime may have left the stream non-blocking.
     rustix::io::ioctl_fionbio(io::stdin(), false).or_cannot("prepare the stream")?;
     schedule_as_batch();
-    confine::enter(root.as_fd())?;
+    confine::enter(directory.as_fd(), access)?;
 
-    let counters = Arc::new(Counters::default());
-    let work = {
-        let (parent, counters) = (parent.clone(), counters.clone());
-        move || match task {
-            Task::Check => directory::check(root.as_fd()).map(|()| Message::Done),
-            Task::Inherit(_) => {
-                directory::inherit(root.as_fd(), &journal, &lower, &counters).map(|()| Message::Done)
-            }
-            Task::Extract(job) => {
-                let reserve = |bytes| parent.reserve(bytes);
-                pipeline::extract(
-                    job,
-                    Stream { copies: job.copies },
-                    root.as_fd(),
-                    &journal,
-                    &counters,
-                    reserve,
-                )
-                .map(Message::Extracted)
-            }
-        }
-    };
     let (sender, outcome) = sync_channel(1);
-    thread::Builder::new().spawn(move || sender.send(work()).is_ok()).or_cannot("start a thread")?;
+    thread::Builder::new()
+        .spawn(move || sender.send(work(directory.as_fd())).is_ok())
+        .or_cannot("start a thread")?;
     loop {
         match outcome.recv_timeout(REPORT_INTERVAL) {
             Ok(outcome) => return outcome,
@@ -121,6 +100,52 @@ fn serve(parent: &Arc<Parent>) -> Result<Message> {
             }
         }
     }
+}
+
+/// A task that needs nothing more from outside the layer's directory.
+type Work = Box<dyn FnOnce(BorrowedFd<'_>) -> Result<Message> + Send>;
+
+fn prepare(task: Task, root: &Path, parent: Arc<Parent>, counters: Arc<Counters>) -> Result<Work> {
+    let beside_root = |name| {
+        let file = OpenOptions::new().read(true).append(true).create(true).open(root.with_file_name(name));
+        file.or_cannot(format_args!("open the layer's {name} file"))
+    };
+    Ok(match task {
+        Task::Check => {
+            confine::require_all_capabilities()?;
+            Box::new(|root| directory::check(root).map(|()| Message::Done))
+        }
+        Task::Inherit(lower) => {
+            let (journal, lower) = (beside_root(JOURNAL)?, open_directories(&lower)?);
+            Box::new(move |root| {
+                directory::inherit(root, &journal, &lower, &counters).map(|()| Message::Done)
+            })
+        }
+        Task::Extract(job) => {
+            let journal = beside_root(JOURNAL)?;
+            let recipe = job.writes_recipe.then(|| beside_root(RECIPE)).transpose()?;
+            let tar_split =
+                (job.rules == Rules::ContainersStorage).then(|| beside_root(TAR_SPLIT)).transpose()?;
+            Box::new(move |root| {
+                let notes = Notes {
+                    recipe: recipe.map(|file| Recorder::new(file, job.size)),
+                    tar_split: tar_split.map(TarSplit::new),
+                };
+                let (stream, reserve) = (Stream { copies: job.copies }, |bytes| parent.reserve(bytes));
+                pipeline::extract(job, stream, root, (&journal, notes), &counters, reserve)
+                    .map(Message::Extracted)
+            })
+        }
+        Task::Rebuild(task) => {
+            let own = |stream: BorrowedFd<'_>| {
+                stream.try_clone_to_owned().map(File::from).or_cannot("take a stream")
+            };
+            let (recipe, out) = (own(io::stdin().as_fd())?, own(io::stderr().as_fd())?);
+            Box::new(move |root| {
+                rebuild::rebuild(task, root, &recipe, &out, &counters).map(|()| Message::Done)
+            })
+        }
+    })
 }
 
 /// A thread that wakes then waits for its turn instead of interrupting another. That leaves the busiest stage on
@@ -157,20 +182,28 @@ fn open_directories(paths: &[PathBuf]) -> Result<Vec<OwnedFd>> {
 /// Does all of the child's work on the calling thread, without confinement, so that a fuzzer can watch it.
 /// It changes the process's working directory.
 pub fn unpack_unconfined(layer: &[u8], root: &Path, lower: &[PathBuf]) -> Result<Digest> {
-    let (size, base) = (layer.len() as u64, lower.is_empty());
+    let (size, rules) = (layer.len() as u64, Rules::Containerd { base: lower.is_empty() });
     let job = Extract {
         size,
         format: Format::Detect,
-        base,
+        rules,
         min_free: 0,
         threads: 1,
         creates_files: true,
         copies: false,
+        writes_recipe: false,
+        keeps_pace_with_disk: false,
     };
     let (root, counters) = (open_directory(root)?, Arc::default());
     let journal = tempfile::tempfile().or_cannot("create the list of directories")?;
-    let summary =
-        pipeline::extract(job, Cursor::new(layer.to_vec()), root.as_fd(), &journal, &counters, |_| Ok(()))?;
+    let summary = pipeline::extract(
+        job,
+        Cursor::new(layer.to_vec()),
+        root.as_fd(),
+        (&journal, Notes::default()),
+        &counters,
+        |_| Ok(()),
+    )?;
     directory::inherit(root.as_fd(), &journal, &open_directories(lower)?, &counters)?;
     Ok(summary.diff_id)
 }

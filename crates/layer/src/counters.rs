@@ -3,6 +3,7 @@ use std::{
     time::Duration,
 };
 
+use aws_lc_rs::digest::Context;
 use parking_lot::Mutex;
 
 use crate::protocol::Progress;
@@ -13,6 +14,8 @@ pub struct Counters {
     pub read: AtomicU64,
     pub entries: AtomicU64,
     pub unpacked: AtomicU64,
+    /// Of the stream as it arrives, where the runtime will trust the blob's digest.
+    pub blob_hash: Mutex<Option<Context>>,
     pub inflating: Mutex<Duration>,
     pub hashing: Mutex<Duration>,
 }

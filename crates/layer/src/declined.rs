@@ -1,4 +1,4 @@
-//! Why a layer is left to containerd.
+//! Why a layer is left to the runtime.
 
 use std::{fmt::Display, io};
 
@@ -14,7 +14,7 @@ const MAX_DETAIL: usize = 400;
 pub enum Reason {
     /// The stream is not valid gzip, zstd or tar.
     Corrupt,
-    /// containerd would refuse the archive, or might make something else of it.
+    /// The runtime would refuse the archive, or might make something else of it.
     Unsupported,
     /// The uncompressed stream does not have the diffID that the image's config lists.
     WrongDiffId,

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use flate2::bufread::MultiGzDecoder;
 
 use crate::{
-    Declined, Format, KIB, MIB, Reason,
+    Compression, Declined, Format, KIB, MIB, Reason,
     counters::Counters,
     declined::{Attempt, Result},
 };
@@ -44,6 +44,8 @@ impl Format {
 struct Input<R> {
     stream: R,
     left: u64,
+    /// Or fewer.
+    may_end_early: bool,
     counters: Arc<Counters>,
 }
 
@@ -54,9 +56,11 @@ impl<R: Read> Read for Input<R> {
             return Ok(0);
         }
         match self.stream.by_ref().take(self.left).read(buffer) {
+            Ok(0) if self.may_end_early => Ok(0),
             Ok(0) => failed(format!("the layer's stream ended {} bytes early", self.left)),
             Ok(length) => {
                 self.left -= length as u64;
+                self.counters.blob_hash.lock().iter_mut().for_each(|hash| hash.update(&buffer[..length]));
                 self.counters.read.fetch_add(length as u64, Relaxed);
                 Ok(length)
             }
@@ -83,24 +87,29 @@ impl<R: BufRead> Read for Gzip<R> {
     }
 }
 
-/// The uncompressed form of `size` bytes of `stream`. `reserve` is asked for the memory of a zstd window.
+/// The uncompressed form of `size` bytes of `stream`, and what their first bytes say that they are, if that is plain.
+/// `reserve` is asked for the memory of a zstd window.
 pub fn open(
     stream: impl Read + Send + 'static,
     size: u64,
     format: Format,
     counters: Arc<Counters>,
     reserve: impl FnOnce(u64) -> Result<()>,
-) -> Result<Box<dyn Read + Send>> {
-    let mut input = Input { stream, left: size, counters };
+) -> Result<(Box<dyn Read + Send>, Option<Compression>)> {
+    let may_end_early = format == Format::Rebuilt;
+    let mut input =
+        Input { stream, left: if may_end_early { u64::MAX } else { size }, may_end_early, counters };
     let mut head = Vec::new();
     input.by_ref().take(HEAD).read_to_end(&mut head).map_err(read_failure)?;
     let input = BufReader::with_capacity(INPUT_BUFFER, Cursor::new(head.clone()).chain(input));
     let window = match (format, &head[..]) {
-        (Format::Detect, [0x1f, 0x8b, 0x08, ..]) => return Ok(Box::new(Gzip(MultiGzDecoder::new(input)))),
+        (Format::Detect, [0x1f, 0x8b, 0x08, ..]) => {
+            return Ok((Box::new(Gzip(MultiGzDecoder::new(input))), Some(Compression::Gzip)));
+        }
         (Format::Detect, [0x28, 0xb5, 0x2f, 0xfd, header @ ..]) => zstd_window(header).unwrap_or(0),
         // A skippable zstd frame.
         (Format::Detect, [0x50..=0x5f, 0x2a, 0x4d, 0x18, _, _, _, _, ..]) => 0,
-        _ => return Ok(Box::new(input)),
+        _ => return Ok((Box::new(input), (!may_end_early).then_some(Compression::None))),
     };
     if window > MAX_WINDOW {
         let (window, limit) = (ByteSize(window), ByteSize(MAX_WINDOW));
@@ -111,7 +120,7 @@ pub fn open(
     // The first frame says nothing of later ones: that of zstd:chunked is tiny.
     let mut decoder = zstd::Decoder::with_buffer(input).or_cannot("start zstd")?;
     decoder.window_log_max(MAX_WINDOW.ilog2()).or_cannot("limit zstd's window")?;
-    Ok(Box::new(decoder))
+    Ok((Box::new(decoder), (head[0] == 0x28).then_some(Compression::Zstd)))
 }
 
 /// What an error from the reader that [`open`] returned means.

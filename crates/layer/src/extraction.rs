@@ -14,11 +14,11 @@ use nearpull_oci::Digest;
 use tokio::sync::watch;
 
 use crate::{
-    Extractor, ExtractorPermit, Format, Progress, Reason, Stages,
+    Extractor, ExtractorPermit, Extras, Format, Progress, Reason, Rebuildable, Rules, Stages, StorageFacts,
     declined::{Attempt, Result},
     extractor::Permits,
-    process::Process,
-    protocol::{Extract, Task},
+    process::{Place, Process},
+    protocol::{Extract, RECIPE, TAR_SPLIT, Task},
     staging::Staging,
 };
 
@@ -26,12 +26,11 @@ use crate::{
 pub struct Job {
     /// An existing directory on the snapshotter's mount. The layer gets a directory of its own in it.
     pub staging: PathBuf,
-    /// The length of the stream. No more than this is read, so the stream need not end.
+    /// The blob's size. No more than this is read, so the stream need not end, unless it is [`Format::Rebuilt`].
     pub size: u64,
     pub diff_id: Digest,
     pub format: Format,
-    /// Whether this is the image's first layer, in which containerd deletes files instead of making whiteouts.
-    pub base: bool,
+    pub rules: Rules,
     /// How many bytes must stay free on the disk.
     pub min_free: u64,
 }
@@ -48,6 +47,9 @@ pub struct Report {
     pub cpu: Stages,
     /// The process's peak resident bytes, including the program's code, which all processes share.
     pub peak_memory: u64,
+    /// Whether it was to have a recipe, and has a whole one.
+    pub has_recipe: bool,
+    pub facts: StorageFacts,
 }
 
 /// A layer that is being extracted.
@@ -56,6 +58,7 @@ pub struct Extraction {
     process: Process,
     staging: Arc<Staging>,
     job: Job,
+    rebuildable: Option<Rebuildable>,
     started: Instant,
 }
 
@@ -66,27 +69,34 @@ impl Extraction {
         stream: OwnedFd,
         creates_files: bool,
     ) -> Result<Self> {
-        let ExtractorPermit { extractor, threads, permits, copy } = slot;
-        let Job { size, format, base, min_free, .. } = job;
+        let ExtractorPermit { extractor, threads, permits, extras } = slot;
+        let (Job { size, format, rules, min_free, .. }, Extras { copy, writes_recipe, keeps_pace_with_disk }) =
+            (job.clone(), extras);
         let started = Instant::now();
         let staging = Arc::new(Staging::create(&job.staging)?);
+        let recipe = staging.beside_root(RECIPE);
+        let rebuildable = writes_recipe
+            .then(|| File::create(&recipe).and_then(|_| Rebuildable::open(staging.root(), &recipe)));
+        let rebuildable = rebuildable.transpose().or_cannot("create the layer's recipe")?;
         let task = Task::Extract(Extract {
             size,
             format,
-            base,
+            rules,
             min_free,
             threads,
             creates_files,
             copies: copy.is_some(),
+            writes_recipe,
+            keeps_pace_with_disk,
         });
-        let process = Process::start(
-            &extractor,
-            &staging,
-            task,
-            (stream.into(), copy.map_or(Stdio::null(), Stdio::from)),
-            permits,
-        )?;
-        Ok(Self { extractor, process, staging, job, started })
+        let streams = (stream.into(), copy.map_or(Stdio::null(), Stdio::from));
+        let process = Process::start(&extractor, Place::Staging(staging.clone()), task, streams, permits)?;
+        Ok(Self { extractor, process, staging, job, rebuildable, started })
+    }
+
+    /// Present if it writes a recipe, which can be followed from now on.
+    pub fn rebuildable(&self) -> Option<Rebuildable> {
+        self.rebuildable.clone()
     }
 
     /// Updated ten times a second while [`wait`](Self::wait) runs.
@@ -113,8 +123,10 @@ impl Extraction {
             elapsed: self.started.elapsed(),
             cpu: summary.cpu,
             peak_memory: outcome.peak_memory,
+            has_recipe: summary.has_recipe && Rebuildable::seal(&self.staging.beside_root(RECIPE)).is_ok(),
+            facts: summary.facts,
         };
-        let needs_lower = summary.has_unlisted_parents && !self.job.base;
+        let needs_lower = summary.has_unlisted_parents && self.job.rules == Rules::Containerd { base: false };
         Ok(Extracted { extractor: self.extractor, staging: self.staging, report, needs_lower })
     }
 }
@@ -138,9 +150,15 @@ impl Extracted {
         let Self { extractor, staging, report, needs_lower } = self;
         if needs_lower {
             let task = Task::Inherit(lower.to_vec());
-            Process::start(&extractor, &staging, task, (Stdio::null(), Stdio::null()), Permits::new())?
-                .run()
-                .await?;
+            Process::start(
+                &extractor,
+                Place::Staging(staging.clone()),
+                task,
+                (Stdio::null(), Stdio::null()),
+                Permits::new(),
+            )?
+            .run()
+            .await?;
         }
         if sync {
             let root = File::open(staging.root()).or_cannot("open the layer's directory")?;
@@ -151,7 +169,7 @@ impl Extracted {
     }
 }
 
-/// A directory that is what containerd would have made of the layer.
+/// A directory that is what the runtime would have made of the layer.
 #[derive(Debug)]
 pub struct Finished {
     staging: Arc<Staging>,
@@ -167,8 +185,18 @@ impl Finished {
         self.staging.root()
     }
 
+    /// Its recipe, if [`Report::has_recipe`]. It can be renamed, as the directory can.
+    pub fn recipe(&self) -> PathBuf {
+        self.staging.beside_root(RECIPE)
+    }
+
+    /// Under [`Rules::ContainersStorage`], its tar-split file.
+    pub fn tar_split(&self) -> PathBuf {
+        self.staging.beside_root(TAR_SPLIT)
+    }
+
     /// Renames the directory to `upper`, which must be empty or absent, and on the same mount.
-    pub fn move_to(self, upper: &Path) -> Result<()> {
+    pub fn move_to(&self, upper: &Path) -> Result<()> {
         fs::rename(self.path(), upper).or_cannot(format_args!("move the layer to {}", upper.display()))
     }
 }
@@ -177,10 +205,16 @@ impl Extractor {
     /// Proves that this process has the privileges for any layer, and that the file system of `staging` can hold one.
     pub async fn check(&self, staging: &Path) -> Result<()> {
         let staging = Arc::new(Staging::create(staging)?);
-        Process::start(self, &staging, Task::Check, (Stdio::null(), Stdio::null()), Permits::new())?
-            .run()
-            .await
-            .map(drop)
+        Process::start(
+            self,
+            Place::Staging(staging),
+            Task::Check,
+            (Stdio::null(), Stdio::null()),
+            Permits::new(),
+        )?
+        .run()
+        .await
+        .map(drop)
     }
 }
 
@@ -195,8 +229,7 @@ impl ExtractorPermit {
         Extraction::start(self, job, stream.into(), false)?.wait().await.map(drop)
     }
 
-    /// Has the stream written to `copy` too, as it is read.
-    pub fn copying_to(self, copy: Option<File>) -> Self {
-        Self { copy, ..self }
+    pub fn with(self, extras: Extras) -> Self {
+        Self { extras, ..self }
     }
 }

@@ -83,7 +83,7 @@ impl Extractor {
             biased;
             slot = self.shared_permit(1) => slot,
             Ok(permit) = self.0.small_layers.clone().acquire_owned() => {
-                ExtractorPermit { extractor: self.clone(), threads: 1, permits: vec![permit], copy: None }
+                ExtractorPermit { extractor: self.clone(), threads: 1, permits: vec![permit], extras: Extras::default() }
             }
         }
     }
@@ -96,7 +96,7 @@ impl Extractor {
         permits.extend((1..wanted).map_while(|_| self.0.threads.clone().try_acquire_owned().ok()));
         let threads = permits.len();
         permits.extend(layer);
-        ExtractorPermit { extractor: self.clone(), threads, permits, copy: None }
+        ExtractorPermit { extractor: self.clone(), threads, permits, extras: Extras::default() }
     }
 
     /// Waits for memory for a zstd window. Whoever holds some waits for nothing else, so this cannot deadlock.
@@ -115,7 +115,18 @@ pub struct ExtractorPermit {
     pub(crate) extractor: Extractor,
     pub(crate) threads: usize,
     pub(crate) permits: Permits,
-    pub(crate) copy: Option<std::fs::File>,
+    pub(crate) extras: Extras,
+}
+
+/// What an extraction does beside making the files.
+#[derive(Default)]
+pub struct Extras {
+    /// The stream is written to this too, as it is read.
+    pub copy: Option<std::fs::File>,
+    /// So that the layer is [`Rebuildable`](crate::Rebuildable).
+    pub writes_recipe: bool,
+    /// Large files go to the disk as they are written.
+    pub keeps_pace_with_disk: bool,
 }
 
 #[cfg(test)]

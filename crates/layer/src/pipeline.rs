@@ -14,6 +14,7 @@ use std::{
 
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
+use nearpull_oci::Digest;
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -23,7 +24,8 @@ use crate::{
     counters::Counters,
     declined::{Attempt, Result},
     decompress, directory, limits,
-    protocol::{Extract, Summary},
+    notes::Notes,
+    protocol::{Compression, Extract, Format, Rules, StorageFacts, Summary},
 };
 
 pub const STAGES: usize = 4;
@@ -41,31 +43,48 @@ pub fn extract(
     job: Extract,
     stream: impl Read + Send + 'static,
     root: BorrowedFd<'_>,
-    journal: &File,
+    (journal, notes): (&File, Notes),
     counters: &Arc<Counters>,
     reserve: impl FnOnce(u64) -> Result<()>,
 ) -> Result<Summary> {
-    let archive = decompress::open(stream, job.size, job.format, counters.clone(), reserve)?;
+    *counters.blob_hash.lock() = (job.rules == Rules::ContainersStorage).then(|| Context::new(&SHA256));
+    let (archive, compression) = decompress::open(stream, job.size, job.format, counters.clone(), reserve)?;
+    if job.rules == Rules::ContainersStorage && job.format != Format::Rebuilt && compression.is_none() {
+        return Err(Reason::Unsupported
+            .because("containers/storage does not know zstd that starts with a skippable frame"));
+    }
+    counters.blob_hash.lock().take_if(|_| compression.is_none_or(|it| it == Compression::None));
     let hash = Arc::new(Mutex::new(Context::new(&SHA256)));
     let chunks =
         on_own_thread(job.threads >= 3, INFLATED_QUEUE, inflate(archive, job.size, counters.clone()))?;
     let chunks =
         on_own_thread(job.threads >= 2, HASHED_QUEUE, hashed(chunks, hash.clone(), counters.clone()))?;
 
-    let mut archive = Archive::new(chunks);
-    let has_unlisted_parents =
-        job.creates_files && directory::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?;
+    let mut archive = Archive::new(chunks, notes);
+    let (has_unlisted_parents, facts) = match job.creates_files {
+        true => directory::fill(root, journal, &mut archive, job, job.threads >= 4, counters)?,
+        false => Default::default(),
+    };
     // The diffID also covers whatever follows the archive's end.
-    archive.drain()?;
+    let has_recipe = archive.drain()?;
 
-    let diff_id = format!("sha256:{}", hex::encode(hash.lock().clone().finish()));
+    let finish = |hash: Context| {
+        format!("sha256:{}", hex::encode(hash.finish()))
+            .parse()
+            .map_err(|error| Reason::Failed.because(error))
+    };
+    let diff_id: Digest = finish(hash.lock().clone())?;
+    let compressed = counters.blob_hash.lock().take().map(finish).transpose()?;
+    let blob = compression.map(|compression| (compressed.unwrap_or(diff_id.clone()), compression));
     let (inflate, hash) = (*counters.inflating.lock(), *counters.hashing.lock());
     let create = cpu_time(ClockId::ProcessCPUTime).saturating_sub(inflate + hash);
     Ok(Summary {
-        diff_id: diff_id.parse().map_err(|error| Reason::Failed.because(error))?,
+        diff_id,
         totals: counters.progress(),
         cpu: Stages { inflate, hash, create },
         has_unlisted_parents,
+        has_recipe,
+        facts: StorageFacts { blob: blob.filter(|_| job.rules == Rules::ContainersStorage), ..facts },
     })
 }
 

@@ -6,6 +6,7 @@ use std::{
         fd::OwnedFd,
         unix::{net::UnixStream as StdUnixStream, process::CommandExt},
     },
+    path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::Arc,
     time::Duration,
@@ -43,7 +44,7 @@ pub struct Process {
 struct Running {
     child: Child,
     permits: Permits,
-    _staging: Arc<Staging>,
+    _place: Place,
 }
 
 impl Running {
@@ -51,6 +52,13 @@ impl Running {
         self.child.kill()?;
         self.child.wait()
     }
+}
+
+/// The directory that a child is confined to.
+pub enum Place {
+    Staging(Arc<Staging>),
+    /// One that the child enters before its program starts, while it still has this process's descriptors.
+    Within(PathBuf),
 }
 
 pub struct Outcome {
@@ -62,7 +70,7 @@ pub struct Outcome {
 impl Process {
     pub fn start(
         extractor: &Extractor,
-        staging: &Arc<Staging>,
+        place: Place,
         task: Task,
         (stream, copy): (Stdio, Stdio),
         permits: Permits,
@@ -74,16 +82,22 @@ impl Process {
             let socket = BufReader::new(UnixStream::from_std(ours)?);
             let mut command = Command::new(program);
             command.arg0("nearpull").arg("extract").env_clear();
+            if let Place::Within(directory) = &place {
+                command.current_dir(directory);
+            }
             let child = command.stdin(stream).stdout(OwnedFd::from(theirs)).stderr(copy).spawn()?;
             io::Result::Ok((socket, child))
         };
         let (socket, child) = start().or_cannot(format_args!("start {}", program.display()))?;
         Ok(Self {
             extractor: extractor.clone(),
-            request: staging.request(task),
+            request: match &place {
+                Place::Staging(staging) => Request { root: staging.root().into(), task },
+                Place::Within(_) => Request { root: ".".into(), task },
+            },
             socket,
             progress: watch::Sender::default(),
-            running: Some(Running { child, permits, _staging: staging.clone() }),
+            running: Some(Running { child, permits, _place: place }),
         })
     }
 

@@ -2,6 +2,7 @@
 //! output. The layer's stream is the child's standard input.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     path::PathBuf,
     time::Duration,
@@ -18,13 +19,35 @@ pub enum Format {
     Tar,
     /// gzip, zstd or a plain archive. Like containerd, we go by the first bytes and not by the media type.
     Detect,
+    /// The archive as a peer has rebuilt it, which runs to the stream's end and not to the blob's size.
+    Rebuilt,
 }
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+/// Whose result is to be matched.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rules {
+    /// In an image's first layer, its `base`, containerd deletes files instead of making whiteouts.
+    Containerd { base: bool },
+    /// The library of CRI-O, podman and skopeo.
+    ContainersStorage,
+}
+
+/// The files that the child writes beside the layer's root.
+pub const JOURNAL: &str = "journal";
+pub const RECIPE: &str = "recipe";
+pub const TAR_SPLIT: &str = "tar-split";
 
 /// The parent's first line.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub root: PathBuf,
-    pub journal: PathBuf,
     pub task: Task,
 }
 
@@ -35,19 +58,29 @@ pub enum Task {
     Extract(Extract),
     /// Complete the unlisted parents from these layers, the nearest first.
     Inherit(Vec<PathBuf>),
+    /// Standard input is then the recipe, and standard error takes the archive.
+    Rebuild(Rebuild),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Rebuild {
+    pub offset: u64,
+    pub follows: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Extract {
     pub size: u64,
     pub format: Format,
-    pub base: bool,
+    pub rules: Rules,
     pub min_free: u64,
     pub threads: usize,
     /// Without this, only the diffID is computed.
     pub creates_files: bool,
     /// The stream is also written to standard error, which is then a file.
     pub copies: bool,
+    pub writes_recipe: bool,
+    pub keeps_pace_with_disk: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +100,27 @@ pub struct Summary {
     pub totals: Progress,
     pub cpu: Stages,
     pub has_unlisted_parents: bool,
+    pub has_recipe: bool,
+    pub facts: StorageFacts,
+}
+
+/// What containers/storage needs to know of a layer. It is empty under containerd's rules.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct StorageFacts {
+    /// The owners of its entries.
+    pub uids: BTreeSet<u32>,
+    pub gids: BTreeSet<u32>,
+    /// If the archive describes its root.
+    pub root: Option<RootAttributes>,
+    /// The digest of what was read, and its kind. Absent for an archive from a peer.
+    pub blob: Option<(Digest, Compression)>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct RootAttributes {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u32,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,12 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    declined::{Attempt, Result},
-    protocol::{Request, Task},
-};
+use crate::declined::{Attempt, Result};
 
-/// Holds the layer's root and the child's journal. Only its owner can enter it, since an image may contain
+/// Holds the layer's root and what the child writes about it. Only its owner can enter it, since an image may contain
 /// setuid programs and devices. It is removed when dropped.
 #[derive(Debug)]
 pub struct Staging {
@@ -36,8 +33,8 @@ impl Staging {
         &self.root
     }
 
-    pub fn request(&self, task: Task) -> Request {
-        Request { root: self.root.clone(), journal: self.directory.join("journal"), task }
+    pub fn beside_root(&self, name: &str) -> PathBuf {
+        self.directory.join(name)
     }
 }
 

@@ -30,14 +30,45 @@ const DEFAULT: &str = "_default";
 
 pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Report) -> Result<(), Error> {
     let config = Config::read(host, settings);
-    let tree = Tree::new(host, settings, &config);
-    let mut names = tree.names()?;
-    match goal {
-        Goal::Installed => report.findings.extend(config.findings(host, settings, &tree.first)),
-        Goal::Removed => names.reverse(),
-    }
+    let (listed, unsplit) = (Tree::listed(host, settings, &config), Tree::unsplit(host, settings, &config));
     report.runtime = config.describe();
-    report.directories.push(tree.first.clone());
+    if goal == Goal::Removed {
+        plan_tree(&listed, goal, report)?;
+        report.directories.push(listed.first);
+    } else {
+        // A later containerd may split the list. What is written must then still be right, whichever directory it reads.
+        let has_settings = config.takes_list_as_one_name() && listed.has_operators_settings()?;
+        let writes_unsplit = config.takes_list_as_one_name()
+            && (config.is_known_not_to_split() || !has_settings)
+            && (host.may_write(&unsplit.first) || host.exists(unsplit.first.join(DEFAULT)));
+        let findings = config.findings(host, settings, &listed.first).into_iter();
+        report
+            .findings
+            .extend(findings.filter(|it| !(writes_unsplit && matches!(it, Finding::ColonList { .. }))));
+        if writes_unsplit && has_settings {
+            report.findings.push(config.unread_settings(&listed.first));
+            plan_tree(&listed, Goal::Removed, report)?;
+        } else {
+            plan_tree(&listed, goal, report)?;
+            report.directories.push(listed.first);
+        }
+        if writes_unsplit {
+            report.directories.push(unsplit.first.clone());
+            return plan_tree(&unsplit, goal, report);
+        }
+    }
+    if host.sees(&unsplit.first) && host.exists(&unsplit.first) {
+        report.directories.extend((goal == Goal::Removed).then(|| unsplit.first.clone()));
+        plan_tree(&unsplit, Goal::Removed, report)?;
+    }
+    Ok(())
+}
+
+fn plan_tree(tree: &Tree<'_>, goal: Goal, report: &mut Report) -> Result<(), Error> {
+    let (host, mut names) = (tree.host, tree.names()?);
+    if goal == Goal::Removed {
+        names.reverse();
+    }
     // Directories may be links to one another, such as registry-1.docker.io to docker.io.
     let mut seen = HashSet::new();
     let mut default_would_hide = false;
@@ -60,8 +91,12 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
 
 /// The directories in which containerd looks for a registry's settings, in order, as this process finds them.
 pub fn hosts_dirs(settings: &Settings) -> Vec<PathBuf> {
-    let host = Host::new(settings);
-    let tree = Tree::new(&host, settings, &Config::read(&host, settings));
+    let (host, mut settings) = (Host::new(settings), settings.clone());
+    // The default depends on the version.
+    if settings.containerd_version.is_none() && Config::read(&host, &settings).config_path().is_none() {
+        settings.containerd_version = Version::installed(&settings);
+    }
+    let tree = Tree::new(&host, &settings, &Config::read(&host, &settings));
     tree.dirs().map(|dir| host.locate(dir)).collect()
 }
 
@@ -86,9 +121,24 @@ struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
+    /// What containerd reads.
     fn new(host: &'a Host, settings: &'a Settings, config: &Config) -> Self {
+        let is_unsplit = config.takes_list_as_one_name() && config.is_known_not_to_split();
+        if is_unsplit { Self::unsplit(host, settings, config) } else { Self::listed(host, settings, config) }
+    }
+
+    fn listed(host: &'a Host, settings: &'a Settings, config: &Config) -> Self {
         let (first, later) = config.hosts_dirs(host, settings);
         Self { host, settings, first, later, version: config.version }
+    }
+
+    /// The one directory whose name is the whole list, colons and all.
+    fn unsplit(host: &'a Host, settings: &'a Settings, config: &Config) -> Self {
+        Self { host, settings, first: config.unsplit_dir(), later: Vec::new(), version: config.version }
+    }
+
+    fn has_operators_settings(&self) -> Result<bool, Error> {
+        Ok(self.names()?.iter().any(|name| !matches!(self.operators(name), Ok(None))))
     }
 
     fn directory(&self, path: PathBuf) -> Result<Directory, Finding> {

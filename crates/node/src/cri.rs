@@ -67,9 +67,9 @@ impl Runtime {
         Ok(list.images.iter().map(describe).collect())
     }
 
-    /// Pulls and unpacks `image` as the kubelet would for a pod with no pull secret.
-    pub async fn pull(&self, image: &ImageRef) -> Result<(), Error> {
-        self.call("PullImage", Some(image), PULL_DEADLINE).await
+    /// Pulls and unpacks `image` as the kubelet would for a pod with no pull secret. Its size adds `more_time`.
+    pub async fn pull(&self, image: &ImageRef, more_time: Duration) -> Result<(), Error> {
+        self.call("PullImage", Some(image), PULL_DEADLINE + more_time).await
     }
 
     async fn call<R>(

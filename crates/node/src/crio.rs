@@ -6,12 +6,14 @@
 mod policy;
 pub(crate) mod reload;
 mod rules;
+mod signatures;
 
 use std::{collections::BTreeMap, path::Path};
 
 use nearpull_oci::Registry;
 use policy::Policies;
 use rules::{Rule, Rules};
+use signatures::{Entries, Lookups};
 use toml_edit::{ArrayOfTables, DocumentMut, Item};
 
 use crate::{Change, Error, Finding, Goal, Host, Report, Settings};
@@ -27,12 +29,14 @@ const HEADING: &str = "\
 pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Report) -> Result<(), Error> {
     let path = Path::new(DROP_IN);
     let before = host.read(path).map_err(Error::io("read", path))?;
-    let after = match goal {
-        Goal::Removed => None,
+    let lookups = Path::new(signatures::FILE);
+    let lookups_before = host.read(lookups).map_err(Error::io("read", lookups))?;
+    let (after, lookups_after) = match goal {
+        Goal::Removed => (None, None),
         // Without all of the operator's files nearpull cannot know what is blocked or must be signed.
-        Goal::Installed => drop_in(host, settings, &mut report.findings).unwrap_or_else(|unreadable| {
+        Goal::Installed => files(host, settings, &mut report.findings).unwrap_or_else(|unreadable| {
             report.findings.push(unreadable);
-            before.clone()
+            (before.clone(), lookups_before.clone())
         }),
     };
     report.runtime = match host.exists("/etc/crio") {
@@ -44,6 +48,11 @@ pub(crate) fn plan(host: &Host, settings: &Settings, goal: Goal, report: &mut Re
     let certificate = certificate_change(host, settings, after.is_some())?;
     report.directories.extend(certificate.as_ref().and_then(|change| change.path().parent()).map(Into::into));
     report.changes.extend(certificate);
+    // The runtime reads this file at every pull, and the drop-in only once it has been told to.
+    report
+        .directories
+        .extend(lookups_before.as_ref().or(lookups_after.as_ref()).and(lookups.parent()).map(Into::into));
+    report.changes.extend(Change::between(lookups.into(), lookups_before, lookups_after));
     report.changes.extend(Change::between(path.into(), before, after));
     Ok(())
 }
@@ -56,13 +65,34 @@ fn certificate_change(host: &Host, settings: &Settings, is_wanted: bool) -> Resu
     Ok(Change::between(path, before, after))
 }
 
-fn drop_in(host: &Host, settings: &Settings, findings: &mut Vec<Finding>) -> Result<Option<String>, Finding> {
+/// The drop-in, and the file in `registries.d`.
+fn files(
+    host: &Host,
+    settings: &Settings,
+    findings: &mut Vec<Finding>,
+) -> Result<(Option<String>, Option<String>), Finding> {
     let (rules, policies) = (Rules::read(host)?, Policies::read(host)?);
-    let mut ours = BTreeMap::new();
+    let (mut ours, mut lookups) = (BTreeMap::new(), Entries::new());
     for registry in settings.registries.iter().filter(|registry| !settings.direct.contains(registry)) {
-        if let Some(policy) = policies.requiring_signatures(registry) {
-            findings.push(Finding::SignaturePolicy { registry: registry.clone(), policy: policy.into() });
-            continue;
+        if let Some((policy, is_sigstore)) = policies.requiring_signatures(registry) {
+            let entries = if !is_sigstore {
+                Err("they are not sigstore's")
+            } else if !rules.for_registry(registry).iter().all(Rule::is_plain) {
+                Err("the registry has other mirrors, or another location")
+            } else {
+                Lookups::read(host)?.entries_for(registry, settings.mirror)
+            };
+            match entries {
+                Ok(entries) => lookups.extend(entries),
+                Err(reason) => {
+                    findings.push(Finding::SignaturePolicy {
+                        registry: registry.clone(),
+                        policy: policy.into(),
+                        reason,
+                    });
+                    continue;
+                }
+            }
         }
         for rule in rules.for_registry(registry) {
             match rule.later_file() {
@@ -83,7 +113,7 @@ fn drop_in(host: &Host, settings: &Settings, findings: &mut Vec<Finding>) -> Res
 
     let mut file = DocumentMut::new();
     file["registry"] = Item::ArrayOfTables(ArrayOfTables::from_iter(ours.values().cloned()));
-    Ok((!ours.is_empty()).then(|| format!("{HEADING}{file}")))
+    Ok(((!ours.is_empty()).then(|| format!("{HEADING}{file}")), signatures::render(&lookups)))
 }
 
 pub(crate) fn is_drop_in(change: &Change) -> bool {

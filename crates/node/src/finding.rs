@@ -47,6 +47,11 @@ pub enum Finding {
     )]
     ColonList { config_path: String, edit: Box<ConfigPathEdit> },
 
+    #[error(
+        "containerd takes config_path {config_path:?} as one directory's name. So it ignores the settings in the directories that this lists, and nearpull does too"
+    )]
+    UnreadSettings { config_path: String, edit: Box<ConfigPathEdit> },
+
     #[error("containerd does not read {}: {} lists registry.mirrors instead", edit.hosts_dir.display(), config.display())]
     LegacyMirrors { config: PathBuf, edit: Box<ConfigPathEdit> },
 
@@ -79,10 +84,10 @@ pub enum Finding {
     ForeignEntry { path: PathBuf },
 
     #[error(
-        "{registry} is left out: {} requires signatures, which would be looked up under the mirror's name",
+        "{registry} is left out: {} requires signatures, which would not be found under the mirror's name because {reason}",
         policy.display()
     )]
-    SignaturePolicy { registry: Registry, policy: PathBuf },
+    SignaturePolicy { registry: Registry, policy: PathBuf, reason: &'static str },
 
     #[error("{} is read after nearpull's drop-in and replaces its table for {prefix}", path.display())]
     LaterDropIn { path: PathBuf, prefix: String },
@@ -145,6 +150,7 @@ impl Finding {
             Self::NoConfigPath { edit, .. } | Self::IgnoredConfigPath { edit, .. } | Self::ColonList { edit, .. } => {
                 edit.to_string()
             }
+            Self::UnreadSettings { edit, .. } => format!("pulls work and are cached. If those settings are meant, {edit}"),
             Self::OtherConfigPath { config_path, .. } => {
                 let first = config_path.split(':').next().unwrap_or_default();
                 format!("pass --hosts-dir {first}, or set the chart's runtime.hostsDir to it")

@@ -62,6 +62,14 @@ impl Host {
         self.locate(path).try_exists().unwrap_or_else(|error| error.kind() == ErrorKind::PermissionDenied)
     }
 
+    /// Whether this process may create files in `directory`, or create it.
+    pub(crate) fn may_write(&self, directory: &Path) -> bool {
+        let located = self.locate(directory);
+        let nearest = located.ancestors().find(|it| it.exists());
+        self.sees(directory)
+            && nearest.is_some_and(|it| rustix::fs::access(it, rustix::fs::Access::WRITE_OK).is_ok())
+    }
+
     /// The file's text, or `None` if there is no such file.
     pub(crate) fn read(&self, path: &Path) -> io::Result<Option<String>> {
         match fs::read_to_string(self.locate_visible(path)?) {

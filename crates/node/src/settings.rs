@@ -92,6 +92,17 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether the kubelet's runtime is CRI-O.
+    pub fn is_crio(&self) -> bool {
+        let is_containerd = self.hosts_dir.is_some() || self.containerd_config.is_some();
+        self.runtime == Runtime::Crio
+            || (self.runtime == Runtime::Auto && !is_containerd && self.host_root.join("etc/crio").exists())
+    }
+
+    pub fn usual_socket(&self) -> &'static str {
+        if self.is_crio() { "/run/crio/crio.sock" } else { "/run/containerd/containerd.sock" }
+    }
+
     /// What to write where the file now holds `current`.
     pub(crate) fn certificate<'a>(&'a self, current: Option<&'a str>) -> &'a str {
         const END: &str = "-----END CERTIFICATE-----";

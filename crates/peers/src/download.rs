@@ -53,6 +53,10 @@ impl Peers {
         Some(PeerDownload { peers: self.clone(), subject, standing, progress })
     }
 
+    pub fn is_downloading(&self, subject: &Subject) -> bool {
+        self.downloads.lock().contains_key(subject)
+    }
+
     /// Whether the holder of `ticket` may wait for this node's download of `subject`.
     pub async fn may_follow(&self, subject: &Subject, ticket: Time) -> bool {
         let Some(mut standing) = self.downloads.lock().get(subject).cloned() else { return false };

@@ -1,7 +1,7 @@
 //! What nodes say to each other beside the pull API: JSON, by POST. Two versions meet here during an upgrade,
 //! so a field added later needs a default.
 
-use std::net::SocketAddr;
+use std::{fmt, net::SocketAddr, str::FromStr};
 
 use nearpull_oci::{Digest, Registry};
 use serde::{Deserialize, Serialize};
@@ -38,6 +38,13 @@ pub const RELAYED: &str = "nearpull-relayed";
 /// in bytes a second.
 pub const LEAST_SHARE: &str = "nearpull-least-share";
 
+/// On a pull of a blob: the asker wants the layer's archive, which has this digest, from the offset that `Range` gives.
+pub const DIFF_ID: &str = "nearpull-diff-id";
+/// On the answer to that: an [`Unpacked`].
+pub const UNPACKED: &str = "nearpull-unpacked";
+/// An archive of more than this many times its blob's size is not for a slow link.
+pub const COMPRESSES_WELL: f64 = 1.25;
+
 /// Microseconds since the Unix epoch, by somebody's clock. Only their order matters.
 pub type Time = u64;
 
@@ -46,6 +53,39 @@ pub struct Subject {
     pub registry: Registry,
     pub digest: Digest,
     pub is_manifest: bool,
+}
+
+impl Subject {
+    /// The archive that this blob inflates to. Its name takes both digests, so that either alone leads nowhere.
+    pub fn unpacked(&self, diff_id: &Digest) -> Self {
+        let digest = Digest::sha256(format!("{} {} {diff_id}", self.registry, self.digest).as_bytes());
+        Self { digest, ..self.clone() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Unpacked {
+    pub blob_size: u64,
+    /// About how many times as large the archive is.
+    pub expansion: f64,
+}
+
+impl fmt::Display for Unpacked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:.3}", self.blob_size, self.expansion)
+    }
+}
+
+impl FromStr for Unpacked {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (size, expansion) = text.split_once(' ').ok_or(())?;
+        Ok(Self {
+            blob_size: size.parse().map_err(drop)?,
+            expansion: expansion.parse::<f64>().map_err(drop)?.max(1.0),
+        })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -120,6 +120,17 @@ async fn call(state: &Arc<State>, request: Request<Incoming>) -> Result<Response
         (Method::POST, route::LAYER) => layer::stream(state, read(body).await?).await,
         (Method::POST, route::LAYER_FILE) => json(&layer::file(state, read(body).await?).await?),
         (Method::POST, route::LAYER_ACCESS) => json(&layer::check_access(state, read(body).await?).await?),
+        (Method::PUT, route::OFFERS) => {
+            state.offers.set(read(body).await?);
+            Ok(done())
+        }
+        (Method::POST, route::ARCHIVE) => {
+            state
+                .offers
+                .deliver(request.uri.query().unwrap_or_default().parse().map_err(invalid)?, body)
+                .await;
+            Ok(done())
+        }
         (Method::GET, route::DAMAGED) => json(&state.cache.store().damaged_digests()),
         (Method::PUT, route::INCOMPLETE) => {
             state.history.unpacking.set_incomplete(read(body).await?);

@@ -150,7 +150,7 @@ async fn route(
             );
         }
     };
-    pull::handle(state, origin, files, &request).await
+    pull::handle(state, (origin, client), files, &request).await
 }
 
 fn metrics(state: &State) -> Response {

@@ -7,11 +7,13 @@
 
 mod response;
 
-use std::{collections::BTreeMap, convert::Infallible, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, convert::Infallible, net::SocketAddr, num::NonZeroUsize, sync::Arc, time::Duration,
+};
 
 use bytes::Bytes;
 use lru::LruCache;
-use nearpull_admin::{DeclineReason, FIRST_RENEWAL, HeldPull, HoldId, RENEWAL, UnpackRecord};
+use nearpull_admin::{DeclineReason, FIRST_RENEWAL, HeldPull, HoldId, PullEvent, RENEWAL, UnpackRecord};
 use nearpull_cache::{Cache, Caller, Origin, PriorityBoost};
 use nearpull_history::{History, RequestKind};
 use nearpull_oci::{Digest, Manifest, Name};
@@ -64,15 +66,24 @@ struct Table {
 
 #[derive(Clone)]
 struct Watcher {
-    pulls: mpsc::Sender<HeldPull>,
+    events: mpsc::Sender<PullEvent>,
     gone: CancellationToken,
 }
 
 /// The agent's end of a watch. Dropping it ends every hold.
 pub struct Watch {
-    pub pulls: mpsc::Receiver<HeldPull>,
+    pub events: mpsc::Receiver<PullEvent>,
     pub gone: CancellationToken,
     _on_drop: DropGuard,
+}
+
+/// A request that may be held.
+pub struct Puller {
+    pub caller: Caller,
+    pub name: Name,
+    pub client: Option<SocketAddr>,
+    /// From this size on, its layers are huge.
+    pub huge: u64,
 }
 
 pub struct Hold {
@@ -99,6 +110,8 @@ struct Client {
     offset: usize,
     /// When its last response was cut, or the first began.
     last_cut: Instant,
+    /// Its response must not be cut.
+    stays_open: bool,
 }
 
 impl Table {
@@ -137,9 +150,9 @@ impl Holds {
         if table.watcher().is_some() {
             return None;
         }
-        let ((sender, pulls), gone) = (mpsc::channel(MOST_HOLDS), draining.child_token());
-        table.watcher = Some(Watcher { pulls: sender, gone: gone.clone() });
-        Some(Watch { pulls, _on_drop: gone.clone().drop_guard(), gone })
+        let ((sender, events), gone) = (mpsc::channel(MOST_HOLDS), draining.child_token());
+        table.watcher = Some(Watcher { events: sender, gone: gone.clone() });
+        Some(Watch { events, _on_drop: gone.clone().drop_guard(), gone })
     }
 
     /// Waits for the pulls that are held now.
@@ -167,6 +180,10 @@ impl Holds {
             .filter(|hold| hold.name == *name)
             .find_map(|hold| hold.caller().credential);
         running.or_else(|| self.credentials.get(name))
+    }
+
+    pub fn tell_agent(&self, event: PullEvent) -> Option<()> {
+        self.table.lock().watcher()?.events.try_send(event).ok()
     }
 
     pub fn is_watched(&self) -> bool {
@@ -239,7 +256,8 @@ impl Hold {
         self.client.lock().last_cut.elapsed() > LONGEST_ABSENCE
     }
 
-    pub fn renew(&self) {
+    pub fn renew(&self, stays_open: bool) {
+        self.client.lock().stays_open = stays_open;
         self.renewed.send_replace(Some(Instant::now()));
     }
 
@@ -263,8 +281,7 @@ impl Hold {
 /// Tells the agent of a pull. Returns nothing if the pull is not to be held after all.
 fn offer(
     holds: &Arc<Holds>,
-    caller: Caller,
-    name: Name,
+    Puller { caller, name, client, huge }: Puller,
     manifest: Arc<Manifest>,
     config: Bytes,
     is_at_manifest: bool,
@@ -291,8 +308,10 @@ fn offer(
         manifest: manifest_text,
         config: config_text,
         is_at_manifest,
+        client,
+        huge: Some(huge),
     };
-    watcher.pulls.try_send(pull).ok()?;
+    watcher.events.try_send(PullEvent::Held(pull)).ok()?;
     let hold = Arc::new(Hold {
         name,
         manifest,
@@ -302,7 +321,7 @@ fn offer(
         held,
         caller: watch::Sender::new(caller),
         started: Instant::now(),
-        client: Mutex::new(Client { refusal: None, offset: 0, last_cut: Instant::now() }),
+        client: Mutex::new(Client { refusal: None, offset: 0, last_cut: Instant::now(), stays_open: false }),
         renewed: watch::Sender::new(None),
         ended: CancellationToken::new(),
     });

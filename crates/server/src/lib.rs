@@ -16,6 +16,7 @@ mod inspect;
 mod listener;
 mod listeners;
 mod login;
+mod offers;
 mod peer;
 mod peer_uploads;
 mod probe;

@@ -2,17 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::TryStreamExt;
 use http::{HeaderValue, Request, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use nearpull_cache::{RemovalOrder, Shared, Sharing};
-use nearpull_oci::{ErrorCode, Reference, Resource, Route};
+use nearpull_oci::{ByteRange, Digest, ErrorCode, Name, Reference, Resource, Route};
 use nearpull_peers::wire;
 use tokio::{net::TcpStream, time::timeout};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
     admin::remove,
-    body::{Response, json, read_json},
+    body::{Response, json, read_json, set, streamed},
     connection::{close, speak_http},
     content::{blob_response, manifest_response, ranges_of},
     failure, inspect,
@@ -45,8 +46,12 @@ async fn route(state: &Arc<State>, sharing: &Sharing, request: Request<Incoming>
                 json(&())
             }
             wire::HOLDERS => {
-                let subject = read_json(body).await?;
-                json(&peers.answer_holders(&subject, sharing.stores(&subject).await))
+                let subject: wire::Subject = read_json(body).await?;
+                let is_offered = state.offers.find(&subject.digest, Duration::ZERO).await.is_some();
+                // A layer that is still arriving has its own place in line.
+                let has_it =
+                    (is_offered && !peers.is_downloading(&subject)) || sharing.stores(&subject).await;
+                json(&peers.answer_holders(&subject, has_it))
             }
             wire::RECORDS => json(&sharing.records(&read_json(body).await?).await),
             wire::ANNOUNCE => {
@@ -90,11 +95,19 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
                     "this node is at its limit of uploads",
                 );
             };
-            let shared = sharing.blob(&name, digest, &ranges_of(request), ticket).await;
             let count = move |length| upload.count(length);
+            let shared = match request.headers.get(wire::DIFF_ID) {
+                Some(_) => archive(state, sharing, (&name, digest), request, ticket, count).await,
+                None => sharing.blob(&name, digest, &ranges_of(request), ticket).await.map(
+                    |Shared { answer, linked, relayed }| Shared {
+                        answer: blob_response(digest, answer, None, count),
+                        linked,
+                        relayed,
+                    },
+                ),
+            };
             shared.map(|Shared { answer, linked, relayed }| {
-                let response = blob_response(digest, answer, None, count);
-                (state.peer_uploads.limit(response, relayed.is_some()), linked, relayed)
+                (state.peer_uploads.limit(answer, relayed.is_some()), linked, relayed)
             })
         }
         // What a tag meant is a record, which the asker weighs.
@@ -109,4 +122,35 @@ async fn pull(state: &Arc<State>, sharing: &Sharing, request: &Parts) -> Respons
         );
     }
     response
+}
+
+/// The archive that a blob inflates to, as the agent rebuilds it.
+async fn archive(
+    state: &State,
+    sharing: &Sharing,
+    (name, digest): (&Name, &Digest),
+    request: &Parts,
+    ticket: wire::Time,
+    count: impl Fn(usize) + Send + 'static,
+) -> Option<Shared<Response>> {
+    let diff_id = request.headers.get(wire::DIFF_ID)?.to_str().ok()?.parse().ok()?;
+    let offset = match ranges_of(request)[..] {
+        [] => 0,
+        [ByteRange::From(offset)] => offset,
+        _ => return None,
+    };
+    let find = |name: Digest, within| async move { state.offers.find(&name, within).await };
+    let Shared { answer: offer, linked, relayed } =
+        sharing.unpacked(name, (digest, &diff_id), ticket, find).await?;
+    if offer.expansion > wire::COMPRESSES_WELL && state.peer_uploads.is_slow() {
+        return None;
+    }
+    let bytes = state.offers.open(&state.holds, offer.name, offset).await?;
+    let mut answer = Response::new(streamed(bytes.inspect_ok(move |bytes| count(bytes.len()))));
+    set(
+        &mut answer,
+        wire::UNPACKED,
+        wire::Unpacked { blob_size: offer.blob_size, expansion: offer.expansion },
+    );
+    Some(Shared { answer, linked, relayed })
 }

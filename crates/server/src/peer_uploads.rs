@@ -9,7 +9,7 @@ use std::{
 };
 
 use http_body_util::BodyExt;
-use nearpull_cache::{Bandwidth, Precedence, Rate};
+use nearpull_cache::{Bandwidth, FAST_ENOUGH, Precedence, Rate};
 use nearpull_oci::Digest;
 use nearpull_peers::{FANOUT, wire};
 use parking_lot::Mutex;
@@ -48,6 +48,11 @@ impl PeerUploads {
         // A peer does not say why it wants a blob, so all take equal turns.
         response
             .map(|blob| body::streamed(bandwidth.pace(blob.into_data_stream(), || Precedence::WaitingPod)))
+    }
+
+    /// Whether the cap is below what a runtime can unpack.
+    pub fn is_slow(&self) -> bool {
+        self.bandwidth.as_ref().is_some_and(|it| (it.rate().get() as f64) < FAST_ENOUGH)
     }
 
     pub fn start(self: &Arc<Self>, digest: &Digest) -> Option<PeerUpload> {

@@ -4,6 +4,7 @@ mod lists;
 
 use std::{
     borrow::Cow,
+    net::SocketAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
@@ -49,7 +50,12 @@ fn is_whole(ranges: &[ByteRange]) -> bool {
     matches!(ranges, [] | [ByteRange::From(0)])
 }
 
-pub async fn handle(state: &Arc<State>, origin: Origin, files: Option<Files>, request: &Parts) -> Response {
+pub async fn handle(
+    state: &Arc<State>,
+    (origin, address): (Origin, SocketAddr),
+    files: Option<Files>,
+    request: &Parts,
+) -> Response {
     let mut response = match state.naming.route(request.uri.path(), request.uri.query()) {
         _ if !matches!(request.method, Method::GET | Method::HEAD) => {
             let message = "nearpull only serves pulls; push to the registry itself";
@@ -78,7 +84,9 @@ pub async fn handle(state: &Arc<State>, origin: Origin, files: Option<Files>, re
                     && query.is_some_and(|query| query.split('&').any(|pair| pair.starts_with("ns=")))
                     && !state.naming.names_nearpull(query),
             };
-            Pull { state, request, caller, name, resource, files, started: Instant::now() }.answer().await
+            Pull { state, request, client: address, caller, name, resource, files, started: Instant::now() }
+                .answer()
+                .await
         }
         Err(mistake) => failure::of_route(&mistake),
     };
@@ -89,6 +97,7 @@ pub async fn handle(state: &Arc<State>, origin: Origin, files: Option<Files>, re
 struct Pull<'a> {
     state: &'a Arc<State>,
     request: &'a Parts,
+    client: SocketAddr,
     caller: Caller,
     name: Name,
     resource: Resource,
@@ -256,6 +265,11 @@ impl Pull<'_> {
         response
     }
 
+    fn puller(&self) -> hold::Puller {
+        let (caller, name, client) = (self.caller.clone(), self.name.clone(), Some(self.client));
+        hold::Puller { caller, name, client, huge: self.state.huge_layer() }
+    }
+
     async fn look_up(&self, ranges: &[ByteRange], entry: &mut Entry) -> Result<(Outcome, Response), Error> {
         let (cache, caller, name, headers) =
             (&self.state.cache, &self.caller, &self.name, &self.request.headers);
@@ -280,7 +294,7 @@ impl Pull<'_> {
                     .as_ref()
                     .filter(|_| is_get && ranges.is_empty() && matches!(reference, Reference::Digest(_)))
                 {
-                    hold::begin_at_manifest(&self.state.holds, caller, name, manifest, &mut response);
+                    hold::begin_at_manifest(&self.state.holds, || self.puller(), manifest, &mut response);
                 }
                 Ok((answer.outcome, response))
             }
@@ -299,7 +313,7 @@ impl Pull<'_> {
                         Some(manifest) => {
                             // The time for which the config is held counts as unpacking, not as its download.
                             entry.note_bytes(answer.size.unwrap_or_default());
-                            hold::begin(&self.state.holds, caller, name, digest, manifest, answer)
+                            hold::begin(&self.state.holds, self.puller(), digest, manifest, answer)
                         }
                         None => self.blob(digest, answer, std::mem::take(entry)),
                     },

@@ -115,6 +115,7 @@ fn new_state(listeners: &Listeners, settings: Settings, images: Images) -> State
             own: upstream.own.clone(),
         },
         holds: Holds::new(cache.clone(), history.clone(), instance.clone()),
+        offers: Default::default(),
         tls: LoopbackTls::new(settings.cache_dir.clone()),
         instance,
         heartbeat: Heartbeat::new(bound.len(), settings.watchdog),

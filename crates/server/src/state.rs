@@ -18,7 +18,12 @@ use nearpull_oci::{Naming, Registry, Repositories};
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{hold::Holds, listener::Role, peer_uploads::PeerUploads, tls::LoopbackTls, watchdog::Heartbeat};
+use crate::{
+    hold::Holds, listener::Role, offers::Offers, peer_uploads::PeerUploads, tls::LoopbackTls,
+    watchdog::Heartbeat,
+};
+
+const HUGE_LAYER: u64 = 256 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -74,6 +79,7 @@ pub struct State {
     pub last_request: AtomicU64,
     pub agent: Mutex<Option<AgentReport>>,
     pub holds: Arc<Holds>,
+    pub offers: Offers,
     pub tls: LoopbackTls,
     pub peer_uploads: Arc<PeerUploads>,
     pub hit_log: LogLimiter,
@@ -81,6 +87,11 @@ pub struct State {
 }
 
 impl State {
+    /// From this size on, a layer that the runtime unpacks is not worth its room in the cache.
+    pub fn huge_layer(&self) -> u64 {
+        HUGE_LAYER.min(Some(self.cache.store().usage().cap / 2).filter(|half| *half > 0).unwrap_or(u64::MAX))
+    }
+
     pub fn unpacking(&self) -> Option<Unpacking> {
         self.history.unpacking.status(self.holds.is_watched(), self.holds.images())
     }

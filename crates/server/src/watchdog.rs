@@ -48,12 +48,18 @@ impl Heartbeat {
 }
 
 pub fn start(heartbeat: Arc<Heartbeat>) -> io::Result<()> {
-    let for_systemd = sd_notify::watchdog_enabled().is_some();
+    // A process that is frozen as a whole cannot end itself.
+    if let Some(limit) = sd_notify::watchdog_enabled() {
+        let reassure = move || {
+            loop {
+                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+                thread::sleep(limit / TICKS);
+            }
+        };
+        thread::Builder::new().name("systemd".into()).spawn(reassure)?;
+    }
     let watch = move || {
         while !heartbeat.tick() {
-            if for_systemd {
-                let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
-            }
             thread::sleep(heartbeat.tick);
         }
         tracing::error!("the serving loop has stopped turning; exiting, so that the runtime falls back");

@@ -32,6 +32,8 @@ pub(crate) struct Integrity {
     sums: Arc<Checksums>,
     /// When each chunk last matched.
     checked: Mutex<Vec<Option<Instant>>>,
+    /// When the kernel was last asked to read ahead. What it brought has not been checked.
+    read_ahead: Mutex<Option<Instant>>,
     on_damage: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -40,12 +42,16 @@ impl Integrity {
         Self {
             sums,
             checked: Mutex::new(vec![None; size.div_ceil(CHUNK) as usize]),
+            read_ahead: Mutex::default(),
             on_damage: Box::new(on_damage),
         }
     }
 
     fn has_checked(&self, chunks: Range<usize>, now: Instant) -> bool {
-        let is_recent = |time: &Option<Instant>| time.is_some_and(|time| now < time + STAYS_CHECKED);
+        let read_ahead = *self.read_ahead.lock();
+        let is_recent = |time: &Option<Instant>| {
+            *time > read_ahead && time.is_some_and(|time| now < time + STAYS_CHECKED)
+        };
         self.checked.lock().get(chunks).is_some_and(|times| times.iter().all(is_recent))
     }
 }
@@ -147,8 +153,7 @@ impl Blob {
             // Twice the span, so that the disk reads the next one while this one is sent.
             let ahead = NonZeroU64::new((span.end - span.start) * 2);
             let _ = rustix::fs::fadvise(&*self.file, span.start, ahead, Advice::WillNeed);
-            // Whatever the kernel reads ahead comes from the disk too.
-            self.integrity.iter().for_each(|it| it.checked.lock().fill(None));
+            self.integrity.iter().for_each(|it| *it.read_ahead.lock() = Some(Instant::now()));
         }
         let mut buffer = vec![0; self.size.min(CHUNK) as usize];
         for chunk in chunks_of(&span) {

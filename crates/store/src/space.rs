@@ -2,11 +2,14 @@
 
 mod eviction;
 mod kept;
+mod loans;
 mod reservation;
 
 use std::{collections::HashMap, fs, io, mem, os::unix::fs::MetadataExt, sync::Arc, time::SystemTime};
 
 use eviction::Candidates;
+use loans::Loans;
+pub use loans::Room;
 use nearpull_oci::Repositories;
 use parking_lot::Mutex;
 pub use reservation::Reservation;
@@ -46,7 +49,7 @@ pub struct Usage {
     pub scanned: bool,
     pub stored: u64,
     pub files: u64,
-    /// Blobs that the runtime holds too, as the same files. They are not part of `stored`.
+    /// Blobs that the runtime holds too, as the same files, or is about to. They are not part of `stored`.
     pub shared: u64,
     /// The room that downloads in progress in this process have taken so far.
     pub staged: u64,
@@ -70,6 +73,8 @@ struct DiskUsage {
     admitted: u64,
     /// Downloads in progress in another process.
     foreign: u64,
+    /// What the disk has beyond `min_free`.
+    spare: u64,
     /// All bytes ever added, so that a scan can count what arrived behind its back.
     added: u64,
 }
@@ -91,6 +96,7 @@ pub struct Space {
     min_free: Amount,
     kept: Repositories,
     disk_usage: Mutex<DiskUsage>,
+    loans: Loans,
     /// Holding this lock is the right to evict.
     candidates: Mutex<Candidates>,
     /// Uses that are not yet in the files' access times.
@@ -113,6 +119,7 @@ impl Space {
             min_free,
             kept,
             disk_usage: Mutex::default(),
+            loans: Loans::default(),
             candidates: Mutex::default(),
             uses: Mutex::default(),
             on_removal: Box::new(on_removal),
@@ -180,6 +187,7 @@ impl Space {
             .saturating_add(free)
             .saturating_sub(self.min_free.of(size))
             .clamp(least_limit(cap), cap);
+        disk_usage.spare = free.saturating_sub(self.min_free.of(size));
         disk_usage.usage = Usage { cap, limit, pinned, disk_free: free, ..disk_usage.usage };
         Ok(disk_usage.usage.clone())
     }
@@ -190,7 +198,7 @@ impl Space {
             self.remove(&key.checksums());
         }
         let file = self.stat(key).ok()?;
-        let size = if scan::is_shared(&file) { 0 } else { on_disk(file.len()) };
+        let size = if self.loans.end(key) || scan::is_shared(&file) { 0 } else { on_disk(file.len()) };
         fs::remove_file(self.directory.path(key.path()).ok()?).ok()?;
         (self.on_removal)(key);
         let usage = &mut self.disk_usage.lock().usage;

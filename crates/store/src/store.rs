@@ -24,7 +24,7 @@ pub use records::{Confirmation, KnownName};
 use tokio::sync::Semaphore;
 
 use crate::{
-    Amount, Blob, Key, Staging, Usage,
+    Amount, Blob, Key, Room, Staging, Usage,
     directory::Directory,
     key::Kind,
     pool::DiskPool,
@@ -193,9 +193,9 @@ impl Store {
         self.0.reads.run(move || Ok(shared.space.last_use(&key, &shared.space.stat(&key)?))).await.ok()
     }
 
-    pub async fn stage(&self, key: &Key, size: u64) -> io::Result<Staging> {
+    pub async fn stage(&self, key: &Key, size: u64, room: Room) -> io::Result<Staging> {
         let (shared, key) = (self.0.clone(), key.clone());
-        self.0.writes.run(move || Staging::create(shared, key, size)).await
+        self.0.writes.run(move || Staging::create(shared, key, size, room)).await
     }
 
     pub async fn manifest(&self, key: &Key) -> Option<Arc<Manifest>> {

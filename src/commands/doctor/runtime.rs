@@ -2,6 +2,7 @@
 
 use nearpull_admin::{AgentReport, Status};
 use nearpull_node::{Error, Runtime, Settings, Version};
+use nearpull_oci::Registry;
 use nearpull_store::loopback;
 
 use super::{Check, Finding, proxy::Proxy};
@@ -32,6 +33,7 @@ pub async fn examine(config: &Config, proxy: Option<&Proxy>) -> Vec<Finding> {
         };
         RUNTIME.on_disk(look).await
     };
+    findings.extend(config.runtime.is_crio().then(|| of_private_images(config)).flatten());
     findings.extend(status.map(of_requests));
     findings
 }
@@ -85,6 +87,19 @@ fn of_agent(agent: Option<AgentReport>) -> Vec<Finding> {
         .iter()
         .map(|problem| Check("agent").warn(problem, "correct that; the agent looks again by itself"));
     [verdict].into_iter().chain(problems).collect()
+}
+
+/// CRI-O gives its mirrors no pull secrets.
+fn of_private_images(config: &Config) -> Option<Finding> {
+    let is_closed = |registry: &&Registry| config.upstream.of(registry).share_private.is_empty();
+    let closed = Vec::from_iter(config.runtime.registries.iter().filter(is_closed).map(Registry::as_str));
+    (!closed.is_empty()).then(|| {
+        RUNTIME.note(format_args!(
+            "CRI-O pulls private images from {} directly, since it gives no mirror a pull secret. To cache and unpack them, give \
+             nearpull a login with the chart's credentials.pullSecrets or under [credentials], and set share_private for the registry",
+            closed.join(", ")
+        ))
+    })
 }
 
 fn of_requests(status: &Status) -> Finding {

@@ -1,7 +1,6 @@
 //! Whether pulls are unpacked while they download.
 
 use nearpull_admin::{DeclineReason, Status, UnpackReadiness, Unpacking};
-use nearpull_node::Runtime;
 
 use super::{Check, Finding};
 use crate::{commands::table::count, config::Config};
@@ -24,10 +23,13 @@ fn of_readiness(config: &Config, status: Option<&Status>) -> Vec<Finding> {
             return of_working(unpacking, *syncs);
         }
         Some((_, Some(UnpackReadiness::Unable { problem, fix }))) => {
-            UNPACK.warn(format_args!("containerd unpacks every pull itself: {problem}"), fix)
+            UNPACK.warn(format_args!("the runtime unpacks every pull itself: {problem}"), fix)
         }
         _ if config.unpack.is_some() => UNPACK.warn("it is turned on, but no agent is doing it", start_agent),
-        _ if config.runtime.runtime == Runtime::Crio => UNPACK.note("it works only with containerd"),
+        _ if config.runtime.is_crio() => UNPACK.note(
+            "it is off, and unpacking is nearly all of CRI-O's time in a pull; \
+             the chart's unpack.enabled=true with unpack.crio=true, or an [unpack] table, turns it on",
+        ),
         _ => UNPACK.note(
             "it is off, so containerd unpacks layers one by one, which is most of a pull's time; \
              the chart's unpack.enabled=true or an [unpack] table turns it on",
@@ -47,7 +49,7 @@ fn of_working(unpacking: &Unpacking, syncs: bool) -> Vec<Finding> {
     });
     let declined = own.next_back().and_then(|record| {
         let message = format!(
-            "the last image, {}, was left to containerd: {}",
+            "the last image, {}, was left to the runtime: {}",
             record.image,
             record.declined.as_ref()?
         );

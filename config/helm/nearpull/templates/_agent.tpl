@@ -66,6 +66,10 @@ peers:
   resources: {{ (include "nearpull.unpack" . | fromYaml).resources | default .Values.agentResources | toJson }}
   {{- /* To give the proxy its directory and to enter it, and to keep the owner of a file that it edits. */}}
   {{- include "nearpull.root" (concat (list "CHOWN" "DAC_OVERRIDE") (include "nearpull.unpackCapabilities" . | fromYamlArray)) | nindent 2 }}
+    {{- if and (include "nearpull.unpack" . | fromYaml).crio (semverCompare ">=1.30-0" .Capabilities.KubeVersion.Version) }}
+    {{- /* The runtime's default profile hides CRI-O's connections. */}}
+    appArmorProfile: {type: Unconfined}
+    {{- end }}
   volumeMounts:
     {{- include "nearpull.configMount" . | nindent 4 }}
     {{- include "nearpull.hostMounts" . | nindent 4 }}

@@ -1,17 +1,22 @@
 {{/*
-The node's files for the containers that run as root: the cache, the runtime's configuration to read, and one directory
-to write. Nothing else of the node's /etc is mounted.
+The node's files for the containers that run as root: the cache, the runtime's configuration to read, and the directories
+of its mirrors to write. Nothing else of the node's /etc is mounted.
 */}}
 
-{{/* The one directory of the runtime that nearpull writes to. */}}
+{{/* The directory of the runtime's mirrors. */}}
 {{- define "nearpull.writablePath" -}}
 {{- if eq .Values.runtime.kind "containerd" }}{{ clean .Values.runtime.hostsDir }}{{ end }}
 {{- if eq .Values.runtime.kind "crio" }}/etc/containers/registries.conf.d{{ end }}
 {{- end }}
 
-{{/* Where CRI-O looks for the certificate of nearpull's address, and of no other. */}}
-{{- define "nearpull.certificatePath" -}}
-{{- if eq .Values.runtime.kind "crio" }}/etc/containers/certs.d/127.0.0.1:{{ .Values.port }}{{ end }}
+{{/*
+The few others, as a JSON list. For CRI-O: the certificate of nearpull's address and of no other, and where signatures are looked up.
+For containerd from 2.2: the start of its default config_path, which it takes as one directory's name, colon and all.
+*/}}
+{{- define "nearpull.otherWritablePaths" -}}
+{{- if eq .Values.runtime.kind "crio" }}["/etc/containers/certs.d/127.0.0.1:{{ .Values.port }}", "/etc/containers/registries.d"]
+{{- else if eq (include "nearpull.writablePath" .) "/etc/containerd/certs.d" }}["/etc/containerd/certs.d:"]
+{{- else }}[]{{ end }}
 {{- end }}
 
 {{/* The directories and files that nearpull only reads, as a JSON list. */}}
@@ -47,8 +52,8 @@ to write. Nothing else of the node's /etc is mounted.
 - name: host-mirrors
   hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
 {{- end }}
-{{- with include "nearpull.certificatePath" . }}
-- name: host-certificate
+{{- range $index, $path := include "nearpull.otherWritablePaths" . | fromJsonArray }}
+- name: host-writable-{{ $index }}
   hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
 {{- end }}
 {{- end }}
@@ -61,7 +66,7 @@ to write. Nothing else of the node's /etc is mounted.
 {{- with include "nearpull.writablePath" . }}
 - {name: host-mirrors, mountPath: {{ printf "/host%s" . | quote }}}
 {{- end }}
-{{- with include "nearpull.certificatePath" . }}
-- {name: host-certificate, mountPath: {{ printf "/host%s" . | quote }}}
+{{- range $index, $path := include "nearpull.otherWritablePaths" . | fromJsonArray }}
+- {name: host-writable-{{ $index }}, mountPath: {{ printf "/host%s" . | quote }}}
 {{- end }}
 {{- end }}

@@ -44,8 +44,10 @@
     failureThreshold: 60
   livenessProbe:
     exec: {command: {{ toJson $probe }}}
-    periodSeconds: 10
-    timeoutSeconds: 10
+    {{- /* CRI-O waits for good for a proxy that is frozen. This ends one within 25 s. */}}
+    periodSeconds: 5
+    timeoutSeconds: 5
+    failureThreshold: 3
     terminationGracePeriodSeconds: 1
   readinessProbe:
     httpGet: {host: 127.0.0.1, port: {{ .Values.port }}, path: /readyz}

@@ -3,10 +3,17 @@
 {{/* The values as YAML, which is empty if unpacking is off or has no values. */}}
 {{- define "nearpull.unpack" -}}
 {{- with .Values.unpack }}
-{{- if and .enabled (ne $.Values.runtime.kind "crio") }}
+{{- $isCrio := eq $.Values.runtime.kind "crio" }}
+{{- if and .enabled (or .crio (not $isCrio)) }}
+{{- $directory := required "unpack.snapshotDir is not set; use --reset-then-reuse-values to get this chart's defaults" .snapshotDir | clean }}
 socket: {{ .socket | default (include "nearpull.runtimeSocket" $) | quote }}
-snapshotDir: {{ required "unpack.snapshotDir is not set; use --reset-then-reuse-values to get this chart's defaults" .snapshotDir | clean | quote }}
-contentDir: {{ printf "%s/io.containerd.content.v1.content" (clean .snapshotDir | dir) | quote }}
+{{- if $isCrio }}
+crio: true
+snapshotDir: {{ ternary "/var/lib/containers/storage" $directory (hasSuffix ".snapshotter.v1.overlayfs" $directory) | quote }}
+{{- else }}
+snapshotDir: {{ quote $directory }}
+contentDir: {{ printf "%s/io.containerd.content.v1.content" (dir $directory) | quote }}
+{{- end }}
 threads: {{ int .threads }}
 minFree: {{ toJson .minFree }}
 resources: {{ toJson .resources }}
@@ -28,16 +35,19 @@ unpack:
 {{- end }}
 
 {{/* A layer's files can have any owner, mode and attribute. SYS_CHROOT confines the extractor, and
-DAC_READ_SEARCH links a cached blob into containerd's directory, which is another mount. */}}
+DAC_READ_SEARCH links a cached blob into containerd's directory, which is another mount. SYS_PTRACE shows which
+connections are CRI-O's. */}}
 {{- define "nearpull.unpackCapabilities" -}}
-{{- if include "nearpull.unpack" . }}[FOWNER, FSETID, MKNOD, SETFCAP, SYS_CHROOT, SYS_ADMIN, DAC_READ_SEARCH]{{ else }}[]{{ end }}
+{{- with include "nearpull.unpack" . | fromYaml }}[FOWNER, FSETID, MKNOD, SETFCAP, SYS_CHROOT, SYS_ADMIN, {{ if .crio }}SYS_PTRACE{{ else }}DAC_READ_SEARCH{{ end }}]{{ else }}[]{{ end }}
 {{- end }}
 
 {{- define "nearpull.unpackMounts" -}}
 {{- with include "nearpull.unpack" . | fromYaml -}}
 - {name: unpack-socket, mountPath: /run/unpack, readOnly: true}
-- {name: snapshots, mountPath: {{ printf "/host%s" .snapshotDir | quote }}}
-- {name: content, mountPath: {{ printf "/host%s" .contentDir | quote }}}
+- {name: snapshots, mountPath: {{ printf "/host%s" .snapshotDir | quote }}{{ if .crio }}, mountPropagation: HostToContainer{{ end }}}
+{{- with .contentDir }}
+- {name: content, mountPath: {{ printf "/host%s" . | quote }}}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -48,7 +58,9 @@ DAC_READ_SEARCH links a cached blob into containerd's directory, which is anothe
   hostPath: {path: {{ dir .socket | quote }}, type: DirectoryOrCreate}
 - name: snapshots
   hostPath: {path: {{ quote .snapshotDir }}, type: DirectoryOrCreate}
+{{- with .contentDir }}
 - name: content
-  hostPath: {path: {{ quote .contentDir }}, type: DirectoryOrCreate}
+  hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+{{- end }}
 {{- end }}
 {{- end }}

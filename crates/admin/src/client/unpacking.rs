@@ -1,16 +1,19 @@
 //! The calls with which the agent unpacks the runtime's pulls.
 
-use std::path::PathBuf;
+use std::{os::fd::OwnedFd, path::PathBuf};
 
 use bytes::Bytes;
 use http::Method;
 use nearpull_oci::Digest;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+};
 
 use super::{Client, DEADLINE, Error, Lines, MAX_ANSWER, REGISTRY_DEADLINE, broken, decode, encode, within};
 use crate::{
-    HeldPull, HoldId, IncompleteImage, LayerRequest, LayerStream, PullEvent, UNCACHED_HEADER,
-    UnpackReadiness, UnpackRecord, route,
+    ArchiveRequest, FACTS_HEADER, HoldId, IncompleteImage, LayerOffer, LayerRequest, LayerStream, PullEvent,
+    Renewal, UnpackReadiness, UnpackRecord, route, time_to_move,
 };
 
 impl Client {
@@ -19,8 +22,8 @@ impl Client {
         Ok(Pulls(Lines::new(answer)))
     }
 
-    pub async fn renew_hold(&self, id: &HoldId) -> Result<(), Error> {
-        self.put(route::RENEW, id).await
+    pub async fn renew_hold(&self, id: &HoldId, stays_open: bool) -> Result<(), Error> {
+        self.put(route::RENEW, &Renewal { id: id.clone(), stays_open }).await
     }
 
     pub async fn release_hold(&self, id: &HoldId) -> Result<(), Error> {
@@ -32,7 +35,29 @@ impl Client {
     }
 
     pub async fn layer_file(&self, request: &LayerRequest) -> Result<PathBuf, Error> {
-        self.ask_registry(route::LAYER_FILE, request).await
+        let deadline = REGISTRY_DEADLINE + time_to_move(request.size.unwrap_or_default());
+        let call =
+            async { self.send(Method::POST, route::LAYER_FILE, encode(request)?).await?.bytes().await };
+        decode(&within(deadline, call).await?)
+    }
+
+    pub async fn offer_layers(&self, offers: &[LayerOffer]) -> Result<(), Error> {
+        self.put(route::OFFERS, &offers).await
+    }
+
+    /// A blocking socket, on which the chunks of the archive that `request` has asked for are to be written.
+    pub async fn open_archive(&self, request: &ArchiveRequest) -> Result<OwnedFd, Error> {
+        let head = format!(
+            "POST {}?{} HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n",
+            route::ARCHIVE,
+            request.number
+        );
+        within(DEADLINE, async {
+            let mut stream = self.connect().await?;
+            stream.write_all(head.as_bytes()).await.map_err(broken)?;
+            blocking(stream)
+        })
+        .await
     }
 
     pub async fn check_layer_access(&self, request: &LayerRequest) -> Result<(), Error> {
@@ -61,12 +86,9 @@ impl Client {
             stream.take(MAX_ANSWER as u64).read_to_end(&mut failure).await.map_err(broken)?;
             return Err(Error::Failed(decode(&failure)?));
         }
-        let stream = stream.into_std().map_err(broken)?;
-        stream.set_nonblocking(false).map_err(broken)?;
-        Ok(LayerStream {
-            bytes: stream.into(),
-            is_only_copy: String::from_utf8_lossy(&head).contains(UNCACHED_HEADER),
-        })
+        let head = String::from_utf8_lossy(&head);
+        let facts = head.lines().find_map(|line| line.strip_prefix(FACTS_HEADER)?.strip_prefix(':'));
+        Ok(LayerStream { bytes: blocking(stream)?, facts: decode(facts.unwrap_or("{}").as_bytes())? })
     }
 
     pub async fn report_readiness(&self, readiness: &UnpackReadiness) -> Result<(), Error> {
@@ -78,16 +100,18 @@ impl Client {
     }
 }
 
+fn blocking(stream: UnixStream) -> Result<OwnedFd, Error> {
+    let stream = stream.into_std().map_err(broken)?;
+    stream.set_nonblocking(false).map_err(broken)?;
+    Ok(stream.into())
+}
+
 /// The pulls that the proxy holds for this agent. Dropping it releases them all.
 pub struct Pulls(Lines);
 
 impl Pulls {
     /// Nothing is lost if this is cancelled.
-    pub async fn next(&mut self) -> Result<HeldPull, Error> {
-        loop {
-            if let PullEvent::Held(pull) = decode(&within(DEADLINE, self.0.next()).await?)? {
-                return Ok(pull);
-            }
-        }
+    pub async fn next(&mut self) -> Result<PullEvent, Error> {
+        decode(&within(DEADLINE, self.0.next()).await?)
     }
 }

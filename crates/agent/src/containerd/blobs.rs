@@ -11,8 +11,8 @@ use std::{
     sync::Arc,
 };
 
-use nearpull_admin::{Client, DeclineReason, Declined, FailureKind, LayerReader, LayerRequest};
-use nearpull_layer::Job;
+use nearpull_admin::{BlobPlace, Client, DeclineReason, Declined, FailureKind, LayerReader, LayerRequest};
+use nearpull_layer::{Extras, Job, Rules};
 use nearpull_oci::{Digest, Name};
 use nearpull_policy::RecordKey;
 use nearpull_store::{Key, Store, Verifier};
@@ -21,11 +21,10 @@ use tracing::{debug, info};
 use super::{
     client::{Containerd, Labels},
     content_dir::open_cached,
-    image::{Image, Layer},
     setup::Setup,
-    stats::Stats,
-    unpacker::{Unpacker, of_layer},
+    unpacker::Unpacker,
 };
+use crate::unpack::{Blobs, Image, Layer, Stats, of_layer};
 
 /// Where blobs come from.
 #[derive(Clone, Copy)]
@@ -149,6 +148,7 @@ impl Handover<'_> {
             reader: LayerReader::Image(self.name.clone()),
             digest: layer.digest.clone(),
             size: Some(layer.size),
+            blob: if self.setup.blobs == Blobs::Shares { BlobPlace::Runtime } else { BlobPlace::Cache },
         };
         let unavailable = |error| DeclineReason::Download.because(error);
         let proxy = match self.supply {
@@ -208,10 +208,17 @@ impl Handover<'_> {
                 size: layer.size,
                 diff_id: layer.diff_id.clone(),
                 format: layer.format,
-                base: false,
+                rules: Rules::Containerd { base: false },
                 min_free: 0,
             };
-            self.unpacker.checker.permit(0).await.copying_to(copy).verify(job, stream).await.map_err(of_layer)
+            self.unpacker
+                .checker
+                .permit(0)
+                .await
+                .with(Extras { copy, ..Extras::default() })
+                .verify(job, stream)
+                .await
+                .map_err(of_layer)
         };
         let checked = check.await;
         lease.delete().await;

@@ -115,18 +115,17 @@ impl Containerd {
         lease: &str,
         key: &str,
         chain_id: &Digest,
-        blob: &Digest,
+        blob: Option<&Digest>,
     ) -> Result<(), Error> {
         let request = CommitRequest {
             snapshotter: SNAPSHOTTER.into(),
             name: chain_id.to_string(),
             key: key.into(),
             // containerd gives its own layers the first of these.
-            labels: [
-                ("containerd.io/snapshot.ref".into(), chain_id.to_string()),
-                (SOURCE_LABEL.into(), blob.to_string()),
-            ]
-            .into(),
+            labels: [("containerd.io/snapshot.ref".into(), chain_id.to_string())]
+                .into_iter()
+                .chain(blob.map(|blob| (SOURCE_LABEL.into(), blob.to_string())))
+                .collect(),
         };
         self.call("/containerd.services.snapshots.v1.Snapshots/Commit", Some(lease), request).await
     }

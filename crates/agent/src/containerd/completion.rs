@@ -11,11 +11,10 @@ use tracing::{debug, warn};
 use super::{
     blobs::{Handover, Supply},
     client::Containerd,
-    image::Image,
     setup::Setup,
-    stats::Stats,
     unpacker::Unpacker,
 };
+use crate::unpack::{Image, Stats};
 
 const PERIOD: Duration = Duration::from_secs(10);
 /// An image that cannot be completed is tried again after a pause, which doubles up to the second of these.

@@ -11,12 +11,10 @@ use parking_lot::Mutex;
 use tracing::{debug, info};
 
 use super::client::{Containerd, Error};
+use crate::unpack::watch::TAKEOVER_GRACE;
 
 /// After this, containerd removes a lease that no agent has removed.
-pub const LIFETIME: Duration = Duration::from_secs(3 * 60 * 60);
-/// The least time between the release of a pull and the deletion of its lease, unless containerd is seen to be done
-/// with it. containerd 1.6 does not lease the snapshots that it finds, and fails if one goes while it looks for the next.
-pub const TAKEOVER_GRACE: Duration = Duration::from_secs(3);
+const LIFETIME: Duration = Duration::from_secs(3 * 60 * 60);
 const OUR_LABEL: &str = "nearpull/unpack";
 
 /// The leases that this process is using.

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fmt::Display,
     fs::{self, File},
     io,
     os::unix::fs::MetadataExt,
@@ -19,23 +18,14 @@ use super::{
     client::{Containerd, Error, SNAPSHOTTER},
     content_dir::{self, ContentDir},
 };
-use crate::settings::UnpackSettings;
+use crate::{
+    settings::UnpackSettings,
+    unpack::{self, Blobs, TURN_OFF, Unsupported, is_in_user_namespace, unsupported},
+};
 
 /// These unpack whole layers. Any other may fetch lazily, and its pulls would then wait for nothing.
 const LOCAL_SNAPSHOTTERS: [&str; 7] =
     ["blockfile", "btrfs", "devmapper", "erofs", "fuse-overlayfs", "native", "zfs"];
-const TURN_OFF: &str = "turn unpacking off on this node; its pulls work without it";
-
-/// Why no pull can be unpacked at present.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Unsupported {
-    pub problem: String,
-    pub fix: String,
-}
-
-pub fn unsupported(problem: impl Display, fix: impl Display) -> Unsupported {
-    Unsupported { problem: problem.to_string(), fix: fix.to_string() }
-}
 
 impl From<Error> for Unsupported {
     fn from(error: Error) -> Self {
@@ -47,12 +37,6 @@ impl From<Error> for Unsupported {
     }
 }
 
-impl From<Unsupported> for Declined {
-    fn from(unsupported: Unsupported) -> Self {
-        DeclineReason::Runtime.because(unsupported.problem)
-    }
-}
-
 /// What unpacking needs to know of containerd. A restart can change it, so it is read anew for each image.
 pub struct Setup {
     pub version: Option<Version>,
@@ -60,6 +44,8 @@ pub struct Setup {
     /// A runtime handler has another snapshotter, for which containerd unpacks from its blobs.
     pub has_other_snapshotter: bool,
     pub content: Option<ContentDir>,
+    /// As far as its settings show.
+    pub blobs: Blobs,
     pub syncs: bool,
     /// The free space to leave, in bytes.
     pub min_free: u64,
@@ -81,6 +67,8 @@ struct CriConfig {
 struct Handlers {
     /// Absent from containerd 2.0 on.
     snapshotter: Option<String>,
+    #[serde(default, rename = "discardUnpackedLayers")]
+    discards_layers: bool,
     runtimes: Option<BTreeMap<String, Handler>>,
 }
 
@@ -95,7 +83,9 @@ impl Setup {
         containerd: &Containerd,
         settings: &UnpackSettings,
         runtime: &nearpull_node::Settings,
+        cache_dir: &Path,
     ) -> Result<Self, Unsupported> {
+        let cache_dir = cache_dir.to_owned();
         let (on_node, content, config, image_dirs, containerd_version) = tokio::try_join!(
             containerd.snapshot_dir(),
             containerd.content_dir(),
@@ -110,14 +100,15 @@ impl Setup {
         })?;
         let (settings, runtime) =
             (settings.clone(), nearpull_node::Settings { containerd_version, ..runtime.clone() });
-        let judge = move || Self::judge(&settings, &runtime, (on_node, content), &config, &image_dirs);
+        let judge =
+            move || Self::judge(&settings, &runtime, (on_node, content, &cache_dir), &config, &image_dirs);
         tokio::task::spawn_blocking(judge).await.map_err(|error| unsupported(error, "restart the agent"))?
     }
 
     fn judge(
         settings: &UnpackSettings,
         runtime: &nearpull_node::Settings,
-        (on_node, content): (PathBuf, Option<PathBuf>),
+        (on_node, content, cache_dir): (PathBuf, Option<PathBuf>, &Path),
         config: &CriConfig,
         image_dirs: &[PathBuf],
     ) -> Result<Self, Unsupported> {
@@ -141,6 +132,14 @@ impl Setup {
             let problem = format!("cannot reach containerd's snapshots at {}: {error}", here.display());
             unsupported(problem, format_args!("with the chart, set unpack.snapshotDir={}", on_node.display()))
         })?;
+        let device = |path: &Path| fs::metadata(path).ok().map(|it| it.dev());
+        let blobs = match content.as_ref().and_then(|content| device(content.path())) {
+            _ if config.containerd.discards_layers || files.as_ref().is_some_and(|it| it.discards_layers) => {
+                Blobs::Discards
+            }
+            Some(content) if Some(content) == device(cache_dir) => Blobs::Shares,
+            _ => Blobs::Copies,
+        };
         let containerd_syncs = match (&config.containerd.snapshotter, files) {
             (Some(_), files) => config.image_pull_with_sync_fs || files.is_some_and(|files| files.syncs),
             (None, Some(files)) => files.syncs,
@@ -154,6 +153,7 @@ impl Setup {
             ruled_out,
             has_other_snapshotter: !others.is_empty(),
             content,
+            blobs,
             syncs: settings.sync.unwrap_or(containerd_syncs),
             min_free,
             disk_size,
@@ -162,11 +162,12 @@ impl Setup {
         })
     }
 
-    /// Of the snapshots' disk, as the kubelet counts it.
     pub async fn free_space(&self) -> Option<u64> {
-        let here = self.here.clone();
-        let disk = tokio::task::spawn_blocking(move || rustix::fs::statvfs(here)).await.ok()?.ok()?;
-        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+        unpack::free_space(&self.here).await
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.here.join("snapshots")
     }
 
     /// A file with no name, from which a blob can be handed over.
@@ -200,9 +201,4 @@ fn snapshotters(config: &CriConfig, image_dirs: &[PathBuf], ours: &Path) -> impl
         path.rsplit_once("io.containerd.snapshotter.v1.").map_or(&*path, |(_, name)| name).to_owned()
     });
     named.chain(by_directory)
-}
-
-fn is_in_user_namespace() -> bool {
-    fs::read_to_string("/proc/self/uid_map")
-        .is_ok_and(|map| map.split_whitespace().ne(["0", "0", "4294967295"]))
 }

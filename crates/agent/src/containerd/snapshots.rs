@@ -9,37 +9,33 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, OptionFuture},
 };
-use nearpull_admin::{DeclineReason, Declined, ImageDescription, UnpackWork};
+use nearpull_admin::{DeclineReason, Declined, ImageDescription, UnpackWork, time_to_move};
 use nearpull_oci::Digest;
 use nearpull_store::Amount;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::{
     client::Containerd,
-    image::Image,
-    lease::{LIFETIME, Lease},
+    lease::Lease,
     setup::Setup,
-    staged::StagedImage,
-    stats::Stats,
-    unpacker::{Ahead, Purpose, Unpacker, count_present_layers},
+    target::{Chain, count_present_layers},
+    unpacker::Unpacker,
 };
 use crate::{
     layer_queue::Rank,
     runtime::{LayerSource, Layers},
+    unpack::{Ahead, Blobs, Image, Purpose, StagedImage, Stats, Unpacking},
 };
 
-/// A lease lasts this long, and a second more for each [`BYTES_PER_SECOND_OF_LEASE`] that are to be unpacked.
+/// A lease lasts this long, and the time that its bytes may take.
 const SHORTEST_LEASE: Duration = Duration::from_secs(15 * 60);
-const BYTES_PER_SECOND_OF_LEASE: u64 = 10 << 20;
 /// The work ends this long before the lease does.
 const LEASE_MARGIN: Duration = Duration::from_secs(60);
 /// The kubelet looks at the disk every ten seconds.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// How long an image waits for the self-test of an agent that has just started.
-const SELF_TEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The snapshots of one prefetched image. If it is dropped rather than released, the next sweep deletes its lease.
 pub struct Snapshots<'a> {
@@ -66,11 +62,7 @@ impl<'a> Snapshots<'a> {
         description: &ImageDescription,
         min_free: Amount,
     ) -> Result<Self, Declined> {
-        let mut readiness = unpacker.is_ready.subscribe();
-        let tested = timeout(SELF_TEST_TIMEOUT, readiness.wait_for(Option::is_some)).await;
-        if !tested.is_ok_and(|ready| ready.is_ok_and(|ready| *ready == Some(true))) {
-            return Err(DeclineReason::Runtime.because("this node cannot unpack at present"));
-        }
+        unpacker.shared.require_ready().await?;
         let (image, containerd) =
             (Image::parse(&description.manifest, &description.config)?, unpacker.connect().await?);
         let setup = unpacker.setup(&containerd).await?;
@@ -80,8 +72,9 @@ impl<'a> Snapshots<'a> {
         }
         Ok(Snapshots {
             unpacker,
-            staged: (!description.anonymous)
-                .then(|| unpacker.staged.of(&description.name, &description.manifest, image.layers.len())),
+            staged: (!description.anonymous).then(|| {
+                unpacker.shared.staged.of(&description.name, &description.manifest, image.layers.len())
+            }),
             stored,
             present: count_present_layers(&containerd, &image, 0).await?,
             min_free: setup.min_free.max(min_free.of(setup.disk_size)),
@@ -124,21 +117,23 @@ impl Layers for Snapshots<'_> {
         &self.stored
     }
 
+    fn spares_the_cache(&self) -> bool {
+        self.setup.blobs != Blobs::Copies
+    }
+
     fn unpack<'a>(
         &'a mut self,
         rank: watch::Receiver<Rank>,
         source: &'a dyn LayerSource,
     ) -> BoxFuture<'a, Result<(), Declined>> {
         async move {
-            let missing = self.image.layers.iter().skip(self.present);
-            let size = missing.fold(0, |sum, layer| layer.size.saturating_add(sum));
+            let size = self.image.size_above(self.present);
             if !self.has_room_for(size).await {
                 return Err(
                     DeclineReason::Disk.because("the snapshots' disk has less than prefetch.min_free")
                 );
             }
-            let lifetime =
-                LIFETIME.min(SHORTEST_LEASE + Duration::from_secs(size / BYTES_PER_SECOND_OF_LEASE));
+            let lifetime = SHORTEST_LEASE + time_to_move(size);
             self.deadline = Instant::now() + lifetime - LEASE_MARGIN;
             let lease = self.lease.insert(self.unpacker.leases.reserve_for(&self.containerd, lifetime));
             self.staging = Some(lease.staging_key());
@@ -147,8 +142,10 @@ impl Layers for Snapshots<'_> {
                 Some(staged) => Purpose::Stage(ahead, staged),
                 None => Purpose::Prefetch(ahead),
             };
-            let unpack =
-                self.unpacker.unpack(&self.containerd, lease, &self.image, purpose, source, &self.stats);
+            let unpacking =
+                Unpacking::begin(&self.unpacker.shared, &self.image, purpose, source, &self.stats);
+            let chain = Chain { containerd: &self.containerd, setup: &self.setup, lease, image: &self.image };
+            let unpack = chain.unpack(unpacking, &self.stats);
             let late = |_| Err(DeclineReason::Download.because("the image took too long to arrive"));
             timeout_at(self.deadline, unpack).await.unwrap_or_else(late)
         }

@@ -4,10 +4,10 @@ use std::{convert::Infallible, future::pending, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use nearpull_admin::{
-    Client, DeclineReason, Declined, Failure, FailureKind, ImageDescription, LayerReader, LayerRequest,
-    LayerStream, PrefetchKind, PrefetchLayersRequest, PrefetchOutcome, PrefetchRecord,
+    BlobPlace, Client, DeclineReason, Declined, Failure, FailureKind, ImageDescription, LayerReader,
+    LayerRequest, LayerStream, PrefetchKind, PrefetchLayersRequest, PrefetchOutcome, PrefetchRecord,
 };
-use nearpull_oci::Digest;
+use nearpull_oci::{Digest, Manifest};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info};
@@ -19,7 +19,7 @@ use super::{
     download::{Download, YIELD_AFTER},
     permits::Permit,
 };
-use crate::runtime::{LayerSource, Layers};
+use crate::runtime::{LayerSource, Layers, store_later};
 
 /// Of equally urgent downloads the proxy serves the first. So an image lets the one before it begin, but not for long.
 const KEEP_ORDER_FOR: Duration = Duration::from_millis(250);
@@ -104,35 +104,39 @@ impl<'a> Attempt<'a> {
         }
         task.begun.cancel();
         let (disk, room) = (&context.disk, description.cache_room);
+        let spares_the_cache = self.layers.as_ref().is_some_and(|it| it.spares_the_cache());
+        let huge = huge_layers(&description, present).filter(|_| spares_the_cache).collect::<Vec<_>>();
+        let cached = huge.iter().fold(self.size, |left, (_, size)| left.saturating_sub(*size));
         match self.kind {
             PrefetchKind::Guess if task.wanted.rollout.is_some() => {
-                self.loan = Some(disk.lend_to_deployment(self.size, room)?)
+                self.loan = Some(disk.lend_to_deployment(self.size, cached, room)?)
             }
-            PrefetchKind::Guess => disk.spend_on_guess(self.size, room)?,
-            PrefetchKind::Bound => self.reservation = Some(disk.reserve(self.kind, self.size, room).await?),
+            PrefetchKind::Guess => disk.spend_on_guess(self.size, cached, room)?,
+            PrefetchKind::Bound => self.reservation = Some(disk.reserve(self.kind, cached, room).await?),
             PrefetchKind::Rollout => {
-                let promoted =
-                    task.until_bound().then(|()| disk.reserve(PrefetchKind::Bound, self.size, room));
+                let promoted = task.until_bound().then(|()| disk.reserve(PrefetchKind::Bound, cached, room));
                 self.reservation = Some(tokio::select! {
-                    reserved = disk.reserve(self.kind, self.size, room) => reserved?,
+                    reserved = disk.reserve(self.kind, cached, room) => reserved?,
                     reserved = promoted => reserved?,
                 });
             }
         }
 
         // The download is not tied to the unpacking, which has to queue.
-        let layers = PrefetchLayersRequest {
+        let all = PrefetchLayersRequest {
             of: request.clone(),
             skip: present,
             except: self.layers.iter().flat_map(|it| it.stored()).cloned().collect(),
         };
+        let mut layers = all.clone();
+        layers.except.extend(huge.iter().map(|(digest, _)| digest.clone()));
         let downloading = async {
             let _ended = ended.clone().drop_guard();
             ended.run_until_cancelled(download_layers(task, download, layers)).await.unwrap_or(Ok(()))
         };
         let (downloaded, is_unpacked) = tokio::join!(downloading, async {
             let reader = if description.anonymous { LayerReader::Prefetch } else { LayerReader::Staging };
-            let is_unpacked = self.unpack(reader(request.clone())).await;
+            let is_unpacked = self.unpack(reader(request.clone()), description.huge).await;
             if is_unpacked {
                 ended.cancel();
             }
@@ -146,6 +150,10 @@ impl<'a> Attempt<'a> {
                 PrefetchOutcome::Staged
             });
         }
+        let downloaded = match downloaded {
+            Ok(()) if !huge.is_empty() => download_layers(task, download, all).await,
+            downloaded => downloaded,
+        };
         downloaded
             .inspect_err(|_| (self.reservation, self.loan) = (None, None))
             .map(|()| PrefetchOutcome::Cached)
@@ -167,10 +175,10 @@ impl<'a> Attempt<'a> {
     }
 
     /// Returns whether every layer is now committed or staged.
-    async fn unpack(&mut self, reader: LayerReader) -> bool {
+    async fn unpack(&mut self, reader: LayerReader, huge: Option<u64>) -> bool {
         let (task, context) = (self.task, self.task.context);
         let Some(layers) = &mut self.layers else { return false };
-        let source = FromProxy(context.proxy, reader);
+        let source = FromProxy { proxy: context.proxy, reader, huge };
         let result: Result<(), Declined> = tokio::select! {
             biased;
             () = context.until(|plan| plan.disk_pressure) => {
@@ -254,27 +262,55 @@ async fn download_layers(
     }
 }
 
-struct FromProxy<'a>(&'a Client, LayerReader);
+/// The digest and the size of each huge one among the layers above the lowest `present`.
+fn huge_layers(image: &ImageDescription, present: usize) -> impl Iterator<Item = (Digest, u64)> {
+    let manifest = Manifest::new(image.manifest.clone().into(), None, None).ok();
+    let layers = manifest.into_iter().flat_map(|it| it.contents().layers.clone()).skip(present);
+    layers
+        .filter(|layer| image.huge.is_some_and(|huge| layer.size >= huge))
+        .map(|layer| (layer.digest, layer.size))
+}
+
+struct FromProxy<'a> {
+    proxy: &'a Client,
+    reader: LayerReader,
+    huge: Option<u64>,
+}
 
 impl FromProxy<'_> {
-    fn request(&self, digest: &Digest, size: u64) -> LayerRequest {
-        LayerRequest { reader: self.1.clone(), digest: digest.clone(), size: Some(size) }
+    fn request(&self, digest: &Digest, size: u64, blob: BlobPlace) -> LayerRequest {
+        LayerRequest { reader: self.reader.clone(), digest: digest.clone(), size: Some(size), blob }
     }
 }
 
 impl LayerSource for FromProxy<'_> {
-    fn open<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, Result<LayerStream, Declined>> {
+    fn huge(&self) -> Option<u64> {
+        self.huge
+    }
+
+    fn is_for_pull(&self) -> bool {
+        false
+    }
+
+    fn open<'a>(
+        &'a self,
+        digest: &'a Digest,
+        size: u64,
+        blob: BlobPlace,
+    ) -> BoxFuture<'a, Result<LayerStream, Declined>> {
         async move {
-            self.0
-                .open_layer(&self.request(digest, size))
-                .await
-                .map_err(|error| DeclineReason::Download.because(error))
+            let opened = self.proxy.open_layer(&self.request(digest, size, blob)).await;
+            opened.map_err(|error| DeclineReason::Download.because(error))
         }
         .boxed()
     }
 
-    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64) -> BoxFuture<'a, ()> {
-        async move { drop(self.0.layer_file(&self.request(digest, size)).await) }.boxed()
+    fn arrived<'a>(&'a self, digest: &'a Digest, size: u64, blob: BlobPlace) -> BoxFuture<'a, ()> {
+        async move { drop(self.proxy.layer_file(&self.request(digest, size, blob)).await) }.boxed()
+    }
+
+    fn store_later(&self, digest: &Digest, size: u64) {
+        store_later(self.proxy, self.request(digest, size, BlobPlace::Cache));
     }
 }
 

@@ -29,20 +29,28 @@ impl DiskBudget {
         Self { guess_budget, guessed, guesses_end, deployments, bound, rollouts }
     }
 
-    pub fn spend_on_guess(&self, size: u64, cache_room: u64) -> Result<(), Failure> {
-        self.check_guess(size, cache_room)?;
+    pub fn spend_on_guess(&self, size: u64, cached: u64, cache_room: u64) -> Result<(), Failure> {
+        self.check_guess(size, cached, cache_room)?;
         self.guessed.fetch_add(size, Relaxed);
         Ok(())
     }
 
-    pub fn lend_to_deployment(&self, size: u64, cache_room: u64) -> Result<Reservation<'_>, Failure> {
-        self.check_guess(size, cache_room).map(|()| Reservation::new(&self.deployments, size))
+    pub fn lend_to_deployment(
+        &self,
+        size: u64,
+        cached: u64,
+        cache_room: u64,
+    ) -> Result<Reservation<'_>, Failure> {
+        self.check_guess(size, cached, cache_room).map(|()| Reservation::new(&self.deployments, size))
     }
 
-    /// Guesses get at most half of the cache.
-    fn check_guess(&self, size: u64, cache_room: u64) -> Result<(), Failure> {
+    /// Guesses get at most half of the cache, where only the `cached` part of an image's `size` goes.
+    fn check_guess(&self, size: u64, cached: u64, cache_room: u64) -> Result<(), Failure> {
         let guessed = if Instant::now() < self.guesses_end { self.guessed.load(Relaxed) } else { 0 };
-        let left = self.guess_budget.min(cache_room / 2).saturating_sub(guessed + *self.deployments.borrow());
+        let left = self
+            .guess_budget
+            .min((cache_room / 2).saturating_add(size - cached))
+            .saturating_sub(guessed + *self.deployments.borrow());
         if size > left {
             return Err(no_room(format!("it needs {size} bytes, and {left} are left for guesses")));
         }
@@ -99,10 +107,10 @@ mod tests {
     fn a_guess_that_does_not_fit_leaves_the_budget_to_smaller_ones() {
         let budget = budget_of(100);
         assert_eq!(
-            [60, 60, u64::MAX, 40, 1].map(|size| budget.spend_on_guess(size, 1000).is_ok()),
+            [60, 60, u64::MAX, 40, 1].map(|size| budget.spend_on_guess(size, size, 1000).is_ok()),
             [true, false, false, true, false]
         );
-        assert!(budget_of(100).spend_on_guess(60, 100).is_err());
+        assert!(budget_of(100).spend_on_guess(60, 60, 100).is_err());
     }
 
     #[test]
@@ -120,13 +128,13 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn deployments_share_the_budget_for_guesses_and_it_comes_back() {
         let budget = budget_of(100);
-        budget.spend_on_guess(60, 1000).unwrap();
-        assert!(budget.lend_to_deployment(60, 1000).is_err());
+        budget.spend_on_guess(60, 60, 1000).unwrap();
+        assert!(budget.lend_to_deployment(60, 60, 1000).is_err());
         tokio::time::advance(Duration::from_secs(301)).await;
-        let first = budget.lend_to_deployment(60, 1000).unwrap();
-        assert!(budget.lend_to_deployment(60, 1000).is_err());
+        let first = budget.lend_to_deployment(60, 60, 1000).unwrap();
+        assert!(budget.lend_to_deployment(60, 60, 1000).is_err());
         drop(first);
-        assert!(budget.lend_to_deployment(60, 1000).is_ok());
+        assert!(budget.lend_to_deployment(60, 60, 1000).is_ok());
     }
 
     #[test]

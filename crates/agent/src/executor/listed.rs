@@ -152,7 +152,13 @@ impl<'a> Listed<'a> {
             let state = facts.images.get_mut(&self.image).filter(|state| **state == ImageState::Warm);
             state.map(|state| *state = ImageState::Warming).is_some()
         });
-        wait_for_runtime(runtime.pull(&self.image), permit, || self.note_progress()).await.map_err(failed)?;
+        wait_for_runtime(
+            runtime.pull(&self.image, nearpull_admin::time_to_move(warmed.size)),
+            permit,
+            || self.note_progress(),
+        )
+        .await
+        .map_err(failed)?;
         *pulled = Some(warmed.digest);
         Ok(())
     }

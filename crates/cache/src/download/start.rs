@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use nearpull_store::Room;
 use nearpull_upstream::Tuning;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit},
@@ -23,9 +24,28 @@ impl Drop for Permit {
     }
 }
 
+/// What is to become of a blob's bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Nobody reads them now, so they are of no use unless the disk takes them.
+    Store(Room),
+    /// With no room, or if the disk cannot take them, they pass through a window.
+    Read(Option<Room>),
+}
+
+impl Purpose {
+    pub fn room(self) -> Option<Room> {
+        match self {
+            Self::Store(room) => Some(room),
+            Self::Read(room) => room,
+        }
+    }
+}
+
 /// What a download starts with.
 pub struct Start {
     pub query: Query,
+    pub purpose: Purpose,
     pub demand: Demand,
     /// The size that a manifest gives.
     pub claimed_size: Option<u64>,

@@ -18,6 +18,7 @@ use tokio::{
 use super::{
     Download, DownloadHandle, Permit, Start,
     task::{self, Context},
+    window,
     writer::BUFFERS,
 };
 use crate::{SourceKind, access::Access, fetch::Fetcher, query::Origin};
@@ -79,6 +80,7 @@ impl Downloads {
             access,
             fetcher,
             buffers: Semaphore::new(BUFFERS),
+            windows: Arc::new(Semaphore::new(window::MEMORY)),
             permit_wanted: Notify::new(),
         };
         let running = Running {
@@ -108,7 +110,7 @@ impl Downloads {
         if self.running.ended.get(&key).is_some_and(|ended| ended > start.looked) {
             return None;
         }
-        let download = entry.insert(Download::new(start.query.clone())).clone();
+        let download = entry.insert(Download::new(start.query.clone(), start.purpose)).clone();
         drop(by_key);
         let handle = download.want(start.demand);
         tokio::spawn(task::run(self.context.clone(), download, Listing(self.running.clone(), key), start));
@@ -168,8 +170,7 @@ impl Downloads {
 
     /// Waits until no download has all its bytes and has yet to be committed.
     pub async fn committed(&self) {
-        let is_whole =
-            |it: &Arc<Download>| it.target().is_some_and(|target| target.file.size() == it.written());
+        let is_whole = |it: &Arc<Download>| it.target().is_some_and(|target| target.size == it.written());
         self.wait_until(|running| !running.values().any(is_whole)).await;
     }
 
@@ -178,7 +179,7 @@ impl Downloads {
         let status = |download: &Arc<Download>| DownloadStatus {
             name: download.query.name.clone(),
             digest: download.query.digest().clone(),
-            size: download.target().map(|target| target.file.size()),
+            size: download.target().map(|target| target.size),
             source: download.target().map(|target| target.source),
             bytes: download.written(),
             elapsed: download.elapsed(),

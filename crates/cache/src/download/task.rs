@@ -8,18 +8,20 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use nearpull_oci::{Accept, ByteRange};
-use nearpull_store::{Staging, Store, Verified, Verifier};
+use nearpull_store::{Store, Verified, Verifier};
 use nearpull_upstream::{Attempt, Error, Tuning};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, Semaphore},
+    sync::{Notify, Semaphore, watch},
     time::{sleep, timeout},
 };
 use tracing::{debug, info, warn};
 
 use super::{
-    Download, Start, State, Target,
+    Download, Purpose, Start, State, Target,
     incoming::{self, Incoming},
+    sink::Sink,
+    window::Window,
     writer::Writer,
 };
 use crate::{
@@ -41,6 +43,7 @@ pub(super) struct Context {
     pub access: Arc<Access>,
     pub fetcher: Arc<Fetcher>,
     pub buffers: Semaphore,
+    pub windows: Arc<Semaphore>,
     pub permit_wanted: Notify,
 }
 
@@ -97,13 +100,14 @@ pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing:
     let (source, seconds) = (sources.describe_used(), download.elapsed().as_millis() as f64 / 1000.0);
     let readable = download.state().readable();
     let state = match result {
-        Ok((staging, proof)) => {
-            let size = staging.blob().size();
+        Ok((sink, proof)) => {
+            let size = verifier.position();
             for grant in download.grants() {
                 context.access.confirm(&grant, size).await;
             }
             download.state.send_replace(State::Verified);
             info!(image = %name, %digest, size, %source, seconds, "fetched a blob");
+            let Sink::File(staging, _) = sink else { return };
             match staging.commit(proof).await {
                 Ok(()) => sources.note_complete(),
                 Err(error) => {
@@ -158,46 +162,50 @@ impl Task<'_> {
             }
             let Some(target) = self.download.target() else { return };
             *self.budget.lock() = None;
-            let is_worth_finishing =
-                had_client && target.file.size() - self.download.written() <= WORTH_FINISHING;
+            let is_worth_finishing = had_client
+                && !self.download.is_through_window()
+                && target.size - self.download.written() <= WORTH_FINISHING;
             self.job.set_demand(
                 is_worth_finishing.then_some(Demand { priority: Priority::ReadAhead, until: u64::MAX }),
             );
             tokio::select! {
-                biased;
-                _ = demands.changed() => {}
-                () = sleep(KEPT_FOR) => return,
-                () = self.context.permit_wanted.notified(), if !is_worth_finishing => return,
-            }
+                            biased;
+                            _ = demands.changed() => {}
+                            () = sleep(KEPT_FOR) => return,
+            () = self.download.replaced.notified() => return,
+                            () = self.context.permit_wanted.notified(), if !is_worth_finishing => return,
+                        }
         }
     }
 
-    async fn fetch(&self, verifier: &mut Verifier) -> Result<(Staging, Verified), Stop> {
+    async fn fetch(&self, verifier: &mut Verifier) -> Result<(Sink, Verified), Stop> {
         let (connection, part) = loop {
             if let Some(opened) = self.open(self.job.next_connection().await).await? {
                 break opened;
             }
         };
         let stated = part.opened.extent.size();
-        let staging = match stated.or(self.claimed_size.filter(|size| *size > 0)) {
-            Some(size) => {
-                self.announce(&connection, &part, size);
-                self.context.store.stage(&self.download.query.key(), size).await
-            }
-            None => Err(io::Error::other("the registry does not tell its size")),
+        let Some(size) = stated.or(self.claimed_size.filter(|size| *size > 0)) else {
+            return Err(Stop::Uncached(
+                io::Error::other("the registry does not tell its size"),
+                Box::new(part),
+            ));
         };
-        let staging = match staging {
-            Ok(staging) => staging,
+        self.announce(&connection, &part, size);
+        let sink = match self.sink(size, stated.is_some()).await {
+            Ok(sink) => sink,
             Err(error) => return Err(Stop::Uncached(error, Box::new(part))),
         };
         self.download.adopt(&part.opened.grant);
         let target =
-            Target { file: staging.blob().clone(), source: part.kind, is_size_claimed: stated.is_none() };
-        let last = self.download.target.get_or_init(|| target).file.size().saturating_sub(1);
+            Target { size, content: sink.content(), source: part.kind, is_size_claimed: stated.is_none() };
+        let last = self.download.target.get_or_init(|| target).size.saturating_sub(1);
         self.download.state.send_replace(State::Running { readable: 0 });
 
-        let writer = Writer::new(&staging, &self.context.buffers, &self.download.written);
+        let writer = Writer::new(&sink, size, &self.context.buffers, &self.download.written);
+        let progress = watch::Sender::new(0);
         let hashed = writer.hash(verifier, |hashed| {
+            progress.send_replace(hashed);
             if hashed > last {
                 self.sources.note_connections(self.job.connections());
             }
@@ -210,13 +218,31 @@ impl Task<'_> {
         tokio::select! {
             hashed = hashed => hashed.map_err(Stop::Disk)?,
             stop = self.run_connections(&writer, connection, part) => return Err(stop),
+            error = sink.write_back(progress.subscribe()) => return Err(Stop::Disk(error)),
+            never = self.job.keep_within(sink.limit()) => match never {},
         }
         let proof = verifier.clone().finish().map_err(|mismatch| {
             let error = Error::broken(mismatch);
             self.sources.note_mismatch(&error);
             Stop::Source(error)
         })?;
-        Ok((staging, proof))
+        Ok((sink, proof))
+    }
+
+    async fn sink(&self, size: u64, is_size_stated: bool) -> io::Result<Sink> {
+        let Download { query, purpose, .. } = self.download;
+        if let Some(room) = purpose.room() {
+            match self.context.store.stage(&query.key(), size, room).await {
+                Ok(staging) => return Ok(Sink::file(staging)),
+                // A size that is only claimed may be the very reason why there is no room.
+                Err(error) if matches!(purpose, Purpose::Store(_)) || !is_size_stated => return Err(error),
+                Err(error) => {
+                    info!(image = %query.name, digest = %query.digest(), size, %error, "passing a blob through uncached");
+                    self.sources.counters().unkept.fetch_add(1, Relaxed);
+                }
+            }
+        }
+        Ok(Sink::Window(Window::new(size, &self.context.windows)))
     }
 
     /// Returns only if the download must stop. When all has arrived, the scheduler just orders no more.
@@ -237,7 +263,7 @@ impl Task<'_> {
         connection: Connection,
         part: Option<Part>,
     ) -> Result<(), Stop> {
-        let size = self.download.target().map_or(0, |target| target.file.size());
+        let size = self.download.target().map_or(0, |target| target.size);
         let (connection, part) = match part {
             Some(part) => (connection, part),
             None => match Box::pin(self.open(connection)).await? {

@@ -1,4 +1,4 @@
-//! A download's file: gathering what the network brings into large writes, and hashing the part that has no gaps.
+//! A download's bytes: gathering what the network brings into large writes, and hashing the part that has no gaps.
 //!
 //! With large, aligned writes the kernel caches the file in large pages, which makes each later `sendfile` of it about
 //! 15% cheaper. Only a few connections gather at a time, while the others leave their bytes in their sockets. Beside
@@ -10,16 +10,16 @@ use std::{
     time::Duration,
 };
 
-use nearpull_store::{Staging, Verifier};
+use nearpull_store::Verifier;
 use tokio::{
     sync::{Mutex, Semaphore, watch},
     time::{Instant, timeout_at},
 };
 
-use super::incoming::Incoming;
+use super::{incoming::Incoming, sink::Sink};
 use crate::fetch::RangeSet;
 
-const BLOCK: u64 = 512 << 10;
+pub const BLOCK: u64 = 512 << 10;
 /// Blocks being gathered or written, in all and for one download. A slow write thus leaves some to the others.
 pub const BUFFERS: usize = 10;
 const BUFFERS_OF_ONE: usize = 6;
@@ -32,7 +32,8 @@ const BRIEF_LINGER: Duration = Duration::from_millis(5);
 const HASH_STEP: u64 = 4 << 20;
 
 pub struct Writer<'a> {
-    staging: &'a Staging,
+    sink: &'a Sink,
+    size: u64,
     buffers: &'a Semaphore,
     own_buffers: Semaphore,
     /// The file system takes writes to one file in turn anyway, and spins while they wait.
@@ -42,17 +43,19 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(staging: &'a Staging, buffers: &'a Semaphore, written_bytes: &'a AtomicU64) -> Self {
+    pub fn new(sink: &'a Sink, size: u64, buffers: &'a Semaphore, written_bytes: &'a AtomicU64) -> Self {
         let (own_buffers, written) = (Semaphore::new(BUFFERS_OF_ONE), watch::Sender::default());
-        Self { staging, buffers, own_buffers, turn: Mutex::default(), written, written_bytes }
+        Self { sink, size, buffers, own_buffers, turn: Mutex::default(), written, written_bytes }
     }
 
     /// Writes all that `pieces` brings, and calls `on_progress` as it does.
     pub async fn write(&self, pieces: &mut Incoming, on_progress: impl Fn()) -> io::Result<()> {
-        let mut next = pieces.next().await;
+        let (mut next, mut allowed) = (pieces.next().await, self.sink.limit());
         while let Some((start, _)) = next {
+            let limit = (start - start % BLOCK).saturating_add(BLOCK);
+            let _ = allowed.wait_for(|allowed| *allowed >= limit.min(self.size)).await;
             let buffer = (self.own_buffers.acquire().await, self.buffers.acquire().await);
-            let (limit, began) = ((start - start % BLOCK).saturating_add(BLOCK), Instant::now());
+            let began = Instant::now();
             let (mut chunks, mut end) = (Vec::new(), start);
             while let Some((_, mut bytes)) = next.take_if(|(offset, _)| *offset == end) {
                 let rest = bytes.split_off(bytes.len().min((limit - end) as usize));
@@ -66,7 +69,7 @@ impl<'a> Writer<'a> {
             }
 
             let turn = self.turn.lock().await;
-            self.staging.write(start, chunks).await?;
+            self.sink.write(start, chunks).await?;
             drop((turn, buffer));
             on_progress();
             self.written_bytes.fetch_add(end - start, Relaxed);
@@ -78,14 +81,14 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Carries `verifier` through the whole file as it is written, and tells `on_progress` how far it has come.
+    /// Carries `verifier` through the whole blob as it is written, and tells `on_progress` how far it has come.
     pub async fn hash(&self, verifier: &mut Verifier, on_progress: impl Fn(u64)) -> io::Result<()> {
         let mut written = self.written.subscribe();
-        while verifier.position() < self.staging.blob().size() {
+        while verifier.position() < self.size {
             let from = verifier.position();
             let end =
                 written.wait_for(|it| it.next_missing(0) > from).await.map_or(from, |it| it.next_missing(0));
-            *verifier = self.staging.hash(verifier.clone(), end.min(from + HASH_STEP)).await?;
+            *verifier = self.sink.hash(verifier.clone(), end.min(from + HASH_STEP)).await?;
             on_progress(verifier.position());
         }
         Ok(())

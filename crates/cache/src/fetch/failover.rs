@@ -62,9 +62,14 @@ pub struct Part {
 }
 
 impl Part {
+    /// Whether a later source has proved faster.
+    pub fn is_outpaced(&self) -> bool {
+        self.watch.faster().is_some()
+    }
+
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         let (bytes, since) = loop {
-            if self.watch.faster().is_some() {
+            if self.is_outpaced() {
                 return Err(Error::broken(format_args!(
                     "the {} is slower than the next source",
                     self.opened.from
@@ -193,7 +198,7 @@ impl Failover {
                     // What is not kept is retried by `Fetcher::retrying`, which counts for itself.
                     if error.is_retryable()
                         && options.attempt != Attempt::Optional
-                        && self.choice != Choice::NoPeers
+                        && !matches!(self.choice, Choice::NoPeers | Choice::Unpacked)
                     {
                         self.transfer.note_failure();
                     }
@@ -245,6 +250,11 @@ impl Failover {
         self.sources.iter().for_each(|source| source.note_complete(was_relayed));
     }
 
+    /// The same for an archive, which says nothing of what the other sources have.
+    pub fn note_complete_at_peers(&self) {
+        self.sources.iter().filter(|it| it.kind() == SourceKind::Peer).for_each(|it| it.note_complete(false));
+    }
+
     pub fn note_connections(&self, connections: Option<Connections>) {
         self.transfer.note_connections(connections);
     }
@@ -264,7 +274,8 @@ impl Failover {
 
     /// Returns whether there is a source after it.
     fn leave(&self, index: usize) -> bool {
-        let (mut state, has_next) = (self.state.lock(), index + 1 < self.sources.len());
+        let has_next = index + 1 < self.sources.len() && self.choice != Choice::Unpacked;
+        let mut state = self.state.lock();
         if has_next {
             state.current = state.current.max(index + 1);
         }

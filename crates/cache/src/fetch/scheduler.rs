@@ -22,6 +22,7 @@ use std::{
     time::Duration,
 };
 
+pub use job::Window;
 use job::{BULK, Connection, Job, Pace, Progress, Wait};
 use limit::Limit;
 use meter::RateMeter;
@@ -187,6 +188,7 @@ impl Scheduler {
             size: claimed_size,
             is_answered: false,
             demand: None,
+            window: Window::NONE,
             arrived: RangeSet::default(),
             arrived_bytes: 0,
             connections: Vec::new(),
@@ -213,6 +215,12 @@ impl Scheduler {
     pub fn set_demand(&mut self, id: JobId, demand: Option<Demand>) {
         if let Some(job) = self.jobs.get_mut(&id) {
             job.demand = demand;
+        }
+    }
+
+    pub fn set_window(&mut self, id: JobId, window: Window) {
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.window = window;
         }
     }
 

@@ -10,6 +10,7 @@ use std::{
 };
 
 use nearpull_oci::{Accept, ByteRange, Registry};
+use nearpull_peers::wire::COMPRESSES_WELL;
 use nearpull_upstream::{Attempt, ExpiringMap};
 use parking_lot::Mutex;
 use tokio::{
@@ -31,7 +32,7 @@ const WINDOW: Duration = Duration::from_millis(200);
 /// at once, and a moment in which this node is busy is not.
 const RATE_PER_SECOND_OF_PATIENCE: f64 = (3 << 20) as f64;
 /// Runtimes unpack no faster than this.
-const FAST_ENOUGH: f64 = (64 << 20) as f64;
+pub const FAST_ENOUGH: f64 = (64 << 20) as f64;
 /// A trial is a second's worth of bytes, but no less than a relaying peer passes on at once.
 const SHORTEST_TRIAL: u64 = 512 << 10;
 const TRIAL_ANSWER: Duration = Duration::from_secs(5);
@@ -155,7 +156,9 @@ impl Watch {
         if !self.has_rivals() || query.is_manifest() || query.caller.is_hint() {
             return;
         }
-        self.delivered.send_modify(|bytes| *bytes += length as u64);
+        // An archive is measured in the bytes of the blob that it stands for.
+        let expansion = opened.expansion.unwrap_or(1.0);
+        self.delivered.send_modify(|bytes| *bytes += (length as f64 / expansion) as u64);
         // A cap, here or at the source, is what the operator wants.
         let waited = if self.share.is_capped() { Duration::ZERO } else { waited };
         let pace = self.pace.lock().add(length as u64, waited, Instant::now());
@@ -166,9 +169,14 @@ impl Watch {
         };
         let (left, (patience, least)) =
             (size.saturating_sub(start.max(*self.delivered.borrow())), opened.relay.patience());
+        let rate = rate / expansion;
         let patience = if self.was_outpaced(opened) { WINDOW } else { patience };
         let (subject, seconds_left) = ((query.name.registry.clone(), self.kind), left as f64 / rate);
         if slow_for < patience || left <= least || seconds_left < 2.0 * WINDOW.as_secs_f64() {
+            return;
+        }
+        // To leave an archive is to start again with the blob.
+        if opened.expansion.is_some() && left < size / 2 && seconds_left < 4.0 * size as f64 / FAST_ENOUGH {
             return;
         }
         match self.verdicts.get(&subject) {
@@ -191,6 +199,7 @@ impl Watch {
                     counters: counters.clone(),
                     span: size - left.min(SHORTEST_TRIAL.max(rate as u64))..size,
                     rate,
+                    margin: if expansion > COMPRESSES_WELL { 1.1 } else { 2.0 },
                     delivered: self.delivered.subscribe(),
                     verdict: (None, subject, self.verdicts.clone()),
                     ended: self.trial_ended.lock().clone(),
@@ -210,6 +219,8 @@ struct Trial {
     span: Range<u64>,
     /// Of the slow source, and its bytes so far.
     rate: f64,
+    /// How many times as fast the rival must be. On a link that both share, it gains only what the archive wastes.
+    margin: f64,
     delivered: watch::Receiver<u64>,
     verdict: (Option<Verdict>, (Registry, SourceKind), Arc<Verdicts>),
     ended: CancellationToken,
@@ -238,7 +249,7 @@ impl Trial {
         }
     }
 
-    /// From its first byte on, the rival must bring the span before the slow source has brought half as much.
+    /// From its first byte on, the rival must bring the span before the slow source has come within the margin of that.
     async fn race(&self, rival: &dyn Source) -> Option<Verdict> {
         let (ranges, accept, asked) =
             ([ByteRange::of(self.span.clone())], Accept::anything(), Instant::now());
@@ -274,7 +285,7 @@ impl Trial {
         };
         tokio::select! {
             biased;
-            _ = delivered.wait_for(|bytes| bytes - before >= length / 2) => Some(Verdict::Stay),
+            _ = delivered.wait_for(|bytes| (bytes - before) as f64 >= length as f64 / self.margin) => Some(Verdict::Stay),
             verdict = rest => verdict,
         }
     }

@@ -3,7 +3,7 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use nearpull_oci::ByteRange;
-use nearpull_store::{Blob, Store};
+use nearpull_store::{Blob, Room, Store};
 use nearpull_upstream::{Error, Refusal, Request, Tuning, Upstreams};
 use tokio::time::{Instant, timeout};
 
@@ -15,7 +15,9 @@ use crate::{
     Outcome,
     access::{Access, Authorities, Grant, Mode},
     budget::Budget,
-    download::{Download, DownloadHandle, Downloads, Permit, Reader, Start, State},
+    download::{
+        Content, Download, DownloadHandle, Downloads, Permit, Purpose, Reader, Start, State, WindowReader,
+    },
     fetch::{Demand, Fetcher, Priority},
     query::Query,
 };
@@ -24,6 +26,7 @@ use crate::{
 const NEAR: u64 = 8 << 20;
 /// A blob up to this size is verified before its response begins, so that a wrong one is an error status.
 const VERIFIED_FIRST: u64 = 16 << 10;
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// How long a blob that no client waits for may queue behind pulls.
 pub const LONGEST_QUEUE: Duration = Duration::from_secs(600);
 
@@ -60,7 +63,7 @@ impl BlobAnswer {
         })
     }
 
-    /// Follows a running download. `None` unless `grant` is good for it.
+    /// Follows a running download. `None` unless `grant` is good for it, and it still has the bytes.
     pub(crate) fn following(
         outcome: Outcome,
         download: &Arc<Download>,
@@ -70,13 +73,29 @@ impl BlobAnswer {
     ) -> Option<Self> {
         let target = download.target().filter(|_| grant.query().key() == download.query.key())?;
         let is_starters = target.is_size_claimed && *grant.query() == download.query;
-        (is_starters || grant.covers(target.file.size())).then(|| {
-            Self::new(outcome, target.file.size(), ranges, |span| {
-                let reader = Reader::new(download.want(demand_of(grant.query())));
-                let fallback = fallback.map(|it| Arc::new((grant.clone(), it.clone())));
-                BlobBody::of_file(target.file.clone(), span, Some(reader), fallback)
-            })
-        })
+        if !is_starters && !grant.covers(target.size) {
+            return None;
+        }
+        let reader = || Reader::new(download.want(demand_of(grant.query())));
+        let fallback = fallback.map(|it| Arc::new((grant.clone(), it.clone())));
+        let window = match &target.content {
+            Content::Window(window) => window,
+            Content::File(file) => {
+                let body = |span| BlobBody::of_file(file.clone(), span, Some(reader()), fallback.clone());
+                return Some(Self::new(outcome, target.size, ranges, body));
+            }
+        };
+        let body = |span: Range<u64>| {
+            WindowReader::new(reader(), window, span.start)
+                .map(|reader| BlobBody::of_window(span, reader, fallback))
+        };
+        let content = match select(ranges, target.size).as_deref() {
+            None => BlobContent::Whole(body(0..target.size)?),
+            Some([span]) => BlobContent::Ranges(vec![(span.clone(), body(span.clone())?)]),
+            // The reader of a later range would hold the window while an earlier one is sent.
+            Some(_) => return None,
+        };
+        Some(Self { outcome: Outcome::Passed, size: Some(target.size), content })
     }
 }
 
@@ -103,7 +122,10 @@ impl Blobs {
         };
         let budget = self.budget(query);
         let mut answer = budget
-            .within(&query.name.registry, self.find(query, ranges, claimed_size, Some(&budget)))
+            .within(
+                &query.name.registry,
+                self.find(query, ranges, (claimed_size, Purpose::Read(Some(Room::Cache))), Some(&budget)),
+            )
             .await?;
         if let BlobContent::Whole(body) = &mut answer.content {
             body.attach(client_guard);
@@ -112,8 +134,13 @@ impl Blobs {
     }
 
     /// The same for a blob that no client waits for. It may queue for long, and sets off no read-ahead.
-    pub async fn get_in_background(&self, query: &Query, claimed_size: u64) -> Result<BlobAnswer, Error> {
-        let find = self.find(query, &[], Some(claimed_size), None);
+    pub async fn get_in_background(
+        &self,
+        query: &Query,
+        claimed_size: u64,
+        purpose: Purpose,
+    ) -> Result<BlobAnswer, Error> {
+        let find = self.find(query, &[], (Some(claimed_size), purpose), None);
         timeout(2 * LONGEST_QUEUE, find).await.unwrap_or(Err(Error::Busy))
     }
 
@@ -122,18 +149,19 @@ impl Blobs {
         &self,
         query: &Query,
         ranges: &[ByteRange],
-        claimed_size: Option<u64>,
+        (claimed_size, purpose): (Option<u64>, Purpose),
         client: Option<&Budget>,
     ) -> Result<BlobAnswer, Error> {
         // It goes round again only after another request's download has come or gone.
         loop {
             let (looked, budget) = (Instant::now(), self.budget_of(client, query));
             let answer = if let Some(download) = self.downloads.get(&query.key()) {
-                Box::pin(self.join(query, ranges, download.want(demand_of(query)), false, client)).await?
+                Box::pin(self.join((query, purpose), ranges, download.want(demand_of(query)), false, client))
+                    .await?
             } else if let Some((blob, grant)) = self.stored(query, &budget).await? {
                 Some(BlobAnswer::stored(blob, ranges, Some(Arc::new((grant, self.streams.clone())))))
             } else if ranges.is_empty() {
-                Box::pin(self.start(query, claimed_size, looked, client)).await?
+                Box::pin(self.start((query, purpose), claimed_size, looked, client)).await?
             } else {
                 Some(Box::pin(self.pass_through(query, ranges, &budget)).await?)
             };
@@ -205,7 +233,7 @@ impl Blobs {
 
     async fn start(
         &self,
-        query: &Query,
+        (query, purpose): (&Query, Purpose),
         claimed_size: Option<u64>,
         looked: Instant,
         client: Option<&Budget>,
@@ -215,15 +243,16 @@ impl Blobs {
             None => self.downloads.permit(query.caller.origin, LONGEST_QUEUE).await?,
         };
         let (demand, tuning, budget) = (demand_of(query), self.tuning(query), client.cloned());
-        let start = Start { query: query.clone(), demand, claimed_size, tuning, budget, looked, permit };
+        let start =
+            Start { query: query.clone(), purpose, demand, claimed_size, tuning, budget, looked, permit };
         let Some(handle) = self.downloads.start(start) else { return Ok(None) };
-        self.join(query, &[], handle, true, client).await
+        self.join((query, purpose), &[], handle, true, client).await
     }
 
     /// `None` if the download has ended in a way that says nothing about this request.
     async fn join(
         &self,
-        query: &Query,
+        (query, purpose): (&Query, Purpose),
         ranges: &[ByteRange],
         handle: DownloadHandle,
         is_starter: bool,
@@ -231,12 +260,18 @@ impl Blobs {
     ) -> Result<Option<BlobAnswer>, Error> {
         let download = handle.download().clone();
         let mut state = download.opened().await;
-        let is_small = download.target().is_some_and(|target| target.file.size() <= VERIFIED_FIRST);
+        let is_small = download.target().is_some_and(|target| target.size <= VERIFIED_FIRST);
         if is_small && download.query == *query {
             state = download.wait_for(|state| !matches!(state, State::Running { .. })).await;
         }
         let budget = &self.budget_of(client, query);
         let target = match (state, download.target()) {
+            // A download that is read can do without the disk.
+            (State::Uncached, _)
+                if matches!((download.purpose, purpose), (Purpose::Store(_), Purpose::Read(_))) =>
+            {
+                return Ok(None);
+            }
             (State::Uncached, _) => {
                 return match download.take_unread(query) {
                     Some((sources, part)) => {
@@ -252,6 +287,13 @@ impl Blobs {
             (_, Some(target)) => target,
         };
 
+        if download.is_through_window() && matches!(purpose, Purpose::Store(_)) {
+            drop(handle);
+            while timeout(LOOK_EVERY, self.downloads.ended(&download)).await.is_err() {
+                download.end_if_unwanted();
+            }
+            return Ok(None);
+        }
         let grants = download.grants();
         let grant = match grants.iter().find(|grant| is_starter && grant.query() == query) {
             Some(own) => own.clone(),
@@ -264,20 +306,28 @@ impl Blobs {
         let is_near = |span: &Range<u64>| span.start <= readable.saturating_add(NEAR);
         let outcome = match is_starter {
             true => Outcome::Stored(target.source),
-            false if readable >= target.file.size() => Outcome::Hit,
+            false if readable >= target.size => Outcome::Hit,
             false => Outcome::Collapsed,
         };
         let following = BlobAnswer::following(outcome, &download, &grant, ranges, Some(&self.streams));
         if following.is_some() {
             download.adopt(&grant);
             if matches!(download.state(), State::Verified) {
-                self.access.confirm(&grant, target.file.size()).await;
+                self.access.confirm(&grant, target.size).await;
             }
         }
-        match following.filter(|_| select(ranges, target.file.size()).iter().flatten().all(is_near)) {
+        match following.filter(|_| select(ranges, target.size).iter().flatten().all(is_near)) {
             Some(answer) => Ok(Some(answer)),
             None => {
                 drop(handle);
+                // Its window has moved on. One that nobody reads any more makes way for a new one.
+                if ranges.is_empty()
+                    && download.is_through_window()
+                    && download.end_if_unwanted()
+                    && timeout(LOOK_EVERY, self.downloads.ended(&download)).await.is_ok()
+                {
+                    return Ok(None);
+                }
                 self.pass_through(query, ranges, budget).await.map(Some)
             }
         }

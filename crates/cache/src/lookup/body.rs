@@ -13,7 +13,7 @@ use self::pass_through::PassThroughs;
 use super::read_ahead::ClientGuard;
 use crate::{
     access::Grant,
-    download::{Permit, Reader, Step},
+    download::{Permit, Reader, Step, WindowReader},
     fetch::{Part, PassThrough},
 };
 
@@ -41,12 +41,17 @@ enum State {
         reader: Option<Reader>,
         fallback: Option<Fallback>,
     },
+    Window {
+        span: Range<u64>,
+        reader: Box<WindowReader>,
+        fallback: Option<Fallback>,
+    },
     Stream(Box<PassThrough>),
     /// A source's answer as it is.
     Relayed(Box<Part>),
 }
 
-/// With which a response goes on from the next source if the disk fails, or the file turns out to be damaged.
+/// With which a response goes on from the next source if the disk fails, the file is damaged or the window moves on.
 pub(crate) type Fallback = Arc<(Grant, PassThroughs)>;
 
 impl BlobBody {
@@ -57,6 +62,10 @@ impl BlobBody {
         fallback: Option<Fallback>,
     ) -> Self {
         Self::new(State::File { blob, span, reader, fallback }, None)
+    }
+
+    pub(crate) fn of_window(span: Range<u64>, reader: WindowReader, fallback: Option<Fallback>) -> Self {
+        Self::new(State::Window { span, reader: Box::new(reader), fallback }, None)
     }
 
     pub(super) fn streamed(stream: PassThrough, permit: Arc<Permit>) -> Self {
@@ -75,6 +84,16 @@ impl BlobBody {
         self.client_guard = client_guard;
     }
 
+    /// Whether both follow one download through its window.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        match (&self.state, &earlier.state) {
+            (State::Window { reader, .. }, State::Window { reader: other, .. }) => {
+                Arc::ptr_eq(reader.download(), other.download())
+            }
+            _ => false,
+        }
+    }
+
     /// The next bytes, in memory.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         match self.next_piece(COPIED_PIECE).await? {
@@ -91,7 +110,7 @@ impl BlobBody {
             _ if span.is_empty() => return Ok(None),
             None => span.end,
             Some(reader) => match reader.wait(span.clone()).await? {
-                Step::ReadTo(end) => end.min(span.end),
+                Step::Next(end) => end.min(span.end),
                 Step::GoOnAlone(_) => return Ok(None),
             },
         };
@@ -102,7 +121,7 @@ impl BlobBody {
     pub async fn next_piece(&mut self, longest: u64) -> Result<Option<Piece>, Error> {
         let piece = self.advance(longest).await?;
         let is_last = match &self.state {
-            State::File { span, .. } => span.is_empty(),
+            State::File { span, .. } | State::Window { span, .. } => span.is_empty(),
             State::Stream(stream) => stream.is_finished(),
             State::Relayed(_) => piece.is_none(),
         };
@@ -114,28 +133,44 @@ impl BlobBody {
 
     async fn advance(&mut self, longest: u64) -> Result<Option<Piece>, Error> {
         loop {
-            let (blob, span, reader, fallback) = match &mut self.state {
+            let (span, fallback, error, verifier) = match &mut self.state {
                 State::Stream(stream) => return Ok(Box::pin(stream.next()).await?.map(Piece::Bytes)),
                 State::Relayed(part) => return Ok(part.next().await?.map(Piece::Bytes)),
-                State::File { span, .. } if span.is_empty() => return Ok(None),
-                State::File { blob, span, reader, fallback } => (blob, span, reader, fallback),
-            };
-            let step = match reader {
-                None => Step::ReadTo(span.end),
-                Some(reader) => Box::pin(reader.wait(span.clone())).await?,
-            };
-            let (error, verifier) = match step {
-                Step::ReadTo(readable) => {
-                    let piece = span.start..span.end.min(readable).min(span.start.saturating_add(longest));
-                    match blob.load(piece.clone()).await {
-                        Ok(()) => {
-                            span.start = piece.end;
-                            return Ok(Some(Piece::File(blob.clone(), piece)));
+                State::File { span, .. } | State::Window { span, .. } if span.is_empty() => return Ok(None),
+                State::Window { span, reader, fallback } => {
+                    match Box::pin(reader.next(span.clone())).await? {
+                        Step::Next(bytes) => {
+                            span.start += bytes.len() as u64;
+                            return Ok(Some(Piece::Bytes(bytes)));
                         }
-                        Err(error) => (unreadable(error), None),
+                        Step::GoOnAlone(verifier) => (
+                            span,
+                            fallback,
+                            Error::broken("faster readers have gone on without this one"),
+                            verifier,
+                        ),
                     }
                 }
-                Step::GoOnAlone(verifier) => (Error::broken("the disk cannot take the blob"), verifier),
+                State::File { blob, span, reader, fallback } => {
+                    let step = match reader {
+                        None => Step::Next(span.end),
+                        Some(reader) => Box::pin(reader.wait(span.clone())).await?,
+                    };
+                    match step {
+                        Step::Next(readable) => {
+                            let piece =
+                                span.start..span.end.min(readable).min(span.start.saturating_add(longest));
+                            let Err(error) = blob.load(piece.clone()).await else {
+                                span.start = piece.end;
+                                return Ok(Some(Piece::File(blob.clone(), piece)));
+                            };
+                            (span, fallback, unreadable(error), None)
+                        }
+                        Step::GoOnAlone(verifier) => {
+                            (span, fallback, Error::broken("the disk cannot take the blob"), verifier)
+                        }
+                    }
+                }
             };
             let (grant, streams) = &*fallback.take().ok_or(error)?;
             let stream = Box::pin(streams.resume(grant.clone(), span.clone())).await?;

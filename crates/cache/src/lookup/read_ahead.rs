@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use nearpull_oci::{Descriptor, Manifest, Name};
-use nearpull_store::Store;
+use nearpull_store::{Room, Store};
 use nearpull_upstream::{ExpiringMap, Upstreams};
 use tokio::{
     sync::{Semaphore, watch},
@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     access::Access,
-    download::{DownloadHandle, Downloads, Start, State},
+    download::{DownloadHandle, Downloads, Purpose, Start, State},
     fetch::{Demand, Priority},
     query::Query,
 };
@@ -214,6 +214,7 @@ impl ReadAhead {
         );
         self.downloads.start(Start {
             query,
+            purpose: Purpose::Store(Room::Cache),
             demand,
             claimed_size: Some(layer.size),
             tuning,

@@ -129,6 +129,7 @@ impl BucketSource {
             backlog: Backlog::default(),
             relay: Relay::None,
             least_share: None,
+            expansion: None,
             replaced: Arc::default(),
             body: body.map_err(as_upstream).boxed(),
         };

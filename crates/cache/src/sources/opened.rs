@@ -23,6 +23,8 @@ pub struct Opened {
     pub relay: Relay,
     /// If the source has a cap on its bandwidth: the least that this leaves for one answer, in bytes a second.
     pub least_share: Option<u64>,
+    /// Present if these are the bytes of the layer's archive, with about how many there are for each of the blob's.
+    pub expansion: Option<f64>,
     /// How often a new request has taken the place of a silent one, since this was last reset.
     pub replaced: Arc<AtomicU64>,
     /// Its pieces are never empty, and each comes within a deadline.
@@ -104,6 +106,7 @@ impl Opened {
             backlog,
             relay: Relay::None,
             least_share: None,
+            expansion: None,
             replaced: Arc::default(),
             body: body(response),
         }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
+use nearpull_oci::Digest;
 use nearpull_peers::{PeerDownload, Peers, wire};
 use nearpull_policy::Visibility;
 use nearpull_upstream::{Error, Tuning};
@@ -17,6 +18,8 @@ use crate::{SourceKind, access::Mode};
 pub struct PeerSource {
     peers: Arc<Peers>,
     host: Host,
+    /// Present if what is wanted is the layer's archive, which has this digest.
+    diff_id: Option<Digest>,
     /// This node's place in the cluster's tree for the object. It is taken once the caller is known to have access.
     download: OnceLock<Option<PeerDownload>>,
     /// The peers that have answered, the latest last.
@@ -24,10 +27,10 @@ pub struct PeerSource {
 }
 
 impl PeerSource {
-    pub fn new(peers: Arc<Peers>, tuning: &Tuning) -> Self {
+    pub fn new(peers: Arc<Peers>, tuning: &Tuning, diff_id: Option<Digest>) -> Self {
         // A peer passes bytes on in the order in which they reach it, so it gets one stream for a blob.
         let host = Host { connections_per_blob: 1, ..Host::new("peers", tuning) };
-        Self { peers, host, download: OnceLock::new(), used: Mutex::default() }
+        Self { peers, host, diff_id, download: OnceLock::new(), used: Mutex::default() }
     }
 
     fn download(&self) -> Option<&PeerDownload> {
@@ -45,9 +48,14 @@ impl PeerSource {
         {
             return Err(none());
         }
-        let download = self.download.get_or_init(|| self.peers.start_download(&query.name, query.subject()));
+        let (mut request, mut subject) = (wanted.request(), query.subject());
+        if let Some(diff_id) = &self.diff_id {
+            subject = subject.unpacked(diff_id);
+            request.headers.insert(wire::DIFF_ID, diff_id.to_string().parse().map_err(|_| none())?);
+        }
+        let download = self.download.get_or_init(|| self.peers.start_download(&query.name, subject));
         let (peer, response) =
-            download.as_ref().ok_or_else(none)?.request(&wanted.request()).await.ok_or_else(none)?;
+            download.as_ref().ok_or_else(none)?.request(&request).await.ok_or_else(none)?;
         self.used.lock().push(peer);
 
         let grant = match response.header(wire::LINKED) {
@@ -56,12 +64,17 @@ impl PeerSource {
             Some(_) => wanted.authorize(Mode::PeerLink(Visibility::Credential, options)).await?,
             None => wanted.authorize(Mode::Records(&[], options)).await?,
         };
-        let extent = Extent::of(
-            &response,
-            response.content_range().map(|range| range.size).or(response.length()),
-            wanted.ranges,
-        )
-        .map_err(Miss::Unavailable)?;
+        let (extent, expansion) = match self.diff_id {
+            Some(_) => {
+                let form: wire::Unpacked =
+                    response.header(wire::UNPACKED).and_then(|it| it.parse().ok()).ok_or_else(none)?;
+                (Extent::Span { start: 0, end: None, size: Some(form.blob_size) }, Some(form.expansion))
+            }
+            None => {
+                let size = response.content_range().map(|range| range.size).or(response.length());
+                (Extent::of(&response, size, wanted.ranges).map_err(Miss::Unavailable)?, None)
+            }
+        };
         let relay = match response.header(wire::RELAYED) {
             None => Relay::None,
             Some(from) if from == SourceKind::Peer.as_str() => Relay::FromPeer,
@@ -75,7 +88,7 @@ impl PeerSource {
             stream::try_unfold((self.peers.clone(), opened.body), move |(peers, mut body)| async move {
                 Ok(peers.watching(peer, body.try_next()).await?.map(|chunk| (chunk, (peers, body))))
             });
-        Ok(Opened { body: body.boxed(), relay, least_share, ..opened })
+        Ok(Opened { body: body.boxed(), relay, least_share, expansion, ..opened })
     }
 }
 

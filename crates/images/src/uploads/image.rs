@@ -89,6 +89,10 @@ impl Uploader {
         Self { cache, shared, queue, jitter, stop: CancellationToken::new() }
     }
 
+    pub fn takes(&self, caller: &Caller, was_public: bool) -> bool {
+        !self.shared.excludes(caller, was_public)
+    }
+
     pub fn bucket(&self) -> &Arc<Bucket> {
         &self.shared.bucket
     }
@@ -202,7 +206,7 @@ impl Uploader {
         let size = size.filter(|_| upload_states.get(&content) != Some(UploadState::Damaged));
         if size != Some(blob.size) || link.is_none_or(|link| link.visibility < to) {
             Fetch { cache: &self.cache, caller: &query.caller, name }
-                .store_blob(blob, &fetch::Progress::default())
+                .store_blob(blob, nearpull_store::Room::Cache, &fetch::Progress::default())
                 .await?;
             if size != Some(blob.size) && self.left_to_peer(&content, blob.size).is_some() {
                 return Ok(false);

@@ -3,6 +3,7 @@
 //! The extractor's own path handling stays within the layer. Should an archive take over the process, it still
 //! could not leave: its root is the layer's directory, and it can open no socket, no device and no existing file.
 //! The lower layers are open only in the later process that completes unlisted parents, which reads no archive.
+//! The process that rebuilds an archive has the same root, and can read the files there and change nothing.
 
 use std::os::fd::BorrowedFd;
 
@@ -12,7 +13,7 @@ use rustix::{
     thread::{self, CapabilitySet, CapabilitySets},
 };
 
-use super::seccomp;
+use super::seccomp::{self, Access};
 use crate::{
     Reason,
     declined::{Attempt, Result},
@@ -52,7 +53,7 @@ fn held() -> Result<CapabilitySet> {
 }
 
 /// Must be called while the process has one thread.
-pub fn enter(root: BorrowedFd<'_>) -> Result<()> {
+pub fn enter(root: BorrowedFd<'_>, access: Access) -> Result<()> {
     process::umask(Mode::empty());
     process::fchdir(root).or_cannot("enter the layer's directory")?;
     // A core dump would land in the layer.
@@ -66,9 +67,10 @@ pub fn enter(root: BorrowedFd<'_>) -> Result<()> {
         // Without `FSETID` the kernel would drop setgid bits in silence. Any other lack shows as an error.
         require(CapabilitySet::SYS_CHROOT | CapabilitySet::FSETID)?;
         process::chroot(".").or_cannot("change root to the layer's directory")?;
-        let kept = held()? & KEPT;
+        let kept = held()? & if access == Access::Read { CapabilitySet::DAC_OVERRIDE } else { KEPT };
         let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
         thread::set_capabilities(None, sets).or_cannot("drop capabilities")?;
     }
-    seccomp::install().map_err(|error| Reason::Failed.because(format!("cannot filter system calls: {error}")))
+    seccomp::install(access)
+        .map_err(|error| Reason::Failed.because(format!("cannot filter system calls: {error}")))
 }

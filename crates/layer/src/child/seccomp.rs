@@ -6,11 +6,19 @@
 use std::collections::BTreeMap;
 
 use libc::c_long;
+use rustix::fs::OFlags;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-use crate::directory::CREATE_FILE;
+use crate::directory::{CREATE_FILE, READ_FILE};
+
+/// What the child does with the layer's files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Create,
+    Read,
+}
 
 const ALWAYS: &[c_long] = &[
     // Reading the stream and looking at the layer.
@@ -25,21 +33,16 @@ const ALWAYS: &[c_long] = &[
     libc::SYS_geteuid,
     libc::SYS_lseek,
     libc::SYS_newfstatat,
+    libc::SYS_pread64,
     libc::SYS_read,
     libc::SYS_readlinkat,
-    // Changing what lies under a path, which the changed root confines.
-    libc::SYS_fchmodat,
-    libc::SYS_lsetxattr,
-    libc::SYS_mkdirat,
-    libc::SYS_mknodat,
-    libc::SYS_symlinkat,
-    libc::SYS_unlinkat,
-    // Memory, threads and clocks.
+    // Memory, threads, clocks, and the seeds of hash tables.
     libc::SYS_brk,
     libc::SYS_clock_gettime,
     libc::SYS_exit,
     libc::SYS_exit_group,
     libc::SYS_futex,
+    libc::SYS_getrandom,
     libc::SYS_gettid,
     libc::SYS_madvise,
     libc::SYS_mremap,
@@ -53,20 +56,33 @@ const ALWAYS: &[c_long] = &[
     libc::SYS_sched_yield,
     libc::SYS_set_robust_list,
     libc::SYS_sigaltstack,
+    libc::SYS_sysinfo,
+];
+
+/// These change what lies under a path, which the changed root confines.
+const CREATING: &[c_long] = &[
+    libc::SYS_fchmodat,
+    libc::SYS_lsetxattr,
+    libc::SYS_mkdirat,
+    libc::SYS_mknodat,
+    libc::SYS_symlinkat,
+    libc::SYS_unlinkat,
 ];
 
 /// These change what a descriptor refers to. The first three descriptors lead outside the layer.
 const ABOVE_STDERR: &[c_long] = &[
+    libc::SYS_fadvise64,
     libc::SYS_fchmod,
     libc::SYS_fchown,
     libc::SYS_fchownat,
     libc::SYS_fsetxattr,
     libc::SYS_pwrite64,
+    libc::SYS_sync_file_range,
     libc::SYS_utimensat,
 ];
 
 /// Applies to this thread and to those that it starts.
-pub fn install() -> Result<(), seccompiler::Error> {
+pub fn install(access: Access) -> Result<(), seccompiler::Error> {
     let rule = |argument, comparison, value: u32| {
         let condition = SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value.into())?;
         SeccompRule::new(vec![condition])
@@ -75,19 +91,22 @@ pub fn install() -> Result<(), seccompiler::Error> {
     let without = |argument, flags: u32| rule(argument, SeccompCmpOp::MaskedEq(flags.into()), 0);
 
     let mut rules: BTreeMap<_, _> = ALWAYS.iter().map(|&call| (call, Vec::new())).collect();
-    for &call in ABOVE_STDERR {
-        rules.insert(call, vec![rule(0, SeccompCmpOp::Gt, 2)?]);
+    let opened_as = |flags: OFlags| {
+        let mask = flags | OFlags::ACCMODE | OFlags::CREATE | OFlags::TRUNC | OFlags::PATH;
+        rule(2, SeccompCmpOp::MaskedEq(mask.bits().into()), flags.bits())
+    };
+    if access == Access::Create {
+        rules.extend(CREATING.iter().map(|&call| (call, Vec::new())));
+        rules.insert(libc::SYS_linkat, vec![rule(4, SeccompCmpOp::Eq, 0)?]);
+        for &call in ABOVE_STDERR {
+            rules.insert(call, vec![rule(0, SeccompCmpOp::Gt, 2)?]);
+        }
     }
-    let new_file = rule(
-        2,
-        SeccompCmpOp::MaskedEq((CREATE_FILE.bits() | libc::O_PATH as u32).into()),
-        CREATE_FILE.bits(),
-    )?;
+    let file = opened_as(if access == Access::Create { CREATE_FILE } else { READ_FILE })?;
     rules.extend([
         // Standard error takes the copy of the stream, if there is one.
         (libc::SYS_write, vec![rule(0, SeccompCmpOp::Ge, 2)?]),
-        (libc::SYS_openat, vec![new_file, with(2, libc::O_DIRECTORY as u32)?]),
-        (libc::SYS_linkat, vec![rule(4, SeccompCmpOp::Eq, 0)?]),
+        (libc::SYS_openat, vec![file, opened_as(OFlags::DIRECTORY)?]),
         (libc::SYS_fcntl, vec![rule(1, SeccompCmpOp::Eq, libc::F_GETFD as u32)?]),
         (libc::SYS_clone, vec![with(0, libc::CLONE_THREAD as u32)?]),
         (libc::SYS_mmap, vec![with(3, libc::MAP_ANONYMOUS as u32)?]),
@@ -112,7 +131,7 @@ mod tests {
         let (old, new) = (dir.path().join("old"), dir.path().join("new"));
         fs::write(&old, "secret").unwrap();
         let attempts = move || {
-            install().unwrap();
+            install(super::Access::Create).unwrap();
             let refused = [
                 fs::File::open(&old).err(),
                 fs::File::create(&old).err(),

@@ -8,6 +8,7 @@ use std::{
     os::{fd::AsFd, unix::fs::FileExt},
     sync::{
         Arc,
+        atomic::Ordering::Relaxed,
         mpsc::{Receiver, SyncSender, TrySendError, sync_channel},
     },
     thread,
@@ -15,10 +16,14 @@ use std::{
 
 use bytes::Bytes;
 
-use super::attributes::Node;
+use super::{
+    attributes::Node,
+    write_back::{self, WriteBack},
+};
 use crate::{
     Reason,
     archive::{Archive, Attributes},
+    counters::Counters,
     declined::{Attempt, Result},
     limits::Quota,
 };
@@ -28,11 +33,11 @@ const BATCH_LENGTH: usize = 32;
 /// How many batches the thread may have, the one that it is writing included.
 const IN_FLIGHT: usize = 3;
 
-pub const MAX_OPEN_FILES: usize = (IN_FLIGHT + 1) * BATCH_LENGTH;
+pub const MAX_OPEN_FILES: usize = (IN_FLIGHT + 1) * BATCH_LENGTH + write_back::KEPT;
 
 /// Whoever writes its last piece sets its attributes.
 struct OpenFile {
-    file: File,
+    file: Arc<File>,
     attributes: Attributes,
 }
 
@@ -44,16 +49,24 @@ struct Piece {
 
 type Batch = Vec<Piece>;
 
-pub struct Contents {
+pub struct Contents<'a> {
+    counters: &'a Counters,
+    write_back: Option<WriteBack>,
     batch: Batch,
     /// A batch has pieces of only one chunk, which bounds the memory that batches hold on to.
     chunk: u64,
     writer: Option<Writer>,
 }
 
-impl Contents {
-    pub fn new(with_thread: bool) -> Result<Self> {
-        Ok(Self { batch: Batch::new(), chunk: 0, writer: with_thread.then(Writer::start).transpose()? })
+impl<'a> Contents<'a> {
+    pub fn new(with_thread: bool, write_back: Option<WriteBack>, counters: &'a Counters) -> Result<Self> {
+        Ok(Self {
+            counters,
+            write_back,
+            batch: Batch::new(),
+            chunk: 0,
+            writer: with_thread.then(Writer::start).transpose()?,
+        })
     }
 
     /// Has the archive's current entry written to `file`, now or later.
@@ -67,17 +80,37 @@ impl Contents {
         // Extended attributes can be large, so few files that have them may wait.
         let is_heavy =
             attributes.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum::<usize>() > 1024;
-        let file = Arc::new(OpenFile { file, attributes });
+        let (file, mut written_back) = (Arc::new(OpenFile { file: file.into(), attributes }), 0);
         while let Some((offset, bytes)) = archive.next_piece()? {
             quota.write(bytes.len() as u64)?;
             if self.batch.len() == BATCH_LENGTH || self.chunk != archive.current_chunk() {
                 self.dispatch()?;
                 self.chunk = archive.current_chunk();
             }
+            let end = offset + bytes.len() as u64;
             self.batch.push(Piece { file: file.clone(), offset, bytes });
+            // Whole pages only, or the next piece would have to wait for the last one.
+            let span = written_back..end - end % write_back::STEP;
+            if self.write_back.is_some() && !span.is_empty() {
+                self.settle()?;
+                written_back = span.end;
+                self.write_back
+                    .iter_mut()
+                    .for_each(|it| it.add(&file.file, span.clone(), self.counters.read.load(Relaxed)));
+            }
+            self.publish(archive)?;
         }
         release(file)?;
         if is_heavy { self.settle() } else { Ok(()) }
+    }
+
+    /// Lets those who follow the layer's recipe see how far it has come, if that is due.
+    pub fn publish(&mut self, archive: &mut Archive) -> Result<()> {
+        if let Some(recipe) = archive.notes.recipe.as_mut().filter(|recipe| recipe.is_due()) {
+            self.settle()?;
+            recipe.publish();
+        }
+        Ok(())
     }
 
     /// Returns when every file so far is complete.

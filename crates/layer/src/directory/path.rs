@@ -2,6 +2,8 @@
 
 use crate::{Reason, declined::Result};
 
+pub const WHITEOUT: &[u8] = b".wh.";
+pub const OPAQUE: &[u8] = b".wh..wh..opq";
 /// containerd puts the snapshot's path in front of an entry's, and fails where the two exceed 4,096 bytes.
 const MAX_LENGTH: usize = 3072;
 

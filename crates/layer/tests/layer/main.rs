@@ -6,6 +6,7 @@ mod bombs;
 mod entries;
 mod escapes;
 mod process;
+mod rebuilding;
 mod streams;
 
 use std::{
@@ -14,7 +15,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use nearpull_layer::{Declined, Extractor, Finished, Format, Job, Reason, Settings};
+use nearpull_layer::{Declined, Extractor, Finished, Format, Job, Reason, Rules, Settings};
 use nearpull_oci::Digest;
 use nearpull_testkit::{PATIENCE, TarEntry, eventually, tar};
 use tempfile::TempDir;
@@ -49,7 +50,7 @@ impl Node {
             size: blob.len() as u64,
             diff_id: Digest::sha256(archive),
             format: Format::Detect,
-            base: true,
+            rules: Rules::Containerd { base: true },
             min_free: 0,
         }
     }
@@ -67,7 +68,12 @@ impl Node {
     async fn layer(&self, entries: &[TarEntry], lower: &[&Finished]) -> Result<Finished, Declined> {
         let (archive, lower): (_, Vec<_>) =
             (tar(entries), lower.iter().map(|layer| layer.path().into()).collect());
-        self.run(Job { base: lower.is_empty(), ..self.job(&archive, &archive) }, &archive, &lower).await
+        self.run(
+            Job { rules: Rules::Containerd { base: lower.is_empty() }, ..self.job(&archive, &archive) },
+            &archive,
+            &lower,
+        )
+        .await
     }
 
     async fn refusal(&self, entries: &[TarEntry]) -> Reason {

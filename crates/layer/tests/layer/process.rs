@@ -114,9 +114,10 @@ fn the_child_ends_when_its_parent_is_gone_though_the_stream_is_open() {
     let mut child =
         Process::adopt(command.stdin(OwnedFd::from(input)).stdout(OwnedFd::from(theirs)).spawn().unwrap());
     let task = json!({ "Extract": {
-        "size": 1, "format": "Tar", "base": true, "min_free": 0, "threads": 4, "creates_files": true, "copies": false,
+        "size": 1, "format": "Tar", "rules": "ContainersStorage", "min_free": 0, "threads": 4, "creates_files": true,
+        "copies": false, "writes_recipe": false, "keeps_pace_with_disk": false,
     } });
-    let request = json!({ "root": node.staging(), "journal": node.dir.path().join("journal"), "task": task });
+    let request = json!({ "root": node.staging(), "task": task });
     writeln!(parent, "{request}").unwrap();
     let mut report = [0; 11];
     parent.read_exact(&mut report).unwrap();

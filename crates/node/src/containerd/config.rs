@@ -11,6 +11,7 @@ use super::distribution::{Distribution, STOCK, without_revision};
 use crate::{Finding, Host, Settings, Version, finding::ConfigPathEdit};
 
 const DEFAULT_CONFIG_PATH_FROM_2_2: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
+const NEWEST_KNOWN: Version = Version(2, 4);
 const LAZY_SNAPSHOTTERS: [&str; 5] = ["gcfs", "nydus", "overlaybd", "soci", "stargz"];
 
 /// The settings that decide how containerd unpacks a layer. It tells neither over its API.
@@ -18,6 +19,7 @@ const LAZY_SNAPSHOTTERS: [&str; 5] = ["gcfs", "nydus", "overlaybd", "soci", "sta
 pub struct UnpackSettings {
     /// Whether it syncs the file system after each layer.
     pub syncs: bool,
+    pub discards_layers: bool,
     /// The snapshotters that the configuration names for images. If there are none, it uses its default.
     pub snapshotters: Vec<String>,
 }
@@ -31,6 +33,7 @@ pub fn unpack_settings(settings: &Settings) -> Option<UnpackSettings> {
         tables.filter_map(|table| table["snapshotter"].as_str()).filter(|name| !name.is_empty());
     (config.failure.is_none() && settings.host_root.exists()).then(|| UnpackSettings {
         syncs: images["image_pull_with_sync_fs"] == true || diff_service["sync_fs"] == true,
+        discards_layers: images["discard_unpacked_layers"] == true,
         snapshotters: snapshotters.map(String::from).collect(),
     })
 }
@@ -150,8 +153,26 @@ impl Config {
         if !leads_to(host, &config_path, hosts_dir) {
             return Some(Finding::OtherConfigPath { config, config_path, hosts_dir: hosts_dir.into() });
         }
-        let is_one_name = config_path.contains(':') && self.pulls_through_transfer_service();
-        is_one_name.then_some(Finding::ColonList { config_path, edit })
+        self.takes_list_as_one_name().then_some(Finding::ColonList { config_path, edit })
+    }
+
+    pub(super) fn takes_list_as_one_name(&self) -> bool {
+        self.config_path().is_some_and(|path| path.contains(':')) && self.pulls_through_transfer_service()
+    }
+
+    pub(super) fn is_known_not_to_split(&self) -> bool {
+        self.rules <= NEWEST_KNOWN
+    }
+
+    pub(super) fn unsplit_dir(&self) -> PathBuf {
+        self.config_path().filter(|path| path.contains(':')).unwrap_or(DEFAULT_CONFIG_PATH_FROM_2_2).into()
+    }
+
+    pub(super) fn unread_settings(&self, hosts_dir: &Path) -> Finding {
+        Finding::UnreadSettings {
+            config_path: self.config_path().unwrap_or_default().into(),
+            edit: Box::new(self.edit(hosts_dir)),
+        }
     }
 
     /// The edit after which this containerd reads `hosts_dir`.
@@ -187,7 +208,7 @@ impl Config {
         &self.merged.images["registry"]
     }
 
-    fn config_path(&self) -> Option<&str> {
+    pub(super) fn config_path(&self) -> Option<&str> {
         let default = (self.rules >= Version(2, 2)).then_some(DEFAULT_CONFIG_PATH_FROM_2_2);
         self.registry()["config_path"].as_str().filter(|path| !path.is_empty()).or(default)
     }

@@ -28,26 +28,33 @@ impl Policies {
         Ok(Self(policies))
     }
 
-    /// A policy under which some image of the registry must be signed.
-    pub(super) fn requiring_signatures(&self, registry: &Registry) -> Option<&Path> {
-        self.0
-            .iter()
-            .find(|(_, policy)| requires_signatures(policy, registry))
-            .map(|(path, _)| path.as_path())
+    /// A policy under which some image of the registry must be signed, and whether all that any asks for is sigstore's.
+    pub(super) fn requiring_signatures(&self, registry: &Registry) -> Option<(&Path, bool)> {
+        let (path, _) = self.0.iter().find(|(_, policy)| signatures(policy, registry).next().is_some())?;
+        let mut all = self.0.iter().flat_map(|(_, policy)| signatures(policy, registry));
+        Some((path, all.all(|kind| kind == "sigstoreSigned")))
     }
 }
 
-fn requires_signatures(policy: &Value, registry: &Registry) -> bool {
-    let scopes = &policy["transports"]["docker"];
+/// The scopes that hold for a whole registry, the narrowest first.
+pub(super) fn widening_scopes(registry: &Registry) -> impl Iterator<Item = String> {
     let host = registry.host();
-    let wildcards = host.match_indices('.').map(|(dot, _)| format!("*{}", &host[dot..]));
-    let mut widening = [registry.to_string()].into_iter().chain(wildcards).chain([String::new()]);
-    let whole = widening.find_map(|scope| scopes.get(scope)).unwrap_or(&policy["default"]);
+    [registry.to_string()]
+        .into_iter()
+        .chain(host.match_indices('.').map(|(dot, _)| format!("*{}", &host[dot..])))
+}
 
+/// The kinds of signature that the policy asks of the registry's images.
+fn signatures<'a>(policy: &'a Value, registry: &Registry) -> impl Iterator<Item = &'a str> + use<'a> {
+    let scopes = &policy["transports"]["docker"];
+    let whole = widening_scopes(registry)
+        .chain([String::new()])
+        .find_map(|scope| scopes.get(scope))
+        .unwrap_or(&policy["default"]);
     let start = format!("{registry}/");
-    let narrower = scopes.as_object().into_iter().flatten().filter(|(scope, _)| scope.starts_with(&start));
-    let mut requirements =
-        narrower.map(|(_, list)| list).chain([whole]).filter_map(Value::as_array).flatten();
-    requirements
-        .any(|requirement| !matches!(requirement["type"].as_str(), Some("insecureAcceptAnything" | "reject")))
+    let narrower =
+        scopes.as_object().into_iter().flatten().filter(move |(scope, _)| scope.starts_with(&start));
+    let requirements = narrower.map(|(_, list)| list).chain([whole]).filter_map(Value::as_array).flatten();
+    let kinds = requirements.map(|requirement| requirement["type"].as_str().unwrap_or_default());
+    kinds.filter(|kind| !["insecureAcceptAnything", "reject"].contains(kind))
 }

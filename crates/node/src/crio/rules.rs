@@ -70,6 +70,12 @@ impl Rules {
 }
 
 impl Rule {
+    /// Whether its images come from where their names say, and from nowhere else.
+    pub(super) fn is_plain(&self) -> bool {
+        let location = self.table.get("location").and_then(Item::as_str).map(|it| it.trim_end_matches('/'));
+        tables(self.table.get("mirror")).is_empty() && location.is_none_or(|it| it == self.prefix)
+    }
+
     /// The file that sets this table after nearpull's drop-in, and so wins over it.
     pub(super) fn later_file(&self) -> Option<&Path> {
         self.file.as_deref().filter(|file| file.starts_with(DROP_INS) && *file > Path::new(DROP_IN))

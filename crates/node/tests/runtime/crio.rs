@@ -89,10 +89,40 @@ fn registries_whose_images_must_be_signed_are_left_out_with_a_warning() {
         "quay.io/team": [{"type": "sigstoreSigned"}]}}}"#;
     let node = node(&["docker.io", "ghcr.io", "quay.io", "r.example"], &[(POLICY, policy)]);
 
-    let left_out = registries(&["quay.io", "r.example"]).into_iter();
-    let expected = left_out.map(|registry| Finding::SignaturePolicy { registry, policy: POLICY.into() });
+    let reasons = ["registries.d does not have them looked up in the registry", "they are not sigstore's"];
+    let left_out = registries(&["quay.io", "r.example"]).into_iter().zip(reasons);
+    let expected =
+        left_out.map(|(registry, reason)| Finding::SignaturePolicy { registry, policy: POLICY.into(), reason });
     assert_eq!(node.install().findings, Vec::from_iter(expected));
     assert_eq!(routes(&node), ["docker.io: 127.0.0.1:7439/docker.io", "ghcr.io: 127.0.0.1:7439/ghcr.io"]);
+}
+
+#[test]
+fn sigstore_signatures_are_looked_up_under_the_mirrors_name_only_where_that_is_the_same() {
+    const OURS: &str = "/etc/containers/registries.d/zz-nearpull.yaml";
+    let policy = (POLICY, r#"{"default": [{"type": "sigstoreSigned", "keyPath": "/key"}]}"#);
+    let theirs = "\u{feff}default-docker:\r\n  lookaside-staging: file:///staging\r\ndocker:\r\n  '*.io': {use-sigstore-attachments: true}\r\n  \
+        quay.io/plain: {use-sigstore-attachments: false}\r\n  ghcr.io/apart: {lookaside: 'https://example.test'}\r\n";
+    let mirrored = (MAIN, "[[registry]]\nlocation = 'docker.io'\nmirror = [{location = 'mirror.test'}]\n");
+    let files = [
+        policy,
+        mirrored,
+        ("/etc/containers/registries.d/a.yaml", theirs),
+        ("/etc/containers/registries.d/b.yaml", "# Nothing.\n"),
+    ];
+    let node = node(&["docker.io", "ghcr.io", "quay.io", "other.test"], &files);
+    let before = node.snapshot();
+
+    assert_eq!(node.install().findings.len(), 3);
+
+    assert_eq!(routes(&node), ["quay.io: 127.0.0.1:7439/quay.io"]);
+    let uses = |uses: bool| serde_json::json!({ "use-sigstore-attachments": uses });
+    assert_eq!(
+        serde_json::from_str::<serde_json::Value>(node.read(OURS).split_once('\n').unwrap().1).unwrap()["docker"],
+        serde_json::json!({ "127.0.0.1:7439/quay.io": uses(true), "127.0.0.1:7439/quay.io/plain": uses(false) })
+    );
+    node.uninstall();
+    assert_eq!(node.snapshot(), before);
 }
 
 #[test]

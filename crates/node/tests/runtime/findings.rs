@@ -35,13 +35,50 @@ fn a_missing_config_path_comes_with_the_line_to_add() {
 }
 
 #[test]
-fn a_colon_list_is_a_trap_only_for_the_transfer_service() {
-    let transfer = EKS.replace("= true", "= false");
-    assert_eq!(findings(Version(2, 1), EKS), []);
-    assert_eq!(findings(Version(2, 0), &transfer), []);
-    assert_eq!(findings(Version(1, 7), &config_with_path("/a:/b")), []);
-    for (version, config) in [(Version(2, 1), &*transfer), (Version(2, 2), "version = 3\n")] {
-        assert!(matches!(findings(version, config)[..], [Finding::ColonList { .. }]));
+fn a_colon_list_needs_no_edit_and_stays_right_should_containerd_split_it() {
+    const LISTED: &str = "/etc/containerd/certs.d";
+    const UNSPLIT: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
+    let (transfer, theirs) = (EKS.replace("= true", "= false"), "[host.'https://mirror.test']\n");
+    for (version, config, has_settings, written, obeyed) in [
+        (Version(2, 1), EKS, true, [true, false], LISTED),
+        (Version(2, 0), &transfer, true, [true, false], LISTED),
+        (Version(2, 1), &transfer, false, [true, true], UNSPLIT),
+        (Version(2, 2), "version = 3\n", false, [true, true], UNSPLIT),
+        (Version(2, 4), "version = 3\n", true, [false, true], UNSPLIT),
+        (Version(2, 5), "version = 3\n", false, [true, true], LISTED),
+        (Version(2, 5), "version = 3\n", true, [true, false], LISTED),
+    ] {
+        let mut node = Node::with(&[(CONTAINERD_CONFIG, config)]);
+        node.settings.containerd_version = Some(version);
+        if has_settings {
+            node.write(&format!("{LISTED}/docker.io/hosts.toml"), theirs);
+        }
+        let (before, case) = (node.snapshot(), format!("{version:?} {has_settings}"));
+
+        match (&node.install().findings[..], written) {
+            ([Finding::UnreadSettings { .. }], [false, true]) | ([], [true, _]) => {}
+            ([Finding::ColonList { .. }], [true, false]) if version == Version(2, 5) => {}
+            (findings, _) => panic!("{case}: {findings:?}"),
+        }
+
+        assert_eq!(
+            [LISTED, UNSPLIT].map(|dir| node.path(dir).join("_default/hosts.toml").exists()),
+            written,
+            "{case}"
+        );
+        assert_eq!(nearpull_node::hosts_dirs(&node.settings)[0], node.path(obeyed), "{case}");
+        node.uninstall();
+        assert_eq!(node.snapshot(), before, "{case}");
+    }
+}
+
+#[test]
+fn containerd_2_3_refuses_an_import_of_a_higher_version() {
+    let main = format!("imports = ['more.toml']\n{}", config_with_path("/certs.d"));
+    let mut node = Node::with(&[(CONTAINERD_CONFIG, &main), ("/etc/containerd/more.toml", "version = 3\n")]);
+    for (version, is_refused) in [(Version(2, 2), false), (Version(2, 3), true)] {
+        node.settings.containerd_version = Some(version);
+        assert_eq!(matches!(node.inspect().findings[..], [Finding::RejectedConfig { .. }]), is_refused);
     }
 }
 
@@ -144,7 +181,11 @@ fn the_settings_for_unpacking_are_read_only_where_the_configuration_is_in_sight(
     let config = "version = 3\n[plugins]\n'io.containerd.service.v1.diff-service'.sync_fs = true\n\
                   'io.containerd.cri.v1.images'.runtime_platforms.kata.snapshotter = 'devmapper'\n";
     let mut node = Node::with(&[(CONTAINERD_CONFIG, config)]);
-    let expected = nearpull_node::UnpackSettings { syncs: true, snapshotters: vec!["devmapper".into()] };
+    let expected = nearpull_node::UnpackSettings {
+        syncs: true,
+        discards_layers: false,
+        snapshotters: vec!["devmapper".into()],
+    };
     assert_eq!(nearpull_node::unpack_settings(&node.settings), Some(expected));
 
     node.settings.mounted = vec!["/etc/containerd/certs.d".into()];

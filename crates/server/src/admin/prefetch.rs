@@ -55,6 +55,7 @@ pub async fn describe(state: &State, request: PrefetchRequest) -> Result<ImageDe
             .map(|it| if it.foreign { 0 } else { it.size })
             .collect(),
         anonymous: prefetcher.is_open_to_unpacking().await,
+        huge: Some(state.huge_layer()),
         cache_room: usage.limit.saturating_sub(usage.pinned),
     })
 }

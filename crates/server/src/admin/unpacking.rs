@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use futures_util::stream;
 use http::StatusCode;
-use nearpull_admin::{Failure, FailureKind, HoldId, PROGRESS_INTERVAL, PullEvent};
+use nearpull_admin::{Failure, FailureKind, HoldId, PROGRESS_INTERVAL, PullEvent, Renewal};
 use nearpull_cache::Error;
 
 use super::{done, invalid, unavailable};
@@ -17,11 +17,12 @@ use crate::{
 /// The watch lives in its response, so it ends when the agent hangs up.
 pub fn watch(state: &State) -> Result<Response, Failure> {
     let watch = state.holds.watch(&state.draining).ok_or_else(|| unavailable("another agent is watching"))?;
+    state.offers.set(Vec::new());
     let lines = stream::unfold(watch, |mut watch| async {
         let event = tokio::select! {
             biased;
             () = watch.gone.cancelled() => return None,
-            pull = watch.pulls.recv() => PullEvent::Held(pull?),
+            event = watch.events.recv() => event?,
             () = tokio::time::sleep(3 * PROGRESS_INTERVAL) => PullEvent::Idle,
         };
         Some((serde_json::to_string(&event).map(|line| (line + "\n").into()).map_err(Error::broken), watch))
@@ -29,14 +30,14 @@ pub fn watch(state: &State) -> Result<Response, Failure> {
     Ok(respond(StatusCode::OK, "application/x-ndjson", streamed(lines)))
 }
 
-pub fn renew(state: &State, id: &HoldId) -> Result<Response, Failure> {
+pub fn renew(state: &State, Renewal { id, stays_open }: &Renewal) -> Result<Response, Failure> {
     let hold = find(state, id)?;
     let cause = if state.bypass.load(Relaxed) {
         "the off switch is on"
-    } else if hold.is_abandoned() {
+    } else if !stays_open && hold.is_abandoned() {
         "the runtime has not asked for the rest of the config"
     } else {
-        hold.renew();
+        hold.renew(*stays_open);
         *hold.boost.lock() = state.cache.boost(&hold.name, &hold.manifest);
         return Ok(done());
     };

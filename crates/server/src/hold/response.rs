@@ -3,7 +3,7 @@
 //! A response that simply stayed open would harm the runtime in two ways: it cancels a pull that reads no byte for
 //! a while, and each open response takes one of a few download slots that all its pulls share. So each response
 //! carries one byte of the config and is then cut. The runtime frees the slot, queues for one behind its other
-//! pulls, and asks for the rest by range.
+//! pulls, and asks for the rest by range. That is containerd. CRI-O has neither limit, and its response stays open.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use nearpull_cache::{BlobAnswer, BlobBody, BlobContent, Caller, Error, Origin};
 use nearpull_oci::{Accept, ContentRange, Digest, Manifest, Name, Reference, Resource};
 use tokio::time::{Instant, sleep};
 
-use super::{Hold, Holds, LARGEST_MANIFEST, offer};
+use super::{Hold, Holds, LARGEST_MANIFEST, Puller, offer};
 use crate::{
     body::{Response, set, streamed},
     content::{blob_headers, blob_response},
@@ -30,20 +30,19 @@ const LONGEST_TURN: Duration = Duration::from_secs(20);
 /// Answers a request for the config of `manifest`, and holds the pull if the whole config was asked for.
 pub fn begin(
     holds: &Arc<Holds>,
-    caller: &Caller,
-    name: &Name,
+    puller: Puller,
     digest: &Digest,
     manifest: Arc<Manifest>,
     answer: BlobAnswer,
 ) -> Response {
-    let (outcome, counters) = (answer.outcome, holds.cache.stats().of(&name.registry));
+    let (outcome, counters) = (answer.outcome, holds.cache.stats().of(&puller.name.registry));
     let count = move |length: usize| counters.add_served(outcome, 0, length as u64);
     let BlobContent::Whole(body) = answer.content else { return blob_response(digest, answer, None, count) };
-    let (holds, caller, name) = (holds.clone(), caller.clone(), name.clone());
+    let holds = holds.clone();
     let pieces = stream::once(async move {
         let config = read_all(body).await?;
         count(config.len());
-        Ok::<_, Error>(match offer(&holds, caller, name, manifest, config.clone(), false) {
+        Ok::<_, Error>(match offer(&holds, puller, manifest, config.clone(), false) {
             Some(hold) => turn(holds, hold, 0).left_stream(),
             None => stream::iter([Ok(config)]).right_stream(),
         })
@@ -54,17 +53,15 @@ pub fn begin(
 /// Holds `response` if its manifest embeds the config, which containerd then never asks for.
 pub fn begin_at_manifest(
     holds: &Arc<Holds>,
-    caller: &Caller,
-    name: &Name,
+    puller: impl FnOnce() -> Puller,
     manifest: &Arc<Manifest>,
     response: &mut Response,
 ) {
-    let may_hold = caller.origin == Origin::Node
-        && caller.has_fallback
-        && manifest.bytes().len() <= LARGEST_MANIFEST
-        && !manifest.contents().layers.is_empty();
+    let may_hold = manifest.bytes().len() <= LARGEST_MANIFEST && !manifest.contents().layers.is_empty();
     if let Some(config) = manifest.contents().embedded_config.clone().filter(|_| may_hold)
-        && let Some(hold) = offer(holds, caller.clone(), name.clone(), manifest.clone(), config, true)
+        && let Some(puller) =
+            Some(puller()).filter(|it| it.caller.origin == Origin::Node && it.caller.has_fallback)
+        && let Some(hold) = offer(holds, puller, manifest.clone(), config, true)
     {
         *response.body_mut() = streamed(turn(holds.clone(), hold, 0));
     }
@@ -135,6 +132,9 @@ fn turn(holds: Arc<Holds>, hold: Arc<Hold>, offset: usize) -> impl Stream<Item =
 async fn until_cut(holds: &Holds, hold: &Hold, bytes_left: usize) {
     // Other clients may not know how to resume, so nothing is cut before the agent has confirmed the runtime.
     let _ = hold.renewed.subscribe().wait_for(Option::is_some).await;
+    if hold.client.lock().stays_open {
+        return std::future::pending().await;
+    }
     let (start, shortest) = (Instant::now(), shortest_turn(hold.started.elapsed(), bytes_left));
     sleep(shortest).await;
     while start.elapsed() < LONG_TURN && !holds.is_in_the_way(hold) {

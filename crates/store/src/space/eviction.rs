@@ -3,7 +3,7 @@
 //! Memory does not grow with the cache: a scan keeps only the total and the least recently used few
 //! thousand files, and the next scan comes when those run out.
 
-use std::{collections::BinaryHeap, io, time::SystemTime};
+use std::{collections::BinaryHeap, fs::Metadata, io, time::SystemTime};
 
 use super::{Space, Usage, kept, least_limit, reservation::no_room};
 use crate::{
@@ -75,7 +75,7 @@ impl Space {
                 if !pins.protects(&key)
                     && self
                         .stat(&key)
-                        .is_ok_and(|file| !is_shared(&file) && self.last_use(&key, &file) <= used)
+                        .is_ok_and(|file| !is_shared(&file) && self.rank(&key, &file, usage.cap) <= used)
                 {
                     self.evict(&key);
                 }
@@ -103,12 +103,22 @@ impl Space {
         if take() { Ok(()) } else { Err(no_room()) }
     }
 
+    /// Its last use. But one that exceeds the cap goes first, since it would have to go after all the others anyway.
+    fn rank(&self, key: &Key, file: &Metadata, cap: u64) -> SystemTime {
+        if file.len() > cap { SystemTime::UNIX_EPOCH } else { self.last_use(key, file) }
+    }
+
     fn evict(&self, key: &Key) {
         if let Some(size) = self.remove(key) {
             let usage = &mut self.disk_usage.lock().usage;
             usage.evicted_files += 1;
             usage.evicted_bytes += size;
         }
+    }
+
+    /// Ends the loans that are due, and returns whether there were any. The next scan counts their blobs.
+    pub fn recall_loans(&self) -> bool {
+        self.loans.recall(self.disk_usage.lock().spare == 0)
     }
 
     /// Whether a large cache is about to use up its candidates, so that a download would have to scan.
@@ -130,19 +140,23 @@ impl Space {
     /// Sets the disk usage from the files, and returns the next ones to evict.
     fn count(&self) -> io::Result<Candidates> {
         let pins = self.pins.current()?;
+        let cap = self.measure()?.cap;
         let added_before = self.disk_usage.lock().added;
         let kept = kept::files(&self.directory, &self.kept)?;
         let (mut stored, mut shared, mut files, mut oldest) = (0, 0, 0, BinaryHeap::new());
         for kind in Kind::ALL {
             scan::visit(&self.directory, kind, |key, file| {
-                *if is_shared(&file) { &mut shared } else { &mut stored } += on_disk(file.len());
+                if is_shared(&file) {
+                    self.loans.end(&key);
+                }
+                let is_runtimes = is_shared(&file) || self.loans.has(&key);
+                *if is_runtimes { &mut shared } else { &mut stored } += on_disk(file.len());
                 files += 1;
                 // Checksums leave with their blob.
                 let has_blob = || self.stat(&Key::blob(&key.registry, &key.digest)).is_ok();
-                let stays =
-                    pins.protects(&key) || is_shared(&file) || (key.kind == Kind::Checksums && has_blob());
+                let stays = pins.protects(&key) || is_runtimes || (key.kind == Kind::Checksums && has_blob());
                 if !stays {
-                    oldest.push((kept.contains(&key), self.last_use(&key, &file), key));
+                    oldest.push((kept.contains(&key) && file.len() <= cap, self.rank(&key, &file, cap), key));
                 }
                 if oldest.len() > CANDIDATES {
                     oldest.pop();

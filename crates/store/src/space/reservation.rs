@@ -14,6 +14,8 @@ const LARGEST_STEP: u64 = 8 << 20;
 pub struct Reservation {
     space: Arc<Space>,
     size: u64,
+    /// It takes the runtime's room, and so evicts nothing.
+    is_lent: bool,
     progress: Mutex<Progress>,
 }
 
@@ -34,7 +36,24 @@ impl Space {
             return Err(no_room());
         }
         disk_usage.admitted = admitted;
-        Ok(Reservation { space: self.clone(), size, progress: Mutex::default() })
+        Ok(Reservation { space: self.clone(), size, is_lent: false, progress: Mutex::default() })
+    }
+
+    /// Admits a file that the runtime is going to share, if the disk has room for it. Otherwise it needs the cache's room.
+    pub fn lend(self: &Arc<Self>, length: u64) -> io::Result<Reservation> {
+        match self.has_spare(length)? {
+            true => Ok(Reservation {
+                space: self.clone(),
+                size: on_disk(length),
+                is_lent: true,
+                progress: Mutex::default(),
+            }),
+            false => self.admit(length),
+        }
+    }
+
+    fn has_spare(&self, length: u64) -> io::Result<bool> {
+        self.measure().map(|_| self.disk_usage.lock().spare >= length)
     }
 
     /// Makes room for a whole file at once.
@@ -56,7 +75,11 @@ impl Reservation {
         let written = progress.written + length;
         if on_disk(written).min(self.size) > progress.taken {
             let taken = on_disk(written + written.min(LARGEST_STEP)).min(self.size);
-            self.space.make_room(taken - progress.taken)?;
+            if !self.is_lent {
+                self.space.make_room(taken - progress.taken)?;
+            } else if !self.space.has_spare(taken - progress.taken)? {
+                return Err(no_room());
+            }
             progress.taken = taken;
         }
         progress.written = written;
@@ -66,13 +89,20 @@ impl Reservation {
     /// Moves `staged` to its place, and its room with it.
     pub fn place(&self, staged: tempfile::TempPath, key: &Key) -> io::Result<()> {
         let replaced = self.space.stat(key).ok();
+        if self.is_lent {
+            self.space.loans.add(key, self.size);
+        }
         self.space.directory.place(staged, &key.path())?;
         self.space.touch(key);
         let taken = std::mem::take(&mut self.progress.lock().taken);
         let mut disk_usage = self.space.disk_usage.lock();
+        disk_usage.usage.files += u64::from(replaced.is_none());
+        if self.is_lent {
+            disk_usage.usage.shared += self.size;
+            return Ok(());
+        }
         disk_usage.added += self.size;
         disk_usage.usage.staged -= taken;
-        disk_usage.usage.files += u64::from(replaced.is_none());
         disk_usage.usage.stored =
             (disk_usage.usage.stored + self.size).saturating_sub(replaced.map_or(0, |f| on_disk(f.len())));
         Ok(())
@@ -81,8 +111,10 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let mut disk_usage = self.space.disk_usage.lock();
-        disk_usage.admitted -= self.size;
-        disk_usage.usage.staged -= self.progress.get_mut().taken;
+        if !self.is_lent {
+            let mut disk_usage = self.space.disk_usage.lock();
+            disk_usage.admitted -= self.size;
+            disk_usage.usage.staged -= self.progress.get_mut().taken;
+        }
     }
 }

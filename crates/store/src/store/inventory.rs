@@ -38,6 +38,11 @@ impl Store {
         self.administer(|shared| Ok(shared.space.pins.current()?.pins.clone())).await
     }
 
+    pub async fn is_pinned(&self, key: &Key) -> bool {
+        let (shared, key) = (self.0.clone(), key.clone());
+        self.0.reads.run(move || Ok(shared.space.pins.current()?.protects(&key))).await.unwrap_or(false)
+    }
+
     /// The pins that lack a blob, because it was evicted or has not arrived yet, and the room that the stored files
     /// of all pins take.
     pub async fn incomplete_pins(&self) -> io::Result<(Vec<Pin>, u64)> {

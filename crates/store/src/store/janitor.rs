@@ -146,7 +146,10 @@ impl Janitor {
             _ if usage.limit < usage.cap => SCAN_IN_COMPANY,
             _ => SCAN_WHILE_SHARED,
         };
-        if (is_outdated || self.tick.is_multiple_of(period) || shared.space.wants_scan())
+        if (shared.space.recall_loans()
+            || is_outdated
+            || self.tick.is_multiple_of(period)
+            || shared.space.wants_scan())
             && let Err(error) = shared.space.scan()
         {
             debug!(%error, "cannot scan the cache");

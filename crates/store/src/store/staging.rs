@@ -1,13 +1,16 @@
-use std::{io, io::IoSlice, sync::Arc};
+use std::{io, io::IoSlice, num::NonZeroU64, ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustix::fs::Advice;
 use tempfile::TempPath;
 
 use crate::{
-    Blob, Key, Verified, Verifier, checksums::Summer, directory::STAGING, off_thread::DropOffThread,
+    Blob, Key, Room, Verified, Verifier, checksums::Summer, directory::STAGING, off_thread::DropOffThread,
     space::Reservation, store::Shared,
 };
+
+const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A blob on its way in: a locked, sparse file of its full size. Dropping it deletes the file; readers finish.
 ///
@@ -23,8 +26,11 @@ pub struct Staging {
 
 impl Staging {
     /// Blocks.
-    pub(crate) fn create(shared: Arc<Shared>, key: Key, size: u64) -> io::Result<Self> {
-        let room = Arc::new(shared.space.admit(size)?);
+    pub(crate) fn create(shared: Arc<Shared>, key: Key, size: u64, room: Room) -> io::Result<Self> {
+        let room = Arc::new(match room {
+            Room::Cache => shared.space.admit(size)?,
+            Room::Runtime => shared.space.lend(size)?,
+        });
         let (file, path) = shared.directory.create_locked(STAGING)?.into_parts();
         file.set_len(size)?;
         let blob = Blob::new(file, size, shared.reads.clone(), None);
@@ -62,6 +68,19 @@ impl Staging {
         async move {
             pool.run(move || verifier.read_to(&blob.file, end, &mut summer.lock()).map(|()| verifier)).await
         }
+    }
+
+    /// Waits until the disk has all that was written, and then takes `unneeded` out of the page cache.
+    pub async fn write_back(&self, unneeded: Range<u64>) -> io::Result<()> {
+        let blob = self.blob.clone();
+        let write_back = move || {
+            blob.file.sync_data()?;
+            if let Some(length) = NonZeroU64::new(unneeded.end - unneeded.start) {
+                let _ = rustix::fs::fadvise(&*blob.file, unneeded.start, Some(length), Advice::DontNeed);
+            }
+            Ok(())
+        };
+        tokio::time::timeout(WRITE_BACK_TIMEOUT, tokio::task::spawn_blocking(write_back)).await??
     }
 
     /// Makes this a stored blob. It is synced later: see [`super::sealer`].

@@ -35,7 +35,7 @@ fn key() -> Key {
 }
 
 async fn put(store: &Store) {
-    let staging = store.stage(&key(), SIZE).await.unwrap();
+    let staging = store.stage(&key(), SIZE, crate::Room::Cache).await.unwrap();
     staging.write(2, vec![CONTENT[2..4].into(), CONTENT[4..].into()]).await.unwrap();
     staging.write(0, vec![CONTENT[..2].into()]).await.unwrap();
     let verifier = staging.hash(Verifier::new(key().digest()), SIZE).await.unwrap();
@@ -147,7 +147,7 @@ async fn a_withdrawn_record_is_gone_at_once_and_for_the_next_process() {
 async fn a_sweep_clears_only_the_staging_files_of_dead_processes() {
     let dir = TempDir::new().unwrap();
     let store = open(dir.path());
-    let running = store.stage(&key(), SIZE).await.unwrap();
+    let running = store.stage(&key(), SIZE, crate::Room::Cache).await.unwrap();
     running.write(0, vec![CONTENT.into()]).await.unwrap();
     fs::write(dir.path().join("v1/staging/leftover"), "half").unwrap();
     assert_eq!(

@@ -61,6 +61,7 @@ impl Source for Scripted {
                 media_type: None,
                 relay: crate::sources::Relay::None,
                 least_share: None,
+                expansion: None,
                 replaced: Arc::default(),
                 backlog: Default::default(),
                 body: stream::empty().boxed(),

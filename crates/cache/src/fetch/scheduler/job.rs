@@ -100,6 +100,17 @@ impl Connection {
     }
 }
 
+/// How far a blob may be written for now, and how much that is beyond what its readers or its disk have taken.
+#[derive(Debug, Clone, Copy)]
+pub struct Window {
+    pub end: u64,
+    pub capacity: u64,
+}
+
+impl Window {
+    pub const NONE: Self = Self { end: u64::MAX, capacity: u64::MAX };
+}
+
 /// Why a job gets no new connection just now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
@@ -119,6 +130,7 @@ pub struct Job {
     pub size: Option<u64>,
     pub is_answered: bool,
     pub demand: Option<Demand>,
+    pub window: Window,
     pub arrived: RangeSet,
     pub arrived_bytes: u64,
     pub connections: Vec<Connection>,
@@ -214,10 +226,29 @@ impl Job {
     }
 
     /// From the front, as far as one request is best.
-    pub fn leading_span(&self, pace: Option<Pace>) -> Range<u64> {
+    fn leading_span(&self, pace: Option<Pace>) -> Range<u64> {
         let front = self.front();
         let long = self.arrived.after(front).find(|run| run.end - run.start > self.cheaper_to_read(pace));
         front..long.map_or(u64::MAX, |run| run.start).min(self.end())
+    }
+
+    /// The span of a new connection at the front, and whether it is open-ended. `None` while there is no room for one.
+    ///
+    /// Behind a window that fills and drains, an open-ended one would be overtaken again and again, and what it had in flight
+    /// would be lost each time. So a blob that has been split stays in ranges, and its standby is the way to finish it alone.
+    pub fn lead(&self, pace: Option<Pace>) -> Option<(Range<u64>, bool)> {
+        let span = self.leading_span(pace);
+        if self.standby.is_none() || !self.takes_ranges || span.end <= self.window.end {
+            return Some((span, true));
+        }
+        let end = span.end.min(span.start + self.window.capacity / 4);
+        (end <= self.window.end).then_some((span.start..end, false))
+    }
+
+    /// Whether its connections are waiting for room in its window.
+    pub fn is_held_back(&self) -> bool {
+        self.window.end.saturating_sub(self.front()) < self.window.capacity / 2
+            && self.window.end < self.end()
     }
 
     /// Whether a connection is best closed, having reached bytes that another has brought.
@@ -253,12 +284,20 @@ impl Job {
         let shortest = pace.bytes_in(pace.delay.max(Duration::from_millis(50))).max(SHORTEST_RANGE);
         let longest = pace.bytes_in((pace.delay * 8).max(Duration::from_millis(250))).max(shortest);
         let missing: u64 = self.arrived.missing(0..self.end()).map(|gap| gap.end - gap.start).sum();
-        let length = (missing / most.min(allowed) as u64).clamp(shortest, longest);
+        let connections = most.min(allowed) as u64;
+        let length = (missing / connections).clamp(shortest, longest);
+        // Each connection has a range in the window, and a quarter of it is left to the readers.
+        let length = length.min((self.window.capacity / 4 * 3 / connections).max(SHORTEST_RANGE));
+        let shortest = shortest.min(length);
 
         let claim = |it: &Connection| match it.is_open_ended {
             true => {
                 it.span.start
-                    ..it.span.end.min(it.span.start.saturating_add(length + pace.bytes_in(pace.delay)))
+                    ..it.span.end.min(
+                        it.span
+                            .start
+                            .saturating_add(length + pace.bytes_in(pace.delay).min(self.window.capacity / 8)),
+                    )
             }
             false => it.span.clone(),
         };
@@ -270,6 +309,8 @@ impl Job {
                 || !self.connections.iter().any(|it| it.is_open_ended && it.span.contains(&gap.start))
         };
         let gap = self.arrived.missing(0..self.end()).flat_map(|gap| taken.missing(gap)).find(is_worth_it)?;
-        Some(if gap.end - gap.start < length + shortest / 2 { gap } else { gap.start..gap.start + length })
+        let range =
+            if gap.end - gap.start < length + shortest / 2 { gap } else { gap.start..gap.start + length };
+        (range.end <= self.window.end).then_some(range)
     }
 }

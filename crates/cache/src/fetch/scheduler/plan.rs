@@ -85,8 +85,14 @@ impl Scheduler {
             return;
         };
         if job.has_client() && job.leader().is_none() {
-            let span = job.leading_span(pace);
-            return self.open(id, span, true, None, now);
+            if let Some((span, is_open_ended)) = job.lead(pace) {
+                self.open(id, span, is_open_ended, None, now);
+            }
+            return;
+        } else if job.is_held_back() {
+            // Time in which nobody reads a connection says nothing of its pace.
+            let answered = job.connections.iter_mut().filter_map(|it| it.progress.as_mut());
+            return answered.for_each(|it| (it.window, it.window_bytes) = (now, 0));
         }
         let may_race = job.is_answered && job.takes_ranges && job.host.connections_per_blob > 1;
         if may_race && job.connections.iter().all(|it| it.races.is_none()) {
@@ -225,21 +231,23 @@ impl Scheduler {
             };
             let Some(id) = candidates.iter().copied().min_by_key(rank) else { return };
             let Some(job) = self.jobs.get(&id) else { return };
-            let (pace, is_leader) = (self.pace(job), job.leader().is_none());
-            let span = match is_leader {
-                true => Some(job.leading_span(pace)),
+            let pace = self.pace(job);
+            let span = match job.leader().is_none() {
+                true => job.lead(pace),
                 false if job.connections.iter().all(|it| it.is_open_ended) && self.has_backlog(host, now) => {
                     None
                 }
-                false if allowed > 1 => pace.and_then(|pace| job.next_range(pace, has_gained, allowed)),
+                false if allowed > 1 => pace
+                    .and_then(|pace| job.next_range(pace, has_gained, allowed))
+                    .map(|range| (range, false)),
                 false => None,
             };
             match span {
-                Some(span) if has_room(&count, job) => {
+                Some((span, is_open_ended)) if has_room(&count, job) => {
                     let is_on_trust = count.all >= allowed && !is_tiny(job);
                     count.add(job, true);
                     self.host(&host.name, now).is_on_trust |= is_on_trust;
-                    self.open(id, span, is_leader, None, now);
+                    self.open(id, span, is_open_ended, None, now);
                     continue;
                 }
                 // What a client waits for takes the place of what none does.

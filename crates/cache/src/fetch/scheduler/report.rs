@@ -19,7 +19,7 @@ impl Scheduler {
             "the source refused more"
         } else if self.is_capped {
             "limits.bandwidth"
-        } else if self.has_backlog(&job.host, now) {
+        } else if self.has_backlog(&job.host, now) || job.is_held_back() {
             "this node was the bottleneck"
         } else if limit.is_link_full() {
             "more were no faster"

@@ -1,4 +1,4 @@
-//! A request for a blob that is answered from its source with nothing kept: ranges, or a blob that the disk cannot take.
+//! A request for a blob that is answered from its source with nothing kept: ranges, or a blob of unknown size.
 
 use std::{ops::Range, sync::Arc};
 

@@ -139,6 +139,11 @@ fn merge_as_2x(files: &[File], version: Version) -> Result<Merged, Finding> {
         if file.format() > Some(newest_format) {
             let reason = format!("this containerd reads only versions up to {newest_format}");
             return Err(rejected(&file.path, reason));
+        } else if converts_each_file && file.format() > files.iter().find_map(File::format) {
+            return Err(rejected(
+                &file.path,
+                "from containerd 2.3 on, an import may not have a higher version than the main file".into(),
+            ));
         } else if !has_short_names {
             refuse_short_names(file, file.disabled())?;
             merged.format = file.format();

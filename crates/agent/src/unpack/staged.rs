@@ -1,7 +1,7 @@
-//! The layers of private images that were extracted ahead, and wait for a pull that the registry allows.
+//! The layers that were extracted ahead, and wait for a pull that the registry allows.
 //!
-//! containerd gives a committed snapshot to any image that names its diffID. So these are not committed. They lie in an
-//! active snapshot of their prefetch, which can be nobody's parent, and only this process knows what they are. A pull
+//! A runtime gives a committed layer to any image that names it. So those of private images are not committed. They lie in
+//! the site of their prefetch, which can be nobody's parent, and only this process knows what they are. A pull
 //! finds them by its own registry, repository and manifest, and must be allowed each layer's blob before it takes one.
 
 use std::{
@@ -12,6 +12,8 @@ use std::{
 use nearpull_layer::Extracted;
 use nearpull_oci::{Digest, Name};
 use tokio::sync::Mutex;
+
+use super::offers::Offered;
 
 #[derive(Default)]
 pub struct StagedImages(parking_lot::Mutex<HashMap<(Name, Digest), Weak<StagedImage>>>);
@@ -30,8 +32,11 @@ pub enum Slot {
 
 pub struct StagedLayer {
     pub extracted: Extracted,
-    /// The key of the active snapshot that it lies in.
-    pub snapshot: String,
+    /// The key of the site that it lies in.
+    pub site: String,
+    /// It was made from its blob on this node, and not from a peer's archive.
+    pub is_from_blob: bool,
+    pub offered: Option<Offered>,
 }
 
 impl StagedImages {

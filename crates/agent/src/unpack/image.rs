@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use nearpull_admin::{DeclineReason, Declined};
-use nearpull_layer::Format;
+use nearpull_layer::{Compression, Format};
 use nearpull_oci::{Algorithm, Digest, Platform};
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -28,6 +28,8 @@ pub struct Layer {
     pub digest: Digest,
     pub size: u64,
     pub format: Format,
+    /// As its media type has it.
+    pub compression: Compression,
     /// The digest that the uncompressed archive must have.
     pub diff_id: Digest,
     /// The digest of this layer's diffID and of all below it, which is the snapshot's name.
@@ -66,6 +68,11 @@ struct Rootfs {
 }
 
 impl Image {
+    /// Of the layers above the lowest `present`, compressed.
+    pub fn size_above(&self, present: usize) -> u64 {
+        self.layers.iter().skip(present).fold(0, |sum, layer| layer.size.saturating_add(sum))
+    }
+
     /// Declines all but an image for this machine that is made of ordinary layers.
     pub fn parse(manifest: &str, config: &str) -> Result<Self, Declined> {
         Self::read(manifest, config)
@@ -116,7 +123,12 @@ impl Layer {
             Some(parent) => Digest::sha256(format!("{} {diff_id}", parent.chain_id).as_bytes()),
             None => diff_id.clone(),
         };
-        Ok(Self { digest, size, format, diff_id, chain_id })
+        let compression = match &media_type {
+            it if it.ends_with("gzip") => Compression::Gzip,
+            it if it.ends_with("zstd") => Compression::Zstd,
+            _ => Compression::None,
+        };
+        Ok(Self { digest, size, format, compression, diff_id, chain_id })
     }
 }
 
