@@ -11,5 +11,7 @@ prefix=${LAB_PREFIX:-/opt/lab}
 if [[ ! -x $prefix/containerd/forky/usr/bin/containerd ]] || ! hash /usr/sbin/nginx docker-registry containerd wrk; then
   tests/lab/install.sh "$prefix" --extras
 fi
-benches/packages.sh "$prefix"
+huge=()
+if [[ " $* " == *" huge-"* ]]; then huge=(--huge); fi
+benches/packages.sh "$prefix" "${huge[@]}"
 exec cargo bench --locked --profile dist --bench pulls -- "$@"

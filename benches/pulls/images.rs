@@ -74,6 +74,17 @@ pub fn copies(count: usize) -> StoredLayer {
     store(&(0..count).flat_map(copy).collect::<Vec<_>>(), false, Compression::Gzip)
 }
 
+/// One layer with a group that `benches/packages.sh --huge` unpacks, and the size of its files.
+pub fn huge(group: &str, compression: Compression) -> (Image, u64) {
+    let files = files_of(group);
+    let layer = store(&files, false, compression);
+    // The lab's benchmark finds it under this name.
+    let name = directory("layers").join(format!("{group}-{compression:?}"));
+    let _ = fs::remove_file(&name);
+    std::os::unix::fs::symlink(&layer.path, name).unwrap();
+    (Image::of_layers(&[layer.load()], &[]), files.iter().map(|file| file.size).sum())
+}
+
 pub struct StoredLayer {
     pub path: PathBuf,
     pub compression: Compression,

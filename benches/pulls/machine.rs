@@ -43,6 +43,14 @@ pub fn reclaim_memory(bytes: u64) {
     (0..bytes / MIB).for_each(|_| file.write_all(&block).unwrap());
 }
 
+/// Keeps all but `bytes` of the memory from every other use, for as long as the result lives.
+pub fn take_memory_down_to(bytes: u64) -> Vec<u8> {
+    let text = fs::read_to_string("/proc/meminfo").unwrap();
+    let available =
+        text.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next());
+    vec![1; (available.unwrap().parse::<u64>().unwrap() * 1024).saturating_sub(bytes) as usize]
+}
+
 pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / MIB as f64
 }

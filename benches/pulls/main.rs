@@ -7,9 +7,11 @@ mod chart;
 mod cluster;
 mod cold;
 mod costs;
+mod crio;
 mod draws;
 mod extract;
 mod footprint;
+mod huge;
 mod images;
 mod machine;
 mod nginx;
@@ -17,6 +19,7 @@ mod page;
 mod runtime;
 mod soak;
 mod table;
+mod throttle;
 mod unpack;
 mod view;
 mod warm;
@@ -41,6 +44,13 @@ const CASES: &[(&str, Case)] = &[
     ("pull-tiny", |bench| unpack::run_on(bench, RealImage::Tiny)),
     ("pull-disk", costs::disk),
     ("pull-tls", costs::tls),
+    ("pull-crio", crio::run),
+    ("huge-model", huge::model),
+    ("huge-plain", huge::plain_model),
+    ("huge-pytorch", huge::pytorch),
+    ("huge-disk", huge::slow_disk),
+    ("huge-shared", huge::shared),
+    ("huge-window", huge::window),
     ("cold-large", cold::large),
     ("cold-small", cold::small),
     ("cold-crowd", cold::crowd),
@@ -52,7 +62,6 @@ const CASES: &[(&str, Case)] = &[
     ("warm-small", warm::small),
     ("warm-busy", warm::while_busy),
     ("containerd", runtime::distant_registry),
-    ("containerd-disk", runtime::slow_disk),
     ("extract", extract::cost),
     ("extract-scale", extract::scale),
     ("start", footprint::start),
@@ -67,7 +76,7 @@ const CASES: &[(&str, Case)] = &[
 
 #[derive(Parser)]
 struct Options {
-    /// All of them by default.
+    /// By default, all but those that need more than `run.sh` installs: CRI-O, and the huge images.
     #[arg(value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.0)))]
     cases: Vec<String>,
     /// Put the results in docs/benchmarks.md.
@@ -105,8 +114,9 @@ fn main() {
     bench.sandbox.stop_pacing();
     let (chosen, machine) = (&bench.options.cases, machine::describe());
     println!("{machine}\n");
+    let is_default = |name: &str| chosen.is_empty() && name != "pull-crio" && !name.starts_with("huge-");
     for (name, case) in
-        CASES.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|case| case == name))
+        CASES.iter().filter(|(name, _)| is_default(name) || chosen.iter().any(|case| case == name))
     {
         let tables = case(&bench);
         tables.iter().for_each(|table| println!("{table}"));

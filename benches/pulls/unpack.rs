@@ -21,7 +21,7 @@ use crate::{
 const DISK: u64 = 16 * GIB;
 const DEADLINE: Duration = Duration::from_secs(600);
 /// containerd's own parallel fetch, as the `containerd` case finds it fastest.
-const PARALLEL_FETCH: &str = "[plugins.'io.containerd.transfer.v1.local']\n\
+pub const PARALLEL_FETCH: &str = "[plugins.'io.containerd.transfer.v1.local']\n\
                               max_concurrent_downloads = 32\nconcurrent_layer_fetch_buffer = 4194304";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,12 +114,12 @@ fn unpacked(bench: &Bench, registry: &Registry, image: &Image, is_warm: bool) ->
 }
 
 /// Keeps the last run's writes, and the host's lending of memory, out of the next run's time.
-fn settle(image: &Image) {
+pub fn settle(image: &Image) {
     run("sync");
     machine::reclaim_memory(6 * image.size());
 }
 
-fn pull(node: &CriNode) -> f64 {
+pub fn pull(node: &CriNode) -> f64 {
     seconds(|| drop(node.start_pull(&format!("{HOST}/{APP}:v1"), None, DEADLINE).wait().unwrap()))
 }
 

@@ -100,7 +100,12 @@ fn each_way_in_which_the_runtime_misses_the_mirror_comes_with_its_fix() {
     });
     for (file, text, start, words) in [
         (CONTAINERD, "version = 2\n".into(), "fail runtime", "sets no config_path; fix: set config_path"),
-        (CONTAINERD, EKS.replace("true", "false"), "fail runtime", "certs.d:/etc/docker/certs.d/_default/hosts.toml; fix: run"),
+        (
+            CONTAINERD,
+            EKS.replace("true", "false"),
+            "fail runtime",
+            "certs.d:/etc/docker/certs.d/_default/hosts.toml; fix: run",
+        ),
         (CONTAINERD, EKS.replace("discard", "snapshotter = 'soci'\ndiscard"), "warn runtime", "soci"),
         (hosts, "server = 'https://quay.io'\n".into(), "fail runtime", "hides _default"),
         (hosts, ahead, "fail runtime", "https://a.example comes before nearpull"),

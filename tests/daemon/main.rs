@@ -64,3 +64,4 @@ mod tokens;
 mod upstream_errors;
 mod view;
 mod warm;
+mod window;

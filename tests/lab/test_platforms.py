@@ -1,6 +1,8 @@
 """The chart on nodes set up as managed clusters set them up."""
 
-from harness import CHART, DOCKER_CONFIG, NAMESPACE, PRIVATE_REGISTRY, REGISTRY, ROOT, CommandFailed, Scenario, wait_for
+import json
+
+from harness import CHART, DOCKER_CONFIG, NAMESPACE, PRIVATE_REGISTRY, REGISTRY, ROOT, CommandFailed, Json, Scenario, wait_for
 
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # The settings of EKS's Amazon Linux 2023 image that bear on pulls, and what the lab needs.
@@ -84,16 +86,27 @@ class Platforms(Scenario):
         self.assertEqual(mounted, ["/var/lib/nearpull", BUNDLE])
         self.assertEqual(lab.on(1, *files), before)
 
-    def test_3_on_cri_o_the_agent_writes_the_drop_in_and_sends_the_signal(self) -> None:
+    def test_3_on_cri_o_the_agent_writes_the_drop_in_sends_the_signal_and_unpacks(self) -> None:
         lab = self.lab
         lab.on(1, "sh", "-c", f"setsid python3 {ROOT}/tests/lab/crio.py >/dev/null 2>&1 &")
         wait_for("the stand-in", lambda: lab.on(1, "ls", "/run/started"))
 
-        lab.install({"runtime": {"kind": "crio", "registries": ["quay.io"]}, "priority": {"preempt": False}})
+        values = {"runtime": {"kind": "crio", "registries": ["quay.io"]}, "priority": {"preempt": False}}
+        config = {"registry": {"quay.io": {"url": f"http://{REGISTRY}"}}}
+        lab.install({**values, "config": config, "unpack": {"enabled": True, "crio": True, "minFree": "10MiB"}})
 
         wait_for("the signal", lambda: lab.on(1, "ls", "/run/reloaded"))
         self.assertIn("127.0.0.1:7439/quay.io", lab.on(1, "cat", "/etc/containers/registries.conf.d/zz-nearpull.conf"))
         self.assertEqual(lab.nearpull_pods()[0]["spec"]["preemptionPolicy"], "Never")
+
+        def status() -> Json:
+            return json.loads(lab.on(1, lab.binary, "status", "--json"))["unpacking"] or {}
+
+        wait_for("unpacking to start", lambda: status().get("active"))
+        lab.push_image("stored:1")
+        lab.on(1, "curl", "-fsS", "--unix-socket", "/run/crio/crio.sock", "http://crio/pull/quay.io/lab/stored:1")
+        [record] = wait_for("its record", lambda: status().get("recent"))
+        self.assertEqual((record["layers"], record["declined"]), (2, None))
 
     def test_4_every_platforms_values_are_accepted_and_render_the_same_twice(self) -> None:
         for values in sorted((CHART.parent / "platforms").iterdir()):

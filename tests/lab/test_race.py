@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -132,6 +134,18 @@ class Lifecycle(Scenario):
             self.lab.kill_container(1, "serve")
             wait_for("the proxy to be back", is_back)
         self.assert_in_the_path("back")
+
+    def test_4_a_frozen_daemon_is_ended(self) -> None:
+        lab = self.lab
+        # A new pod, whose restart the kubelet does not delay.
+        lab.install({"podAnnotations": {"revision": "frozen"}})
+        pid = lab.on(1, "pgrep", "-f", "^/nearpull serve").strip()
+        lab.on(1, "kill", "-STOP", pid)
+        began = time.monotonic()
+        wait_for("its end", lambda: lab.on(1, "sh", "-c", f"test ! -e /proc/{pid} && echo gone"))
+        print(f"ended after {time.monotonic() - began:.0f} s", file=sys.stderr)
+        lab.wait_mirrored()
+        self.assert_in_the_path("thawed")
 
     def test_5_an_upgrade_evicts_no_pod_from_a_full_node(self) -> None:
         lab = self.lab

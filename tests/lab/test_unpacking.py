@@ -3,11 +3,18 @@
 import json
 from typing import Any
 
-from harness import DOCKER_CONFIG, NAMESPACE, REGISTRY, ROOT, Json, Scenario, wait_for
+from harness import BUSYBOX, DOCKER_CONFIG, NAMESPACE, REGISTRY, ROOT, Json, Scenario, wait_for
 
 SNAPSHOTS = "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/snapshots"
 CONTENT = "/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256"
 CTR = ["ctr", "-n", "k8s.io"]
+
+
+def with_volume(image: str) -> Json:
+    """The spec of a pod that has the image at /volume."""
+    mounts = [{"name": "image", "mountPath": "/volume"}]
+    container = {"name": "main", "image": BUSYBOX, "command": ["/pause"], "volumeMounts": mounts}
+    return {"containers": [container], "volumes": [{"name": "image", "image": {"reference": image}}]}
 
 
 class UnpackingNode(Scenario):
@@ -117,6 +124,13 @@ class Unpacking(UnpackingNode):
             self.assertEqual((f"{pull['image']}:{pull['tag']}", pull["layers_present"]), (image, 1))
             self.assertGreater(pull["bytes"]["registry"], lab.images[image][1])
             self.assert_is_stored_once(image)
+
+    def test_1_an_image_volume_is_unpacked_and_mounted(self) -> None:
+        image = self.lab.push_image("volume:1")
+        self.lab.start_pod("volume", BUSYBOX, spec=with_volume(image))
+        wait_for("its file", lambda: self.lab.kubectl("exec", "volume", "--", "ls", "/volume/data"))
+        self.assertFalse(self.is_downloaded(image))
+        self.lab.kubectl("delete", "pod", "volume", "--grace-period=1")
 
     def assert_is_stored_once(self, image: str) -> None:
         """Through the chart's mounts, the cache and containerd come to share the layer's file."""

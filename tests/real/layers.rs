@@ -2,15 +2,12 @@
 //!
 //! `LAYER_SEEDS=100..2000` tries other stacks than the usual ones.
 
-mod generate;
 mod node;
-mod tree;
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
+    fs::File,
     io::{Seek, Write},
-    ops::Range,
     path::{Path, PathBuf},
 };
 
@@ -21,8 +18,10 @@ use nearpull_testkit::{
 };
 use tempfile::TempDir;
 
-use self::generate::{FEATURES, Stack};
-use crate::{APP, HOST};
+use crate::{
+    APP, HOST,
+    stacks::{FEATURES, Stack, seeds, tree},
+};
 
 #[tokio::test]
 async fn layers_are_as_containerd_1_6_makes_them() {
@@ -39,19 +38,13 @@ async fn layers_are_as_containerd_2_makes_them() {
     compare(|sandbox| Containerd::start_from(sandbox, "forky"), "2.").await;
 }
 
-fn seeds() -> Range<u64> {
-    let seeds = std::env::var("LAYER_SEEDS").unwrap_or("0..100".into());
-    let (start, end) = seeds.split_once("..").unwrap();
-    start.parse().unwrap()..end.parse().unwrap()
-}
-
 async fn compare(start: impl Fn(&Sandbox) -> Containerd, version: &str) {
     let sandbox = Sandbox::enter();
     let (containerd, registry, staging) = (start(&sandbox), Registry::start(), TempDir::new().unwrap());
     assert!(containerd.version().starts_with(version), "{}", containerd.version());
     containerd.route(HOST, None, &registry.url());
     let (extractor, mut compared) = (extractor(), BTreeMap::<_, u32>::new());
-    for seed in seeds() {
+    for seed in seeds(100) {
         let stack = Stack::generate(seed);
         // As in a real pull, the layers below a declined one still count.
         let mut ours = Vec::new();
@@ -109,10 +102,4 @@ async fn extract(
     let lower: Vec<PathBuf> = below.iter().rev().map(|layer| layer.path().into()).collect();
     // A slot for a large layer has a thread for every stage.
     extractor.permit(u64::MAX).await.start(job, stream)?.wait().await?.finish(&lower, false).await
-}
-
-fn children(directory: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
-    paths.sort();
-    paths
 }

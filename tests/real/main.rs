@@ -6,7 +6,9 @@
 
 mod accounts;
 mod bucket;
+mod cast;
 mod containerd_config;
+mod crio;
 mod crio_reload;
 mod defaults;
 mod disks;
@@ -21,36 +23,14 @@ mod pulls;
 mod quirks;
 mod same_image;
 mod slow_write;
+mod stacks;
+mod stock;
 mod unpacking;
 mod watchdog;
 
-use nearpull_testkit::{
-    Daemon, Random, Setup,
-    real::{Containerd, Sandbox},
-};
+use nearpull_testkit::real::{Puller, Release};
 
-const HOST: &str = "registry.test";
-const APP: &str = "team/app";
-const IMAGE: &str = "registry.test/team/app:v1";
-/// A closed port of the sandbox.
-const NOWHERE: &str = "http://127.0.0.1:1";
+use self::cast::*;
 
-/// Generates the same cases on every run, unless the variable `SEED` asks for others.
-fn seeded(seed: u64) -> Random {
-    Random::new(seed + 100 * std::env::var("SEED").map_or(0, |text| text.parse::<u64>().unwrap()))
-}
-
-fn nearpull(registry_url: &str) -> Setup {
-    Setup::new(env!("CARGO_BIN_EXE_nearpull"))
-        .set("upstream.connect_timeout", "1m")
-        .set("watchdog", "10m")
-        .set("cache.min_free", "1MiB")
-        .set_for(HOST, "url", registry_url)
-}
-
-/// A runtime with an empty store, whose fallback is a closed port: what it pulls came through nearpull.
-fn containerd_behind(sandbox: &Sandbox, daemon: &Daemon) -> Containerd {
-    let containerd = Containerd::start(sandbox);
-    containerd.route(HOST, Some(daemon.address()), NOWHERE);
-    containerd
-}
+const PULLERS: &[Puller] = &[Puller::NewSkopeo, Puller::OldSkopeo];
+const NEWEST: Release = Release::V2;

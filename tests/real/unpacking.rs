@@ -4,6 +4,7 @@ mod access;
 mod blobs;
 mod builders;
 mod faults;
+mod huge;
 mod results;
 
 use std::{fs, path::Path, process::Output};

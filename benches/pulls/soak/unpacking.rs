@@ -42,9 +42,14 @@ pub fn run(bench: &Bench) -> Vec<Table> {
         slowest = slowest.max(time);
         match result {
             Ok(_) => {
-                let content = runtime.ctr(&["content", "list", "--quiet"]);
-                unpacked +=
-                    f64::from(!images[step.image].layers.iter().any(|it| content.contains(it.digest())));
+                let list = runtime.ctr(&["snapshots", "list"]);
+                let mut names = list
+                    .lines()
+                    .filter_map(|line| line.split(' ').next())
+                    .filter(|it| it.starts_with("sha256:"));
+                unpacked += f64::from(
+                    names.all(|it| runtime.ctr(&["snapshots", "info", it]).contains("nearpull/blob")),
+                );
             }
             Err(error) => {
                 println!("{name} failed: {}", error.trim());

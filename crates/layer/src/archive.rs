@@ -36,6 +36,8 @@ pub struct Entry {
     pub attributes: Attributes,
     /// The size that its header gives is not what follows it: it is sparse, or has a size and is no file.
     pub has_odd_size: bool,
+    /// Its header has a time before 1970 or after 2262, for which `attributes` has zero.
+    pub has_odd_time: bool,
 }
 
 #[derive(PartialEq, Eq)]
@@ -175,7 +177,9 @@ impl Archive {
         let described = header.kind().and_then(|kind| Ok((kind, header.attributes(records.xattrs()?)?)));
         let (kind, attributes) = described.map_err(|declined| declined.at(&header.name))?;
         self.notes.entry(&header.name)?;
-        Ok(Entry { name: header.name, kind, size, attributes, has_odd_size })
+        let mut times = header.accessed.into_iter().chain([header.modified]);
+        let has_odd_time = times.any(|time| !Time::try_from(time).is_ok_and(|time| time >= 0));
+        Ok(Entry { name: header.name, kind, size, attributes, has_odd_size, has_odd_time })
     }
 
     fn global_header(&mut self, header: Header) -> Result<Entry> {
@@ -190,6 +194,7 @@ impl Archive {
             size: 0,
             attributes: Attributes::default(),
             has_odd_size: true,
+            has_odd_time: false,
         })
     }
 

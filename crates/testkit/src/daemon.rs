@@ -13,7 +13,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use crate::{Blob, Bucket, Client, Port, Process, Registry, eventually};
+use crate::{Authority, Blob, Bucket, Call, Client, Port, Process, Registry, eventually};
 
 /// How to run `nearpull serve`. Clones share one directory, so starting twice is a restart or an upgrade.
 #[derive(Clone)]
@@ -79,6 +79,18 @@ impl Setup {
 
     pub fn bucket(self, bucket: &Bucket) -> Self {
         self.bucket_at(&bucket.url())
+    }
+
+    /// Makes it the one of `members` that listens at `own`.
+    pub fn peer(self, authority: &Authority, own: SocketAddr, members: &[SocketAddr]) -> Self {
+        let identity = authority.issue("nearpull-peer");
+        for (name, file) in
+            [("ca.crt", authority.file()), ("tls.crt", identity.cert), ("tls.key", identity.key)]
+        {
+            self.write(&format!("peer/{name}"), fs::read(file).unwrap());
+        }
+        let members = Vec::from_iter(members.iter().map(ToString::to_string));
+        self.set("peers.listen", own.to_string()).set("peers.members", members).set("peers.tls_dir", "peer")
     }
 
     /// Appends whole TOML tables.
@@ -189,6 +201,12 @@ impl Daemon {
     /// A client that names the registry by `?ns=`, as containerd does.
     pub fn client(&self, registry: &str, repository: &str) -> Client {
         Client::new(self.address, repository).ns(registry)
+    }
+
+    #[track_caller]
+    pub fn wait_for_peers(&self, count: usize) {
+        let line = format!("nearpull_peers{{state=\"up\"}} {count}\n");
+        eventually("the peers are up", || Call::new(self.address, "/metrics").get().text().contains(&line));
     }
 
     /// Stops it with SIGTERM, and starts another on the same cache.

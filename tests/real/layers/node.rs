@@ -11,7 +11,8 @@ use nearpull_testkit::{
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 use tempfile::TempDir;
 
-use super::{children, extract, extractor, job};
+use super::{extract, extractor, job};
+use crate::stacks::tree::children;
 
 fn files(count: usize, size: u64) -> Layer {
     let files: Vec<_> =

@@ -62,6 +62,9 @@ pub fn enter(root: BorrowedFd<'_>, access: Access) -> Result<()> {
     // Growing the table of descriptors takes milliseconds once threads share it, so it is grown now.
     drop(rustix::io::fcntl_dupfd_cloexec(root, MAX_OPEN_FILES as i32));
 
+    // The first reading of a clock looks up the process's auxiliary vector, which the filter would deny.
+    let _ = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+
     // An ordinary user, as in tests, cannot change root, and has no privileges to confine.
     if process::geteuid().is_root() || !held()?.is_empty() {
         // Without `FSETID` the kernel would drop setgid bits in silence. Any other lack shows as an error.

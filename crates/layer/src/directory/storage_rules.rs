@@ -41,6 +41,8 @@ impl StorageRules {
         let is_special = |name: &[u8]| name.starts_with(b"trusted.") || name.starts_with(b"system.");
         let oddity = if entry.has_odd_size || (is_whiteout && entry.size > 0) {
             Some("is sparse, is a global header, or has a size that it should not")
+        } else if entry.has_odd_time && matches!(entry.kind, Kind::Symlink(_)) {
+            Some("is a symlink with a time out of range")
         } else if entry.name.is_empty() || path::names(&entry.name).any(|name| name == b"..") {
             Some("has no name, or one with \"..\"")
         } else if attributes.xattrs.iter().any(|(name, _)| is_special(name))

@@ -91,8 +91,11 @@ fn registries_whose_images_must_be_signed_are_left_out_with_a_warning() {
 
     let reasons = ["registries.d does not have them looked up in the registry", "they are not sigstore's"];
     let left_out = registries(&["quay.io", "r.example"]).into_iter().zip(reasons);
-    let expected =
-        left_out.map(|(registry, reason)| Finding::SignaturePolicy { registry, policy: POLICY.into(), reason });
+    let expected = left_out.map(|(registry, reason)| Finding::SignaturePolicy {
+        registry,
+        policy: POLICY.into(),
+        reason,
+    });
     assert_eq!(node.install().findings, Vec::from_iter(expected));
     assert_eq!(routes(&node), ["docker.io: 127.0.0.1:7439/docker.io", "ghcr.io: 127.0.0.1:7439/ghcr.io"]);
 }

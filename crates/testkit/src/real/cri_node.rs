@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::{
     cri::{CriCall, image_request},
-    sandbox::{Sandbox, command},
+    sandbox::{Sandbox, command, lab_path},
 };
 use crate::{Finish, PATIENCE, Process, Setup, eventually};
 
@@ -21,15 +21,20 @@ pub enum Release {
     V1_6,
     V1_7,
     V2,
+    /// Not one of them, but the program that the variable `CONTAINERD` names.
+    Given,
 }
 
 impl Release {
-    fn program(self, name: &str) -> PathBuf {
-        let prefix = PathBuf::from(std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into()));
+    pub fn program(self, name: &str) -> PathBuf {
         match self {
             Self::V1_6 => name.into(),
-            Self::V1_7 => prefix.join("containerd/trixie/usr/bin").join(name),
-            Self::V2 => prefix.join("containerd/forky/usr/bin").join(name),
+            Self::V1_7 => lab_path("containerd/trixie/usr/bin").join(name),
+            Self::V2 => lab_path("containerd/forky/usr/bin").join(name),
+            Self::Given => PathBuf::from(
+                std::env::var_os("CONTAINERD").expect("CONTAINERD must be the path of containerd"),
+            )
+            .with_file_name(name),
         }
     }
 }
@@ -45,23 +50,35 @@ pub struct CriNode {
 impl CriNode {
     /// Its state goes under `parent`. `settings` continues the table of the CRI plug-in, and may add others.
     pub fn start(_: &Sandbox, release: Release, parent: &Path, settings: &str) -> Self {
-        Self::new(release, parent, settings, None)
+        Self::new(release, parent, &Self::with_own_hosts(settings), None)
+    }
+
+    /// With the default `config_path`, so [`Self::route`] has no effect.
+    pub fn start_stock(_: &Sandbox, release: Release) -> Self {
+        // Before 2.2 it is no default, but is read in the same way.
+        let list = "registry.config_path = '/etc/containerd/certs.d:/etc/docker/certs.d'";
+        Self::new(release, &std::env::temp_dir(), if release == Release::Given { "" } else { list }, None)
     }
 
     /// Like [`Self::start`], and containerd 2 inflates with the `igzip` that is unpacked in `packages`.
     pub fn start_with_igzip(_: &Sandbox, parent: &Path, settings: &str, packages: &Path) -> Self {
         assert!(packages.join("usr/bin/igzip").exists());
-        Self::new(Release::V2, parent, settings, Some(packages.into()))
+        Self::new(Release::V2, parent, &Self::with_own_hosts(settings), Some(packages.into()))
+    }
+
+    fn with_own_hosts(settings: &str) -> String {
+        format!("registry.config_path = '{{at}}/certs.d'\n{settings}")
     }
 
     fn new(release: Release, parent: &Path, settings: &str, igzip: Option<PathBuf>) -> Self {
         let dir = TempDir::new_in(parent).unwrap();
         let at = dir.path().display();
+        let settings = settings.replace("{at}", &at.to_string());
         let config = format!(
             "version = 2\nroot = '{at}/root'\nstate = '{at}/state'\ngrpc.address = '{at}/socket'\n\
              disabled_plugins = ['io.containerd.internal.v1.opt', 'io.containerd.snapshotter.v1.aufs']\n\
              [plugins.'io.containerd.grpc.v1.cri']\n\
-             cni.conf_dir = '{at}/cni'\nregistry.config_path = '{at}/certs.d'\n{settings}\n"
+             cni.conf_dir = '{at}/cni'\n{settings}\n"
         );
         fs::write(dir.path().join("config.toml"), config).unwrap();
         let node = Self { process: Self::spawn(release, igzip.as_deref(), dir.path()), release, igzip, dir };

@@ -66,6 +66,15 @@ impl Disk {
         &self.path
     }
 
+    /// Has its writes pass the page cache of the file system beneath it, as those of a real disk do.
+    pub fn uncached(self) -> Self {
+        run(&format!(
+            "losetup --direct-io=on {}",
+            run(&format!("findmnt -n -o SOURCE {}", self.path.display()))
+        ));
+        self
+    }
+
     pub fn free(&self) -> u64 {
         let disk = rustix::fs::statvfs(&self.path).unwrap();
         disk.f_bavail * disk.f_frsize
@@ -117,4 +126,9 @@ pub fn run(line: &str) -> String {
     let output = output.unwrap_or_else(|error| panic!("{line}: {error}"));
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// A path under the prefix of `tests/lab/install.sh`.
+pub fn lab_path(path: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("LAB_PREFIX").unwrap_or("/opt/lab".into())).join(path)
 }

@@ -1,25 +1,30 @@
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::{
     Distribution,
-    sandbox::{Sandbox, command},
+    sandbox::{Sandbox, command, lab_path},
 };
 use crate::{Blob, Image};
 
 /// skopeo, which has CRI-O's pull code, with no login and no policy of the machine's.
-pub struct Skopeo(TempDir);
+pub struct Skopeo(TempDir, PathBuf);
 
 impl Skopeo {
     pub fn new(_: &Sandbox) -> Self {
-        Self(TempDir::new().unwrap())
+        Self(TempDir::new().unwrap(), "skopeo".into())
+    }
+
+    /// A recent one, which has sigstore.
+    pub fn recent(_: &Sandbox) -> Self {
+        Self(TempDir::new().unwrap(), lab_path("containers/bin/skopeo"))
     }
 
     /// What it printed, or what it said was wrong.
     pub fn run(&self, arguments: &[&str]) -> Result<String, String> {
-        let mut skopeo = command("skopeo");
+        let mut skopeo = command(&self.1);
         skopeo.env("HOME", self.0.path()).env("XDG_RUNTIME_DIR", self.0.path());
         // As root it would remember blobs in the machine's /var/lib/containers.
         skopeo.env("_CONTAINERS_ROOTLESS_UID", "1");

@@ -10,8 +10,6 @@ use std::{
 
 use nearpull_testkit::Blob;
 
-use super::children;
-
 type Description = BTreeMap<(PathBuf, String), String>;
 
 pub fn differences(ours: &Path, theirs: &Path) -> Vec<String> {
@@ -19,7 +17,7 @@ pub fn differences(ours: &Path, theirs: &Path) -> Vec<String> {
     let keys: BTreeSet<_> = ours.keys().chain(theirs.keys()).collect();
     let different = keys.into_iter().filter(|key| ours.get(key) != theirs.get(key));
     different
-        .map(|key| format!("{key:?}: ours {:?}, containerd's {:?}", ours.get(key), theirs.get(key)))
+        .map(|key| format!("{key:?}: ours {:?}, the runtime's {:?}", ours.get(key), theirs.get(key)))
         .collect()
 }
 
@@ -70,4 +68,10 @@ fn xattrs(path: &Path) -> Vec<(String, String)> {
         (name.escape_ascii().to_string(), value[..length].escape_ascii().to_string())
     };
     names[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(with_value).collect()
+}
+
+pub fn children(directory: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.sort();
+    paths
 }

@@ -1,11 +1,23 @@
 //! Seeded stacks of layers. They draw on few names, so that entries meet each other within and across layers.
 
+#[path = "stacks/features.rs"]
 mod features;
+#[path = "stacks/tree.rs"]
+pub mod tree;
+
+use std::ops::Range;
 
 use nearpull_testkit::{Blob, Compression, Dialect, Layer, Random, TarEntry, tar};
 
-pub use self::features::FEATURES;
-use self::features::HAZARDS;
+pub use self::features::{FEATURES, ORDINARY};
+use self::features::{Feature, HAZARDS};
+
+/// So many, unless the variable `LAYER_SEEDS` names others.
+pub fn seeds(count: u64) -> Range<u64> {
+    let seeds = std::env::var("LAYER_SEEDS").unwrap_or(format!("0..{count}"));
+    let (start, end) = seeds.split_once("..").unwrap();
+    start.parse().unwrap()..end.parse().unwrap()
+}
 
 pub struct Stack {
     pub layers: Vec<Layer>,
@@ -17,7 +29,11 @@ pub struct Stack {
 
 impl Stack {
     pub fn generate(seed: u64) -> Self {
-        let mut stack = Self { layers: Vec::new(), features: Vec::new(), may_be_declined: seed % 2 == 1 };
+        Self::of(seed, FEATURES, seed % 2 == 1)
+    }
+
+    pub fn of(seed: u64, features: &[Feature], may_be_declined: bool) -> Self {
+        let mut stack = Self { layers: Vec::new(), features: Vec::new(), may_be_declined };
         let mut random = Random::new(seed);
         for index in 0..2 + random.below(4) {
             let mut draft = Draft {
@@ -29,7 +45,7 @@ impl Stack {
             let mut names = Vec::new();
             for _ in 0..4 + draft.random.below(16) {
                 let is_hazard = stack.may_be_declined && draft.one_in(8);
-                let feature = draft.pick(if is_hazard { HAZARDS } else { FEATURES });
+                let feature = draft.pick(if is_hazard { HAZARDS } else { features });
                 (feature.add)(&mut draft);
                 names.push(feature.name);
             }

@@ -35,6 +35,24 @@ pub const FEATURES: &[Feature] = features![
     duplicate,
 ];
 
+/// Most mixes of these are ones that containers/storage takes too. It refuses a path that is listed twice.
+pub const ORDINARY: &[Feature] = features![
+    file,
+    file,
+    file,
+    new_directory,
+    common_directory,
+    common_directory,
+    deletion,
+    deletion,
+    opaque_once,
+    second_name,
+    device,
+    setuid,
+    capability,
+    pax_records,
+];
+
 /// We may decline these, and containerd may refuse them.
 pub const HAZARDS: &[Feature] =
     features![clash, clash, tangled_links, tangled_links, access_control_list, odd_header];
@@ -55,6 +73,40 @@ fn directory(draft: &mut Draft) {
         entry = entry.xattr(draft.pick(&["user.one", "user.two"]), draft.random.number().to_string());
     }
     draft.add(entry);
+}
+
+fn new_directory(draft: &mut Draft) {
+    let path = draft.new_path();
+    draft.add(TarEntry::directory(&path).xattr("user.one", "y"));
+    let link = draft.vary(TarEntry::symlink(format!("{path}/{}", "long".repeat(40)), "../a"));
+    draft.entries.push(TarEntry { modified: 1_500_000_000, accessed: None, ..link });
+}
+
+fn add_once(draft: &mut Draft, entry: TarEntry) {
+    if draft.entries.iter().all(|it| it.name != entry.name) {
+        draft.add(entry);
+    }
+}
+
+fn common_directory(draft: &mut Draft) {
+    let entry = TarEntry::directory(format!("./{}", draft.directory()));
+    add_once(draft, entry);
+}
+
+fn opaque_once(draft: &mut Draft) {
+    let marker = TarEntry::file(format!("{}.wh..wh..opq", draft.directory()), "");
+    add_once(draft, marker);
+}
+
+fn second_name(draft: &mut Draft) {
+    let (file, link) = (draft.file(), draft.new_path());
+    let link = draft.vary(TarEntry::hard_link(link, &file.name));
+    draft.entries.extend([file, link]);
+}
+
+fn deletion(draft: &mut Draft) {
+    let path = draft.new_path().replace('n', ".wh.n");
+    draft.add(TarEntry::file(path, ""));
 }
 
 fn whiteout(draft: &mut Draft) {
