@@ -22,10 +22,10 @@ use crate::{
     machine::{self, mib},
     table::{Table, seconds},
     throttle::Throttle,
-    unpack::{PARALLEL_FETCH, pull},
+    unpack::pull,
 };
 
-const DISCARDS: &str = "containerd.discard_unpacked_layers = true";
+const DISCARDS: &str = "[plugins.'io.containerd.cri.v1.images']\ndiscard_unpacked_layers = true";
 /// What is left for the node's programs and its page cache.
 const MEMORY: u64 = 3 * GIB / 2;
 
@@ -52,18 +52,19 @@ impl Display for Way {
     }
 }
 
-const ALL: [Way; 5] = [Way::Defaults, Way::Best, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
-
 pub fn model(bench: &Bench) -> Vec<Table> {
-    vec![compare(bench, "The model, gzip", "model", Compression::Gzip, &ALL, None)]
+    let ways = [Way::Defaults, Way::Best, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
+    vec![compare(bench, "The model, gzip", "model", Compression::Gzip, &ways, None)]
 }
 
 pub fn plain_model(bench: &Bench) -> Vec<Table> {
-    vec![compare(bench, "The model, plain tar", "model", Compression::None, &ALL, None)]
+    let ways = [Way::Defaults, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
+    vec![compare(bench, "The model, plain tar", "model", Compression::None, &ways, None)]
 }
 
 pub fn pytorch(bench: &Bench) -> Vec<Table> {
-    vec![compare(bench, "PyTorch, gzip", "pytorch", Compression::Gzip, &ALL, None)]
+    let ways = [Way::Defaults, Way::Best, Way::NearpullDiscarding, Way::Floor];
+    vec![compare(bench, "PyTorch, gzip", "pytorch", Compression::Gzip, &ways, None)]
 }
 
 pub fn slow_disk(bench: &Bench) -> Vec<Table> {
@@ -132,9 +133,7 @@ impl Node {
     fn start(bench: &Bench, way: Way, disk: &Disk, registry: &Registry) -> Self {
         let (sandbox, path) = (&bench.sandbox, disk.path());
         let containerd = match way {
-            Way::Best => {
-                CriNode::start_with_igzip(sandbox, path, PARALLEL_FETCH, &images::packages("inflaters"))
-            }
+            Way::Best => CriNode::start_with_igzip(sandbox, path, "", &images::packages("inflaters")),
             Way::Discarding | Way::NearpullDiscarding => CriNode::start(sandbox, Release::V2, path, DISCARDS),
             _ => CriNode::start(sandbox, Release::V2, path, ""),
         };
@@ -173,7 +172,7 @@ impl Node {
 pub fn shared(bench: &Bench) -> Vec<Table> {
     let (registry, (image, _)) = (Registry::start(), images::huge("model", Compression::Gzip));
     registry.push(APP, "v1", &image);
-    let columns = ["Copies from the registry", "Four at once, s", "The fifth, s"];
+    let columns = ["Copies from the registry"];
     vec![bench.measure("The model, gzip, layers discarded", columns, &["five nodes"], |_| {
         let (authority, ports) = (Authority::generate(), [(); 5].map(|()| Port::reserve()));
         let members = ports.each_ref().map(Port::address);
@@ -185,14 +184,12 @@ pub fn shared(bench: &Bench) -> Vec<Table> {
         });
         nodes.iter().flat_map(|node| &node.nearpull).for_each(|(daemon, _)| daemon.wait_for_peers(5));
         registry.forget();
-        let together = seconds(|| {
-            thread::scope(|scope| {
-                nodes[..4].iter().for_each(|node| drop(scope.spawn(|| pull(&node.containerd))))
-            })
+        thread::scope(|scope| {
+            nodes[..4].iter().for_each(|node| drop(scope.spawn(|| pull(&node.containerd))))
         });
         thread::sleep(Duration::from_secs(60));
-        let fifth = pull(&nodes[4].containerd);
-        [registry.bytes_sent() as f64 / image.size() as f64, together, fifth]
+        pull(&nodes[4].containerd);
+        [registry.bytes_sent() as f64 / image.size() as f64]
     })]
 }
 

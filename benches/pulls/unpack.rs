@@ -21,7 +21,7 @@ use crate::{
 const DISK: u64 = 16 * GIB;
 const DEADLINE: Duration = Duration::from_secs(600);
 /// containerd's own parallel fetch, as the `containerd` case finds it fastest.
-pub const PARALLEL_FETCH: &str = "[plugins.'io.containerd.transfer.v1.local']\n\
+const PARALLEL_FETCH: &str = "[plugins.'io.containerd.transfer.v1.local']\n\
                               max_concurrent_downloads = 32\nconcurrent_layer_fetch_buffer = 4194304";
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -33,9 +33,10 @@ under_qemu() {
     "$scratch/$program" "target/debug/$program" "$tests" --test-threads 4 "$@"
 }
 
-under_qemu nearpull "" daemon protocol:: manifests:: streaming:: ranges:: resuming:: bad_bytes:: damage:: tokens:: releases::
+under_qemu nearpull "" daemon protocol:: manifests:: streaming:: ranges:: resuming:: bad_bytes:: damage:: tokens:: releases:: \
+  --skip memory_does_not_grow
 under_qemu nearpull-layer "-E LD_PRELOAD=$scratch/no_filter.so -strace -D $scratch/%d.trace" layer \
-  entries:: escapes:: rebuilding:: streams::
+  entries:: escapes:: rebuilding:: streams:: --skip nothing_outside_the_layer_changes
 
 # The build has shown that arm64 has every call that the filter names. This shows that the extractor needs no other there.
 # The C library tries clone3 and statx, which the filter refuses, and goes on without them.

@@ -1,4 +1,4 @@
-"""Stands in for a CRI-O that is serving the kubelet. It notes its reload in /run/reloaded, and has skopeo do its pulls."""
+"""Stands in for a CRI-O that is serving the kubelet. It notes its reload in /run/reloaded, and pulls with skopeo."""
 
 import json
 import signal

@@ -93,20 +93,30 @@ class Platforms(Scenario):
 
         values = {"runtime": {"kind": "crio", "registries": ["quay.io"]}, "priority": {"preempt": False}}
         config = {"registry": {"quay.io": {"url": f"http://{REGISTRY}"}}}
-        lab.install({**values, "config": config, "unpack": {"enabled": True, "crio": True, "minFree": "10MiB"}})
+        ahead = {"enabled": True, "minFree": "10MiB"}
+        more = {"unpack": ahead | {"crio": True}, "prefetch": ahead, "cache": {"maxSize": "8MiB"}}
+        lab.install({**values, **more, "config": config})
 
         wait_for("the signal", lambda: lab.on(1, "ls", "/run/reloaded"))
         self.assertIn("127.0.0.1:7439/quay.io", lab.on(1, "cat", "/etc/containers/registries.conf.d/zz-nearpull.conf"))
         self.assertEqual(lab.nearpull_pods()[0]["spec"]["preemptionPolicy"], "Never")
 
-        def status() -> Json:
-            return json.loads(lab.on(1, lab.binary, "status", "--json"))["unpacking"] or {}
+        def status(part: str) -> Json:
+            return json.loads(lab.on(1, lab.binary, "status", "--json"))[part] or {}
 
-        wait_for("unpacking to start", lambda: status().get("active"))
-        lab.push_image("stored:1")
-        lab.on(1, "curl", "-fsS", "--unix-socket", "/run/crio/crio.sock", "http://crio/pull/quay.io/lab/stored:1")
-        [record] = wait_for("its record", lambda: status().get("recent"))
-        self.assertEqual((record["layers"], record["declined"]), (2, None))
+        wait_for("unpacking to start", lambda: status("unpacking").get("active"))
+        # Its layer is twice the cache's size. The pod never gets as far as the kubelet's own pull.
+        image, name = lab.push_image("stored:1", megabytes=16), "quay.io/lab/stored:1"
+        lab.start_pod("stored", name, spec={"volumes": [{"name": "absent", "secret": {"secretName": "absent"}}],
+            "containers": [{"name": "main", "image": name, "volumeMounts": [{"name": "absent", "mountPath": "/absent"}]}]})
+        wait_for("its staged files", lambda: lab.on(1, "find", "/var/lib/containers/storage", "-name", "data", "-size", "16M"))
+        wait_for("its prefetch", lambda: [it for it in status("prefetch").get("recent", []) if it["image"] == name])
+
+        lab.on(1, "curl", "-fsS", "--unix-socket", "/run/crio/crio.sock", f"http://crio/pull/{name}")
+
+        lab.on(1, "sh", "-c", "ls /var/lib/containers/storage/overlay/*/diff/data")
+        [record] = wait_for("its record", lambda: status("unpacking").get("recent"))
+        self.assertEqual((record["declined"], lab.downloads(image)), (None, 1))
 
     def test_4_every_platforms_values_are_accepted_and_render_the_same_twice(self) -> None:
         for values in sorted((CHART.parent / "platforms").iterdir()):

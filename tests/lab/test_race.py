@@ -17,8 +17,9 @@ SWAP_FOLDERS = "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'fresh'
 
 
 def runtime_files(lab: Lab, node: int) -> str:
-    """The name, mode and owner of everything in containerd's folder, and each file's checksum."""
-    return lab.on(node, "sh", "-c", "find /etc/containerd -printf '%p %m %u\\n' -type f -exec cksum {} + | sort")
+    """The name, mode and owner of everything in containerd's folder but one empty mount point, and each file's checksum."""
+    find = "find /etc/containerd ! \\( -name certs.d: -empty \\) -printf '%p %m %u\\n' -type f -exec cksum {} +"
+    return lab.on(node, "sh", "-c", f"{find} | sort")
 
 
 def uids(pods: list[Json]) -> set[str]:
@@ -135,7 +136,7 @@ class Lifecycle(Scenario):
             wait_for("the proxy to be back", is_back)
         self.assert_in_the_path("back")
 
-    def test_4_a_frozen_daemon_is_ended(self) -> None:
+    def test_4_the_kubelet_ends_a_frozen_daemon(self) -> None:
         lab = self.lab
         # A new pod, whose restart the kubelet does not delay.
         lab.install({"podAnnotations": {"revision": "frozen"}})

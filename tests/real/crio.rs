@@ -10,7 +10,7 @@ mod signatures;
 use std::path::Path;
 
 use nearpull_testkit::{
-    Blob, Compression, Daemon, Finish, Image, KIB, Layer, Process, Registry, TarEntry, eventually,
+    Blob, Compression, Daemon, Finish, Image, KIB, Layer, Process, Registry, Setup, TarEntry, eventually,
     real::{Puller, Sandbox, StorageNode},
     tar,
 };
@@ -39,9 +39,19 @@ impl Scene {
     }
 
     fn on(sandbox: &Sandbox, puller: Puller, disk: &Path) -> Self {
-        let (registry, mirror) = (Registry::start(), "127.0.0.1:7439");
+        Self::new(sandbox, puller, disk, Registry::start(), |setup| setup)
+    }
+
+    fn new(
+        sandbox: &Sandbox,
+        puller: Puller,
+        disk: &Path,
+        registry: Registry,
+        adjust: impl FnOnce(Setup) -> Setup,
+    ) -> Self {
+        let mirror = "127.0.0.1:7439";
         let node = StorageNode::start(sandbox, puller, disk, HOST, mirror.parse().ok(), registry.address());
-        let setup = node.with_unpacking(nearpull(&registry.url())).listen(&[mirror]);
+        let setup = node.with_unpacking(adjust(nearpull(&registry.url()))).listen(&[mirror]);
         let daemon = setup.set("unpack.min_free", "1MiB").set("upstream.stall_timeout", "10m").start();
         let scene = Self { agent: daemon.setup.start_agent(), daemon, node, registry };
         scene.wait_until_active();

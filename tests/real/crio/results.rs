@@ -4,7 +4,7 @@ use std::{fs, io::Read, os::unix::fs::MetadataExt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use nearpull_testkit::{
-    Compression, When,
+    Auth, Compression, Registry, When,
     real::{Sandbox, StorageNode},
 };
 use serde_json::{Value, json};
@@ -139,4 +139,24 @@ fn another_clients_pull_has_nothing_written_for_it() {
             && !scene.agent.log().contains("unpacked an image")
     );
     assert_eq!(scene.registry.bytes_sent(), image.size());
+}
+
+#[test]
+fn a_private_image_is_unpacked_with_the_nodes_login() {
+    let (sandbox, registry) = (Sandbox::enter(), Registry::with().auth(Auth::Bearer).start());
+    registry.set_user("node", "secret");
+    registry.make_private(APP, &["node"]);
+    let scene = Scene::new(&sandbox, PULLERS[0], &std::env::temp_dir(), registry, |setup| {
+        let password = setup.write("password", "secret");
+        setup.set_for(HOST, "username", "node").set_for(HOST, "password_file", password).set_for(
+            HOST,
+            "share_private",
+            true,
+        )
+    });
+    let image = scene.push("v1", &[layer("low"), layer("high")]);
+
+    scene.node.pull(&name("v1")).unwrap();
+
+    assert_eq!(scene.record(&image)["layers"], 2);
 }

@@ -240,7 +240,15 @@ impl Store {
         let (deadline, busy) =
             (Instant::now() + LOCK_DEADLINE, || io::Error::other("CRI-O's store stays locked"));
         let _one_thread = ONE_THREAD.try_lock_until(deadline).ok_or_else(busy)?;
-        let file = File::options().read(true).write(true).open(self.beside_records("layers.lock"))?;
+        // Some versions make these only with a node's first layer.
+        DirBuilder::new().recursive(true).mode(0o700).create(self.beside_records(""))?;
+        let mut options = File::options();
+        let file = options
+            .read(true)
+            .write(true)
+            .create(true)
+            .mode(0o644)
+            .open(self.beside_records("layers.lock"))?;
         loop {
             match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
                 Ok(()) => return Ok(Locked { store: self, records: self.records()?, file, _one_thread }),
