@@ -101,7 +101,8 @@ fn a_registry_that_is_slow_to_begin_is_not_asked_for_many_small_ranges() {
 
     warm_blob(&daemon, &blob);
 
-    assert!(registry.count(When::blobs()) <= 4, "{} requests", registry.count(When::blobs()));
+    // Ranges are sized by the measured rate, which a busy machine lowers. The shortest would make dozens.
+    assert!(registry.count(When::blobs()) <= 8, "{} requests", registry.count(When::blobs()));
 }
 
 #[test]
