@@ -17,8 +17,9 @@ fn weights(compression: Compression) -> Layer {
     layer_of("weights", 24 * MIB, compression)
 }
 
+/// With one connection a blob, the registry's bytes can be counted exactly.
 fn small_cache(setup: Setup) -> Setup {
-    setup.set("cache.max_size", "8MiB")
+    setup.set("cache.max_size", "8MiB").set("upstream.connections_per_blob", 1)
 }
 
 /// Nodes that discard layers, and are each other's peers. They all pull from the first one's registry.
@@ -130,7 +131,8 @@ fn a_repository_that_lacks_the_blob_gets_no_archive_by_its_diff_id() {
 #[test]
 fn a_pinned_layer_stays_in_the_cache_and_another_does_not() {
     let node = CriNode::start(&Sandbox::enter(), Release::V1_7, &std::env::temp_dir(), DISCARDS);
-    let scene = Scene::new(node, Registry::start(), |setup| setup.set("cache.max_size", "44MiB"));
+    let scene =
+        Scene::new(node, Registry::start(), |setup| small_cache(setup).set("cache.max_size", "44MiB"));
     let (pinned, other) = (weights(Compression::None), weights(Compression::None));
     scene.push("pinned", std::slice::from_ref(&pinned));
     scene.push("other", std::slice::from_ref(&other));

@@ -115,7 +115,7 @@ fn two_pulls_unpack_a_shared_layer_once_even_if_the_first_is_cancelled() {
 }
 
 #[test]
-fn a_layer_that_the_cache_has_no_room_for_is_unpacked_from_its_stream() {
+fn a_layer_that_the_cache_has_no_room_for_is_unpacked_all_the_same() {
     let node = CriNode::start(&Sandbox::enter(), Release::V2, &std::env::temp_dir(), "");
     let scene = Scene::new(node, Registry::start(), |setup| setup.set("cache.max_size", "2MiB"));
     let image = scene.push("v1", &[layer_of("large", 8 * MIB, Compression::Gzip)]);
@@ -123,7 +123,11 @@ fn a_layer_that_the_cache_has_no_room_for_is_unpacked_from_its_stream() {
     scene.node.pull(&name("v1")).unwrap();
 
     assert_eq!(scene.downloaded(&image), [false]);
-    assert!(!scene.daemon.blob_file(crate::HOST, &image.layers[0]).exists());
+    eventually("it takes none of the cache's room", || {
+        let status: serde_json::Value =
+            serde_json::from_slice(&scene.run(&["status", "--json"]).stdout).unwrap();
+        status["disk"]["stored"].as_u64().unwrap() < MIB
+    });
 }
 
 /// containerd 2.1 has three download slots for all its pulls together.
