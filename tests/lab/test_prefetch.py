@@ -76,11 +76,12 @@ class Prefetch(PrefetchingNode):
         self.stall_layer(stalled)
         for index, image in enumerate([missing, refused, huge, stalled]):
             lab.apply(stuck_pod(f"bad-{index}", image))
-        self.wait_outcomes({missing: "not_found", refused: "denied", huge: "no_room"})
+        self.wait_outcomes({missing: "not_found", refused: "denied", huge: "unpacked"})
 
         self.run_other_pod("beside-bad")
 
-        self.assertEqual(lab.downloads(huge), 0)
+        # It is larger than the cache.
+        self.assertEqual(lab.downloads(huge), 1)
         self.delete_stuck_pods()
 
     def test_3_a_hundred_pods_at_once_harm_no_other_pull(self) -> None:
