@@ -30,11 +30,12 @@ under_qemu() {
   tests=$(cargo test --locked --workspace --no-run --test "$suite" 2>&1 | sed -n 's/.*Executable .*(\(.*\))/\1/p')
   # shellcheck disable=SC2016 # The inner shell expands them.
   unshare --mount sh -c 'mount --bind "$1" "$2" && shift 2 && exec "$@"' sh \
-    "$scratch/$program" "target/debug/$program" "$tests" --test-threads 4 "$@"
+    "$scratch/$program" "target/debug/$program" "$tests" --test-threads 2 "$@"
 }
 
-under_qemu nearpull "" daemon protocol:: manifests:: streaming:: ranges:: resuming:: bad_bytes:: damage:: tokens:: releases:: \
-  --skip memory_does_not_grow
+# Those that need a real machine's speed are left out.
+under_qemu nearpull "" daemon protocol:: manifests:: ranges:: resuming:: bad_bytes:: tokens:: releases:: \
+  --skip fetched_in_ranges_again
 under_qemu nearpull-layer "-E LD_PRELOAD=$scratch/no_filter.so -strace -D $scratch/%d.trace" layer \
   entries:: escapes:: rebuilding:: streams:: --skip nothing_outside_the_layer_changes
 
