@@ -60,10 +60,10 @@ impl Peers {
     /// Whether the holder of `ticket` may wait for this node's download of `subject`.
     pub async fn may_follow(&self, subject: &Subject, ticket: Time) -> bool {
         let Some(mut standing) = self.downloads.lock().get(subject).cloned() else { return false };
-        let is_ahead =
-            standing.wait_for(|standing| standing.is_some_and(|standing| standing.is_ahead_of(ticket)));
-        // It may be asked a moment before it hears its own place in line.
-        timeout(self.settings.timeout, is_ahead).await.is_ok_and(|ahead| ahead.is_ok())
+        // It may be asked a moment before it hears its own place in line. Once it knows that, it must not keep an
+        // earlier node waiting, since it may itself be waiting for that node.
+        let placed = timeout(self.settings.timeout, standing.wait_for(Option::is_some)).await;
+        matches!(placed, Ok(Ok(standing)) if standing.is_some_and(|it| it.is_ahead_of(ticket)))
     }
 
     /// Waits for the end of this node's download of `subject`. Its own deadlines bound that.
@@ -137,6 +137,7 @@ impl PeerDownload {
                 let members = members.filter(|it| !progress.silent.contains(it));
                 placement::coordinator(digest, members)?
             };
+            self.standing.send_replace(None);
             let Some(Referral { source, ticket }) = self.ask(coordinator).await else { continue };
 
             let mut progress = self.progress.lock();
@@ -199,5 +200,44 @@ impl Drop for PeerDownload {
     fn drop(&mut self) {
         self.peers.downloads.lock().remove(&self.subject);
         self.report(false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use nearpull_oci::Digest;
+    use nearpull_upstream::Tuning;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+    use crate::Settings;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_earlier_node_is_turned_away_as_soon_as_this_one_knows_its_place() {
+        let peers = Peers::new(Settings {
+            address: ([198, 51, 100, 1], 7440).into(),
+            members: Vec::new(),
+            zone: None,
+            tls_dir: "absent".into(),
+            private: true,
+            tags_in_outage: false,
+            timeout: Duration::from_secs(60),
+            tuning: Tuning::default(),
+        });
+        let name: Name = "registry.test/app".parse().unwrap();
+        let subject =
+            Subject { registry: name.registry.clone(), digest: Digest::sha256(b""), is_manifest: false };
+        let (download, began) = (peers.start_download(&name, subject.clone()).unwrap(), Instant::now());
+
+        let hear_place = async {
+            sleep(Duration::from_secs(1)).await;
+            download.standing.send_replace(Some(Standing::Queued(5)));
+        };
+        let (earlier, later, ()) =
+            tokio::join!(peers.may_follow(&subject, 4), peers.may_follow(&subject, 6), hear_place);
+
+        assert_eq!((earlier, later, began.elapsed().as_secs()), (false, true, 1));
     }
 }

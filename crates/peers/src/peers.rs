@@ -75,7 +75,7 @@ pub struct Peers {
     probes: SingleFlight<SocketAddr, ()>,
     pub(crate) coordinator: Coordinator,
     pub(crate) likely_holders: ExpiringMap<Name, Vec<SocketAddr>>,
-    /// This node's own downloads. The standing is absent until a coordinator has answered.
+    /// This node's own downloads. The standing is absent while a coordinator is being asked.
     pub(crate) downloads: Mutex<HashMap<Subject, watch::Receiver<Option<Standing>>>>,
 }
 

@@ -120,7 +120,7 @@ pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing:
         Err(Stop::Uncached(error, part)) => {
             info!(image = %name, %digest, size = part.opened.extent.size(), %error, "passing a blob through uncached");
             sources.counters().unkept.fetch_add(1, Relaxed);
-            *download.unread.lock() = Some((sources, *part));
+            *download.unread.lock() = Some((sources.clone(), *part));
             State::Uncached
         }
         Err(Stop::Disk(error)) => {
@@ -137,8 +137,8 @@ pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing:
         }
         Err(Stop::Abandoned) => State::Abandoned,
     };
-    // Whoever hears of the end and tries again must not find this download.
-    drop(listing);
+    // Whoever hears of the end and tries again must not find this download, nor a peer its place in line.
+    drop((sources, listing));
     download.state.send_replace(state);
 }
 
