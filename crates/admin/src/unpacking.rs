@@ -15,6 +15,9 @@ pub const FIRST_RENEWAL: Duration = Duration::from_secs(5);
 /// How long each renewal lasts.
 pub const RENEWAL: Duration = Duration::from_secs(10);
 
+/// From this size on, a layer is worth writing only once.
+pub const HUGE_LAYER: u64 = 256 << 20;
+
 /// What a time limit allows for that many bytes to be downloaded and written: seven hours for 100 GB.
 pub fn time_to_move(bytes: u64) -> Duration {
     Duration::from_secs(bytes.min(1 << 42) / (4 << 20))

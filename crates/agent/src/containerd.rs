@@ -3,6 +3,7 @@
 //! layers afterwards, and `completion` sees to the images that still lack some.
 //!
 //! `pull` does this for each pull that the proxy holds, and `snapshots` for an image that the runtime has yet to pull.
+//! `direct` joins a pull that began without nearpull.
 //!
 //! All that is made here, staging directories included, belongs to a containerd lease that expires. containerd's
 //! garbage collector therefore cleans up after any crash, even if the agent never runs again.
@@ -11,6 +12,7 @@ mod blobs;
 mod client;
 mod completion;
 mod content_dir;
+mod direct;
 mod lease;
 mod pull;
 mod setup;
@@ -47,6 +49,7 @@ impl Backend for Unpacker {
             tokio::select! {
                 () = watch::run(self, proxy.clone(), stopping) => {}
                 never = completion::run(self, &proxy) => match never {},
+                never = direct::run(self, &proxy) => match never {},
             }
         }
         .boxed()

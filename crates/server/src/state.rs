@@ -10,7 +10,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-use nearpull_admin::{AgentReport, Unpacking};
+use nearpull_admin::{AgentReport, HUGE_LAYER, Unpacking};
 use nearpull_cache::{Cache, Rate};
 use nearpull_history::{History, LogLimiter};
 use nearpull_images::Images;
@@ -22,8 +22,6 @@ use crate::{
     hold::Holds, listener::Role, offers::Offers, peer_uploads::PeerUploads, tls::LoopbackTls,
     watchdog::Heartbeat,
 };
-
-const HUGE_LAYER: u64 = 256 << 20;
 
 #[derive(Debug, Clone)]
 pub struct Settings {

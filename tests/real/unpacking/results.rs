@@ -3,12 +3,12 @@
 use std::{thread, time::Duration};
 
 use nearpull_testkit::{
-    Call, Compression, KIB, MIB, Registry, When, eventually,
+    Auth, Call, Compression, Fault, Gate, Image, KIB, MIB, PATIENCE, Registry, When, eventually,
     real::{CriNode, Release, Sandbox},
 };
 
 use super::{RELEASES, Scene, layer, layer_of, name};
-use crate::APP;
+use crate::{APP, HOST};
 
 #[test]
 fn an_image_is_unpacked_survives_a_restart_and_is_freed_when_it_is_removed() {
@@ -111,6 +111,48 @@ fn two_pulls_unpack_a_shared_layer_once_even_if_the_first_is_cancelled() {
         assert_eq!(scene.record(&second)["reused_layers"], u64::from(!cancels_first));
         assert_eq!(scene.downloaded(&second), [false; 2]);
         scene.assert_only_snapshots_of(&["base", "two", "one"][..if cancels_first { 2 } else { 3 }]);
+    }
+}
+
+#[test]
+fn a_private_pull_that_began_without_nearpull_is_overtaken_from_containerds_own_downloads() {
+    let sandbox = Sandbox::enter();
+    for release in RELEASES {
+        let (files, registry) = (tempfile::tempdir().unwrap(), Registry::with().auth(Auth::Basic).start());
+        let (calls, go) = (files.path().join("calls"), files.path().join("go"));
+        let inflate = format!(
+            "echo >>{}; until [ -e {} ]; do sleep 0.05; done; exec gzip -d",
+            calls.display(),
+            go.display()
+        );
+        let slow_inflater = format!(
+            "[stream_processors.slow]\naccepts = ['{}']\nreturns = '{}'\npath = '/bin/sh'\nargs = ['-c', '{inflate}']",
+            Compression::Gzip.media_type(),
+            Compression::None.media_type()
+        );
+        let node = CriNode::start(&sandbox, release, &std::env::temp_dir(), &slow_inflater);
+        let layers = [layer("low"), layer("middle"), layer("high")];
+        let image = Image::of_layers(&layers, &["v1"]);
+        registry.push(APP, "v1", &image);
+        registry.set_user("alice", "secret");
+        registry.make_private(APP, &["alice"]);
+        let gate = Gate::closed();
+        registry.always(When::blob(&layers[2].blob), Fault::HoldAt(64 * KIB, gate.clone()));
+        node.route(HOST, None, &registry.url());
+        let pull = node.start_pull(&name("v1"), Some(("alice", "secret")), PATIENCE);
+        eventually("containerd is at the first layer", || calls.exists());
+        gate.wait_for(1);
+
+        let scene = Scene::new(node, registry, |setup| setup);
+
+        let committed = || scene.node.ctr(&["snapshots", "list"]).matches("Committed").count();
+        eventually("the layers that have arrived are committed", || committed() == 2);
+        gate.open();
+        eventually("the last is too", || committed() == 3);
+        std::fs::write(&go, "").unwrap();
+        pull.wait().unwrap();
+        assert_eq!((std::fs::read(&calls).unwrap().len(), scene.registry.bytes_sent()), (1, image.size()));
+        scene.assert_only_snapshots_of(&["low", "middle", "high"]);
     }
 }
 

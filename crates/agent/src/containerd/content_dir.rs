@@ -1,4 +1,4 @@
-//! Putting a blob's file into containerd's content directory without copying it. Every function blocks.
+//! containerd's content directory: reading it, and putting a blob's file there without copying it. Every function blocks.
 //!
 //! containerd takes whatever lies there for the blob that its name says. So a file gets there only after this process
 //! has hashed it, at a time when nobody but root could change it any more.
@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nearpull_oci::Digest;
+use nearpull_oci::{Digest, Manifest};
 use nearpull_store::Verifier;
 use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags},
@@ -24,6 +24,9 @@ use rustix::{
 
 /// The proxy closes a download's file when its last reader has finished.
 const WRITER_CLOSES_WITHIN: Duration = Duration::from_secs(10);
+
+/// Of a manifest or a config that is read from here.
+const LARGEST_DOCUMENT: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct ContentDir(PathBuf);
@@ -63,6 +66,28 @@ impl ContentDir {
 
     pub fn file_of(&self, digest: &Digest) -> PathBuf {
         self.0.join("blobs").join(digest.algorithm().as_str()).join(digest.hex())
+    }
+
+    pub fn document(&self, digest: &Digest) -> Option<Vec<u8>> {
+        read_document(&self.file_of(digest), Duration::MAX)
+    }
+
+    /// A blob's file, or that of a download which containerd takes for it.
+    pub fn open_growing(&self, digest: &Digest) -> Option<File> {
+        let is_for_it = |download: &PathBuf| {
+            fs::read_to_string(download.join("ref")).is_ok_and(|name| name.ends_with(&digest.to_string()))
+        };
+        File::open(self.file_of(digest)).ok().or_else(|| {
+            let downloads = fs::read_dir(self.0.join("ingest")).ok()?.flatten().map(|entry| entry.path());
+            downloads.filter(is_for_it).find_map(|download| File::open(download.join("data")).ok())
+        })
+    }
+
+    /// The manifests that were stored within that time, in any namespace.
+    pub fn manifests_within(&self, age: Duration) -> Vec<Manifest> {
+        let files = fs::read_dir(self.0.join("blobs/sha256")).into_iter().flatten().flatten();
+        let documents = files.filter_map(|file| read_document(&file.path(), age));
+        documents.filter_map(|bytes| Manifest::new(bytes.into(), None, None).ok()).collect()
     }
 
     /// For a [`temporary_file`] in this directory, which nothing writes to any more.
@@ -105,6 +130,12 @@ impl ContentDir {
             linked => Ok(linked?),
         }
     }
+}
+
+fn read_document(path: &Path, age: Duration) -> Option<Vec<u8>> {
+    let file = path.metadata().ok()?;
+    let is_recent = file.modified().ok()?.elapsed().unwrap_or_default() <= age;
+    (is_recent && file.len() <= LARGEST_DOCUMENT).then(|| fs::read(path).ok())?
 }
 
 /// The same file, as seen through the mount that `directory` is on.

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     blobs::{Handover, Supply, is_kept},
     client::{self, Containerd},
+    direct,
     lease::Lease,
     target::Chain,
     unpacker::Unpacker,
@@ -28,6 +29,7 @@ pub struct Pull<'a> {
 
 impl Pull<'_> {
     pub async fn run(self) {
+        self.unpacker.held.insert(self.held.pull.manifest_digest.clone(), (), direct::LONGEST_PULL);
         let Some((containerd, image)) = self.held.confirm(self.confirm()).await else { return };
         let _under_way = self.unpacker.pulls.try_lock(&self.held.pull.manifest_digest);
         let lease = self.unpacker.leases.reserve_for(&containerd, longest_hold(&image) + LEASE_MARGIN);

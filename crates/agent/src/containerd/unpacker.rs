@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 
 use nearpull_layer::Extractor;
+use nearpull_oci::Digest;
+use nearpull_upstream::ExpiringMap;
 use tokio::sync::Notify;
 
 use super::{client::Containerd, lease::Leases, setup::Setup};
@@ -11,6 +13,8 @@ use crate::{
     unpack::{ChainLocks, Shared, Unsupported},
 };
 
+const HELD_REMEMBERED: usize = 256;
+
 pub struct Unpacker {
     pub(crate) shared: Shared,
     runtime: nearpull_node::Settings,
@@ -18,6 +22,8 @@ pub struct Unpacker {
     /// For blobs that are being handed over, and for the manifests of held pulls.
     pub(crate) blobs: ChainLocks,
     pub(crate) pulls: ChainLocks,
+    /// The manifests of pulls that the proxy has held, and that were thus not direct.
+    pub(crate) held: ExpiringMap<Digest, ()>,
     /// Checks the diffIDs of those blobs, one at a time, and so is never in a pull's way.
     pub(crate) checker: Extractor,
     pub(crate) pull_ended: Notify,
@@ -28,7 +34,17 @@ impl Unpacker {
     pub fn new(settings: UnpackSettings, runtime: nearpull_node::Settings, cache_dir: PathBuf) -> Self {
         let (shared, (blobs, pulls, pull_ended, leases)) = (Shared::new(settings), Default::default());
         let checker = Extractor::new(nearpull_layer::Settings { threads: 1, ..shared.extractor.clone() });
-        Self { shared, runtime, cache_dir, blobs, pulls, checker, pull_ended, leases }
+        Self {
+            shared,
+            runtime,
+            cache_dir,
+            blobs,
+            pulls,
+            held: ExpiringMap::new(HELD_REMEMBERED),
+            checker,
+            pull_ended,
+            leases,
+        }
     }
 
     pub(crate) async fn connect(&self) -> Result<Containerd, Unsupported> {

@@ -14,7 +14,7 @@ const CONFIG_TYPES: [&str; 2] =
 /// containerd passes these from a layer's annotations to the snapshotter, which then remaps the files' owners.
 const REMAPPING: [&str; 2] = ["containerd.io/snapshot/uidmapping", "containerd.io/snapshot/gidmapping"];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Image {
     pub config: Digest,
     /// The lowest first.
@@ -23,7 +23,7 @@ pub struct Image {
     pub has_docker_zstd: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Layer {
     pub digest: Digest,
     pub size: u64,
