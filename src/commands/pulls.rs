@@ -22,7 +22,7 @@ pub struct Pulls {
     config: ConfigArgs,
     /// Show only pulls of this image. A name with no tag or digest means all of the repository's images
     image: Option<ImageFilter>,
-    /// Show only the pulls that this pod waited for
+    /// Show only the pulls that this pod waited for, from the moment it was bound to its node
     #[arg(long, value_name = "NAMESPACE/NAME")]
     pod: Option<PodName>,
     /// Show at most this many pulls

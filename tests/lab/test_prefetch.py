@@ -1,6 +1,7 @@
 """Pods' images are ready before the kubelet asks, and nothing that a pod names harms another pod's pull."""
 
 import json
+import time
 from typing import Any
 
 from harness import BUSYBOX, DOCKER_CONFIG, REGISTRY, Json, wait_for
@@ -68,6 +69,21 @@ class Prefetch(PrefetchingNode):
         self.assert_runs_and_nothing_is_left("five")
         for image in (init, sidecar, main, private):
             self.assertEqual((lab.downloads(image), self.is_downloaded(image)), (1, False), image)
+
+    def test_1_the_pull_that_a_pod_queued_behind_is_named(self) -> None:
+        lab = self.lab
+        small = lab.push_image("small:1")
+        large = self.start_stalled_pod("large")
+        lab.start_pod("small", small)
+        wait_for("it to queue", lambda: "Pulling" in lab.kubectl("events", "--for=pod/small"))
+        time.sleep(3)
+        self.assert_runs_and_nothing_is_left("large", "small")
+
+        account = self.nearpull("pulls", "--pod", "default/small")
+        print(account)
+        self.assertIn(f"in the kubelet's queue, behind {large} for default/large", account)
+        self.assertIn("serializeImagePulls: false", account)
+        self.assertNotIn("Advice", self.nearpull("pulls", "--pod", "default/large"))
 
     def test_2_missing_refused_huge_and_stalled_images_harm_no_other_pull(self) -> None:
         lab = self.lab

@@ -9,5 +9,7 @@ mod totals;
 pub use notes::{NewImage, PullNote, PullNotes, RuntimePull};
 pub use pod_name::PodName;
 pub use query::{ImageFilter, PullQuery};
-pub use record::{BySource, Phase, PullRecord, PullResult, Puller, Span, Step, StepKind};
+pub use record::{
+    BySource, EarlierPull, Phase, PullRecord, PullResult, Puller, Queue, Span, Step, StepKind, Wait,
+};
 pub use totals::{PullPeriods, PullTimeline, PullTimes, PullTotals};

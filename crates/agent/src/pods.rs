@@ -2,7 +2,7 @@
 //!
 //! They are apart from the other facts, so that a busy node's pods wake only the loops that read them.
 
-use std::convert::Infallible;
+use std::{collections::BTreeMap, convert::Infallible, time::SystemTime};
 
 use k8s_openapi::api::core::v1::Pod;
 use nearpull_admin::PodName;
@@ -18,6 +18,10 @@ use nearpull_cluster::{
 #[derive(Clone, Default)]
 pub struct BoundPods(watch::Sender<Vec<PodView>>);
 
+fn name_of(pod: &PodView) -> PodName {
+    PodName { namespace: pod.namespace.clone(), name: pod.name.clone() }
+}
+
 impl BoundPods {
     pub fn subscribe(&self) -> watch::Receiver<Vec<PodView>> {
         self.0.subscribe()
@@ -27,7 +31,14 @@ impl BoundPods {
     pub fn with_image(&self, is_meant: impl Fn(&PodImage) -> bool) -> Vec<PodName> {
         let pods = self.0.borrow();
         let users = pods.iter().filter(|pod| pod.images.iter().any(&is_meant));
-        users.map(|pod| PodName { namespace: pod.namespace.clone(), name: pod.name.clone() }).collect()
+        users.map(name_of).collect()
+    }
+
+    /// When those of these pods that are still starting were bound.
+    pub fn bound(&self, names: &[PodName]) -> BTreeMap<PodName, SystemTime> {
+        let pods = self.0.borrow();
+        let starting = pods.iter().filter_map(|pod| Some((pod.bound?, pod)));
+        starting.map(|(bound, pod)| (name_of(pod), bound)).filter(|(name, _)| names.contains(name)).collect()
     }
 
     /// While the API server is away, the pods stay as they last were.

@@ -1,7 +1,10 @@
 //! Adds to the proxy's account of pulls what it cannot see: which pods wait for an image, and when the runtime has
 //! finished with it.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    time::{Duration, SystemTime},
+};
 
 use nearpull_admin::{Client, PullNote, PullNotes, RuntimePull};
 use nearpull_node::cri::Runtime;
@@ -25,24 +28,39 @@ pub async fn run(proxy: &Client, runtime: Option<&Runtime>, pods: &BoundPods) ->
     }
     let mut notes = Vec::new();
     loop {
-        let told = PullNotes { sees_runtime: runtime.is_some(), notes: std::mem::take(&mut notes) };
+        let told = PullNotes {
+            sees_runtime: runtime.is_some(),
+            runtime_started: runtime.and_then(Runtime::started).map(unix_time),
+            notes: std::mem::take(&mut notes),
+        };
         let Ok(pulls) = proxy.runtime_pulls(&told).await else {
             sleep(AFTER_FAILURE).await;
             continue;
         };
         for pull in &pulls {
             let is_current = pull.silent_seconds.is_none_or(|seconds| seconds < TOO_LATE);
-            let pods = pods.with_image(|it| is_current && it.is_pending && it.image == pull.image);
+            let waiting = pods.with_image(|it| is_current && it.is_pending && it.image == pull.image);
+            let bound = pods.bound(&waiting).into_iter().map(|(pod, time)| (pod, unix_time(time))).collect();
             let has_arrived = match runtime {
                 Some(runtime) => has_arrived(runtime, pull).await,
                 None => false,
             };
-            notes.push(PullNote { number: pull.number, name: pull.image.name.clone(), pods, has_arrived });
+            notes.push(PullNote {
+                number: pull.number,
+                name: pull.image.name.clone(),
+                pods: waiting,
+                bound,
+                has_arrived,
+            });
         }
         if !notes.iter().any(|note| note.has_arrived) {
             sleep(if runtime.is_some() { pause(&pulls) } else { LONGEST_PAUSE }).await;
         }
     }
+}
+
+fn unix_time(time: SystemTime) -> f64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 /// By its digest, since the tag may still mean an older image there.

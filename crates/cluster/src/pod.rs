@@ -1,5 +1,7 @@
 //! What nearpull needs to know of a Pod: which images the kubelet will ask for, and in what order.
 
+use std::time::SystemTime;
+
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use nearpull_oci::ImageRef;
 use serde::{Deserialize, Serialize};
@@ -17,6 +19,8 @@ pub struct PodView {
     pub name: String,
     pub uid: Option<String>,
     pub owner: Option<Workload>,
+    /// When it was bound to its node, to the second. Absent once it has started.
+    pub bound: Option<SystemTime>,
     /// In the order in which the kubelet pulls them: image volumes, init containers and sidecars, then the others.
     pub images: Vec<PodImage>,
     /// By name, in its namespace. Admission has added those of its service account.
@@ -62,6 +66,12 @@ impl PodView {
 impl From<Pod> for PodView {
     fn from(pod: Pod) -> Self {
         let (spec, status) = (pod.spec.unwrap_or_default(), pod.status.unwrap_or_default());
+        let is_starting = status.phase.is_none_or(|phase| phase == "Pending");
+        let scheduled = status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled");
+        // A pod that was created with a node's name has the condition only once the kubelet has seen it.
+        let bound =
+            scheduled.and_then(|it| it.last_transition_time).or(pod.metadata.creation_timestamp.clone());
+
         let statuses =
             [status.init_container_statuses, status.container_statuses, status.ephemeral_container_statuses];
         let started: Vec<ContainerStatus> =
@@ -99,6 +109,7 @@ impl From<Pod> for PodView {
                 .take(MOST_SECRETS)
                 .map(|it| it.name)
                 .collect(),
+            bound: bound.filter(|_| is_starting).map(|time| time.0.into()),
             owner: Workload::of_pod(&pod.metadata),
             namespace: pod.metadata.namespace.unwrap_or_default(),
             name: pod.metadata.name.unwrap_or_default(),

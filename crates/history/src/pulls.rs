@@ -13,6 +13,7 @@ mod saved;
 mod step;
 mod summary;
 mod table;
+mod wait;
 
 use std::{
     collections::BTreeMap,
@@ -45,6 +46,8 @@ const LONG_POLL: Duration = Duration::from_secs(3);
 /// A pull that only checked a tag gets a record if it took this many seconds. Quicker ones are only counted, since
 /// every start of a pod with `imagePullPolicy: Always` makes one.
 const SLOW_CHECK: f64 = 1.0;
+/// It gets one too if it began this long after its pod was bound, since it may have been queued.
+const LATE_CHECK: f64 = 5.0;
 
 pub struct PullHistory {
     cache: Arc<Cache>,
@@ -110,7 +113,13 @@ impl PullHistory {
     pub fn read(&self, query: PullQuery) -> BoxFuture<'_, Vec<PullRecord>> {
         Box::pin(async move {
             let open = self.table.records().into_iter().filter(is_worth_a_record).collect();
-            self.saved.read(query, open).await
+            let Some(pod) = &query.pod else { return self.saved.read(query, open).await };
+            let all = self.saved.read(PullQuery::default(), open).await;
+            let own = all.iter().rev().filter(|it| query.matches(it)).take(query.limit.unwrap_or(usize::MAX));
+            let mut own =
+                Vec::from_iter(own.map(|it| PullRecord { wait: wait::before(it, pod, &all), ..it.clone() }));
+            own.reverse();
+            own
         })
     }
 
@@ -128,7 +137,7 @@ impl PullHistory {
 
     fn close(&self, ending: Ending) {
         self.count_bytes();
-        self.table.take_begun().into_iter().for_each(|record| self.saved.add(record));
+        self.table.take_progress().into_iter().for_each(|record| self.saved.add(record));
         self.table.take_ended(ending).into_iter().for_each(|record| self.add(record));
     }
 
@@ -139,6 +148,7 @@ impl PullHistory {
             PullResult::Checked => totals.checked += 1,
             PullResult::Failed => totals.failed += 1,
             PullResult::Bypassed => totals.bypassed += 1,
+            PullResult::Unconfirmed => totals.unconfirmed += 1,
             PullResult::Interrupted | PullResult::Running => totals.interrupted += 1,
         });
         if is_worth_a_record(&record) {
@@ -168,7 +178,9 @@ impl PullHistory {
 }
 
 fn is_worth_a_record(record: &PullRecord) -> bool {
-    record.result != PullResult::Checked || record.seconds >= SLOW_CHECK
+    record.result != PullResult::Checked
+        || record.seconds >= SLOW_CHECK
+        || record.bound.values().any(|bound| record.started - bound >= LATE_CHECK)
 }
 
 /// No source stands for the cache.

@@ -2,7 +2,10 @@
 //!
 //! The messages are written out here, with only the fields in use, so that building needs no `protoc`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use nearpull_oci::{Digest, ImageRef};
 use prost::Message;
@@ -47,6 +50,11 @@ pub struct Runtime {
 impl Runtime {
     pub fn new(socket: PathBuf) -> Self {
         Self { socket }
+    }
+
+    /// A runtime makes its socket anew each time that it starts.
+    pub fn started(&self) -> Option<SystemTime> {
+        self.socket.metadata().and_then(|it| it.modified()).ok()
     }
 
     /// The manifest digests by which the runtime knows `image`, or `None` if it does not have it.

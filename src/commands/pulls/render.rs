@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use nearpull_admin::{BySource, PullQuery, PullRecord, PullResult, Puller, StepKind};
+use nearpull_admin::{BySource, PullQuery, PullRecord, PullResult, Puller, Wait};
 
 use super::waterfall;
 use crate::commands::table::{Table, from_now, percent, seconds, size};
@@ -37,8 +37,8 @@ fn nothing_found(query: &PullQuery) -> String {
     let of_image = query.image.as_ref().map(|image| format!(" of {image}")).unwrap_or_default();
     match &query.pod {
         Some(pod) => format!(
-            "No pull{of_image} is on record for {pod}. Its images may have been on the node already, or the agent may \
-             not be watching pods.\n"
+            "No pull{of_image} is on record for {pod}. It may still be queued behind one that `pulls` shows as running. \
+             Or its images were on the node already, or the agent is not watching pods.\n"
         ),
         None => format!("No pull{of_image} is on record.\n"),
     }
@@ -50,7 +50,6 @@ fn row(pull: &PullRecord) -> [String; 8] {
         [pod] => pod.to_string(),
         [pod, others @ ..] => format!("{pod} +{}", others.len()),
     };
-    let longest = pull.time.iter().max_by(|a, b| a.1.total_cmp(b.1));
     let total = pull.bytes.total();
     [
         from_now(pull.started as u64),
@@ -61,12 +60,52 @@ fn row(pull: &PullRecord) -> [String; 8] {
         },
         pod,
         pull.result.as_str().into(),
-        if pull.result == PullResult::Bypassed { "-".into() } else { seconds(pull.seconds) },
-        longest.map_or("-", |(phase, _)| phase.as_str()).into(),
+        time(pull),
+        mostly(pull).unwrap_or("-").into(),
         if total == 0 { "-".into() } else { size(total) },
         sources(&pull.bytes, |name, bytes| format!("{name} {}", percent(bytes as f64 / total as f64)))
             .unwrap_or_else(|| "-".into()),
     ]
+}
+
+/// Whether the pull went on, for all that nearpull knows, after the last that it saw.
+fn is_cut_off(pull: &PullRecord) -> bool {
+    matches!(pull.result, PullResult::Interrupted | PullResult::Unconfirmed)
+}
+
+/// With the wait before it, if one pod was asked for.
+fn time(pull: &PullRecord) -> String {
+    match pull.seconds + pull.wait.as_ref().map_or(0.0, |wait| wait.seconds) {
+        0.0 if is_cut_off(pull) || pull.result == PullResult::Bypassed => "-".into(),
+        all if is_cut_off(pull) => format!(">{}", seconds(all)),
+        all => seconds(all),
+    }
+}
+
+fn mostly(pull: &PullRecord) -> Option<&'static str> {
+    let phases = pull.time.iter().map(|(phase, seconds)| (phase.as_str(), *seconds));
+    let parts = phases.chain(pull.wait.iter().flat_map(waterfall::parts_of));
+    parts.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| !is_cut_off(pull)).map(|(name, _)| name)
+}
+
+fn describe(wait: &Wait) -> String {
+    let Some(queue) = &wait.queue else {
+        return format!(
+            "{} until the kubelet asked: for volumes, the sandbox, earlier containers or a pull that went around nearpull",
+            seconds(wait.seconds)
+        );
+    };
+    let behind = Vec::from_iter(queue.behind.iter().map(|it| format!("{} for {}", it.image, it.pod)));
+    format!("{} in the kubelet's queue, behind {}", seconds(queue.seconds), behind.join(", "))
+}
+
+fn advise(wait: &Wait) -> Option<&'static str> {
+    Some(match wait.queue.as_ref()?.is_serial {
+        true => {
+            "this kubelet pulled one image at a time; set serializeImagePulls: false in its configuration"
+        }
+        false => "if the kubelet's configuration has maxParallelImagePulls, raise it",
+    })
 }
 
 /// The sources that gave at least a thousandth of the bytes, the largest first.
@@ -83,7 +122,10 @@ fn details(node: Option<&str>, pull: &PullRecord) -> String {
     let pods: Vec<_> = pull.pods.iter().map(ToString::to_string).collect();
     let result = match pull.result {
         PullResult::Bypassed => "reached the node without passing through nearpull".into(),
-        PullResult::Complete if pull.steps.iter().all(|step| step.kind != StepKind::Runtime) => {
+        result if is_cut_off(pull) => {
+            format!("{}; nearpull saw its first {}, and not its end", result.as_str(), seconds(pull.seconds))
+        }
+        PullResult::Complete if !pull.has_known_end() => {
             format!(
                 "complete after {}, not counting what the client did after the last byte",
                 seconds(pull.seconds)
@@ -108,6 +150,8 @@ fn details(node: Option<&str>, pull: &PullRecord) -> String {
         ("Pods", (!pods.is_empty()).then(|| pods.join(", "))),
         ("Fetched", pull.rollout.as_ref().map(|it| format!("ahead, for the rollout of {it}"))),
         ("Client", client),
+        ("Waited", pull.wait.as_ref().map(describe)),
+        ("Advice", pull.wait.as_ref().and_then(advise).map(String::from)),
         ("Started", Some(humantime::format_rfc3339_seconds(started).to_string())),
         ("Result", Some(result)),
         ("Cause", pull.cause.clone()),

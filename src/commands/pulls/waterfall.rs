@@ -1,6 +1,6 @@
 //! A pull's steps as bars on one time axis. The bars are ASCII, so that they survive a paste into a ticket.
 
-use nearpull_admin::{Phase, PullRecord, Step, StepKind};
+use nearpull_admin::{Phase, PullRecord, Span, Step, StepKind, Wait};
 
 use crate::commands::table::{Table, seconds, size};
 
@@ -16,12 +16,28 @@ fn mark(phase: Phase) -> char {
     }
 }
 
+/// The parts of a wait in their order, with their seconds.
+pub fn parts_of(wait: &Wait) -> [(&'static str, f64); 2] {
+    let queued = wait.queue.as_ref().map_or(0.0, |queue| queue.seconds);
+    [("kubelet", wait.seconds - queued), ("queue", queued)]
+}
+
+/// The axis starts with the wait before the pull, if there is one.
 pub fn draw(pull: &PullRecord) -> String {
-    let axis = format!("0s{:>WIDTH$}", seconds(pull.seconds));
-    let rows = pull.steps.iter().map(|step| row(step, pull));
+    let waited = pull.wait.as_ref().map_or(0.0, |wait| wait.seconds);
+    let (total, mut rows, mut start) = (waited + pull.seconds, Vec::new(), 0.0);
+    for (name, length) in pull.wait.iter().flat_map(parts_of).filter(|(_, length)| *length > 0.0) {
+        let bar = bar(&[Span { phase: Phase::Waiting, start, end: start + length }], 0.0, total);
+        rows.push([name.into(), String::new(), String::new(), seconds(length), bar, String::new()]);
+        start += length;
+    }
+    rows.extend(pull.steps.iter().map(|step| row(step, pull, bar(&step.spans, waited, total))));
     let legend = Phase::ALL.map(|phase| {
-        format!("{} {} {}", mark(phase), phase.as_str(), seconds(*pull.time.get(&phase).unwrap_or(&0.0)))
+        let spent =
+            pull.time.get(&phase).unwrap_or(&0.0) + if phase == Phase::Waiting { waited } else { 0.0 };
+        format!("{} {} {}", mark(phase), phase.as_str(), seconds(spent))
     });
+    let axis = format!("0s{:>WIDTH$}", seconds(total));
     format!(
         "{}{}\n",
         Table::new(["STEP", "SIZE", "FROM", "TIME", &axis, "CONNECTIONS"], rows),
@@ -29,7 +45,7 @@ pub fn draw(pull: &PullRecord) -> String {
     )
 }
 
-fn row(step: &Step, pull: &PullRecord) -> [String; 6] {
+fn row(step: &Step, pull: &PullRecord, bar: String) -> [String; 6] {
     let kind = match step.kind {
         StepKind::Tag => "tag",
         StepKind::Manifest => "manifest",
@@ -51,7 +67,7 @@ fn row(step: &Step, pull: &PullRecord) -> [String; 6] {
         if step.prefetched { format!("{source}, prefetched") } else { source.into() },
         // An empty `sum` would be minus zero.
         seconds(step.spans.iter().fold(0.0, |sum, span| sum + span.end - span.start)),
-        format!("|{}|", bar(step, pull.seconds)),
+        bar,
         step.connections
             .zip(step.connections_limited_by.as_ref())
             .map(|(most, cause)| format!("{most}: {cause}"))
@@ -60,42 +76,27 @@ fn row(step: &Step, pull: &PullRecord) -> [String; 6] {
 }
 
 /// Each cell shows the phase that took most of it. A step of any length gets at least one.
-fn bar(step: &Step, total: f64) -> String {
+fn bar(spans: &[Span], offset: f64, total: f64) -> String {
     let scale = WIDTH as f64 / total.max(0.001);
     let cell = |index: usize| {
-        let overlaps = step.spans.iter().map(|span| {
-            let start = (span.start * scale).min(WIDTH as f64 - 0.01);
-            let end = (span.end * scale).max(start + 0.001);
+        let overlaps = spans.iter().map(|span| {
+            let start = ((offset + span.start) * scale).min(WIDTH as f64 - 0.01);
+            let end = ((offset + span.end) * scale).max(start + 0.001);
             (end.min(index as f64 + 1.0) - start.max(index as f64), span.phase)
         });
         let longest = overlaps.filter(|(overlap, _)| *overlap > 0.0).max_by(|a, b| a.0.total_cmp(&b.0));
         longest.map_or(' ', |(_, phase)| mark(phase))
     };
-    (0..WIDTH).map(cell).collect()
+    format!("|{}|", String::from_iter((0..WIDTH).map(cell)))
 }
 
 #[cfg(test)]
 mod tests {
-    use nearpull_admin::Span;
-
     use super::*;
 
     fn bar_of(spans: &[(Phase, f64, f64)], total: f64) -> String {
-        let spans = spans.iter().map(|&(phase, start, end)| Span { phase, start, end }).collect();
-        let kind = StepKind::Layer;
-        bar(
-            &Step {
-                kind,
-                digest: None,
-                bytes: 0,
-                source: None,
-                prefetched: false,
-                connections: None,
-                connections_limited_by: None,
-                spans,
-            },
-            total,
-        )
+        let spans = Vec::from_iter(spans.iter().map(|&(phase, start, end)| Span { phase, start, end }));
+        bar(&spans, 0.0, total).replace('|', "")
     }
 
     #[test]

@@ -17,8 +17,9 @@ pub fn table(periods: &PullPeriods) -> String {
         row("Pull time, p95", &|it| it.times.quantile(0.95).map(seconds)),
         row("Complete pulls", &|it| Some(it.times.count().to_string())),
     ];
-    let counts = |it: &PullTotals| [it.failed, it.interrupted, it.checked, it.bypassed];
-    let names = ["Failed pulls", "Interrupted pulls", "Checked only", "Bypassed nearpull"];
+    let counts = |it: &PullTotals| [it.failed, it.interrupted, it.unconfirmed, it.checked, it.bypassed];
+    let names =
+        ["Failed pulls", "Interrupted pulls", "Unconfirmed pulls", "Checked only", "Bypassed nearpull"];
     for (index, name) in names.into_iter().enumerate().filter(|(index, _)| counts(all)[*index] > 0) {
         rows.push(row(name, &|it| Some(counts(it)[index].to_string())));
     }

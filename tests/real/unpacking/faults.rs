@@ -126,6 +126,10 @@ fn containerd_is_restarted_and_the_kubelets_next_attempt_succeeds() {
 
         halfway.pull.wait().unwrap_err();
         scene.record(&halfway.image);
+        eventually("the history says what ended it", || {
+            let pulls = scene.text("pulls");
+            pulls.contains("the runtime restarted") && pulls.contains(" >") && !pulls.contains("complete")
+        });
         halfway.gate.open();
         scene.node.pull(&name("v1")).unwrap();
         scene.assert_only_snapshots_of(&["v1-low", "v1-high"]);

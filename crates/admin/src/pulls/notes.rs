@@ -1,5 +1,7 @@
 //! What only the agent can tell about pulls: the pods that wait, and the images that the runtime has.
 
+use std::collections::BTreeMap;
+
 use nearpull_oci::{Digest, ImageRef, Name};
 use serde::{Deserialize, Serialize};
 
@@ -15,19 +17,24 @@ pub struct RuntimePull {
     pub silent_seconds: Option<f64>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PullNotes {
     /// The agent can ask the runtime, and so will report when each image has arrived.
     pub sees_runtime: bool,
+    /// When the runtime last started, in seconds since the Unix epoch. It has forgotten the pulls before that.
+    pub runtime_started: Option<f64>,
     pub notes: Vec<PullNote>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PullNote {
     pub number: u64,
     pub name: Name,
     pub pods: Vec<PodName>,
+    /// When those of them that are still starting were bound to the node.
+    #[serde(default)]
+    pub bound: BTreeMap<PodName, f64>,
     /// The runtime has the image, unpacked.
     pub has_arrived: bool,
 }

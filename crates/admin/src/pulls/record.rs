@@ -20,6 +20,12 @@ pub struct PullRecord {
     /// The pods that were waiting for the image, where the agent could tell.
     #[serde(default)]
     pub pods: Vec<PodName>,
+    /// When those of them that were still starting had been bound to the node, in seconds since the Unix epoch.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub bound: BTreeMap<PodName, f64>,
+    /// Only in the answer about one pod: how long that pod had waited when the pull began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Wait>,
     /// The workload for whose rollout the image was fetched ahead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout: Option<String>,
@@ -30,7 +36,7 @@ pub struct PullRecord {
     #[serde(default)]
     pub seconds: f64,
     pub result: PullResult,
-    /// Why it failed, or went around nearpull.
+    /// Why it has this result, if that is neither `complete` nor `checked`.
     pub cause: Option<String>,
     /// Where the bytes came from. What was downloaded ahead of the pull counts under its source, not as `cache`.
     #[serde(default)]
@@ -63,6 +69,8 @@ impl PullRecord {
             tag: None,
             digest: None,
             pods: Vec::new(),
+            bound: BTreeMap::new(),
+            wait: None,
             rollout: None,
             client: Puller::Node,
             started,
@@ -79,6 +87,17 @@ impl PullRecord {
         }
     }
 
+    /// In seconds since the Unix epoch: the last that nearpull saw of it.
+    pub fn ended(&self) -> f64 {
+        self.started + self.seconds
+    }
+
+    /// Whether the runtime was seen to have the image at that time.
+    pub fn has_known_end(&self) -> bool {
+        self.result == PullResult::Checked
+            || self.result == PullResult::Complete && self.steps.iter().any(|it| it.kind == StepKind::Runtime)
+    }
+
     /// The image as it was asked for.
     pub fn reference(&self) -> String {
         match (&self.tag, &self.digest) {
@@ -87,6 +106,30 @@ impl PullRecord {
             (None, None) => self.image.to_string(),
         }
     }
+}
+
+/// The time before a pull: from the pod's binding to the node, or from the end of its previous pull.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wait {
+    pub seconds: f64,
+    /// Present if its last part was spent in the kubelet's queue.
+    pub queue: Option<Queue>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Queue {
+    pub seconds: f64,
+    /// The pulls of other pods that went first, the longest first.
+    pub behind: Vec<EarlierPull>,
+    /// No two of the node's pulls at that time overlap.
+    pub is_serial: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EarlierPull {
+    pub id: String,
+    pub image: String,
+    pub pod: PodName,
 }
 
 /// Who pulled.
@@ -114,6 +157,8 @@ pub enum PullResult {
     Failed,
     /// The image reached the node without passing through nearpull.
     Bypassed,
+    /// The runtime got what it asked for, but was not seen to finish.
+    Unconfirmed,
     /// The client hung up, or nearpull stopped, before the end.
     #[serde(other)]
     Interrupted,
@@ -127,6 +172,7 @@ impl PullResult {
             Self::Checked => "checked",
             Self::Failed => "failed",
             Self::Bypassed => "bypassed",
+            Self::Unconfirmed => "unconfirmed",
             Self::Interrupted => "interrupted",
         }
     }

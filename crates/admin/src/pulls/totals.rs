@@ -20,6 +20,7 @@ pub struct PullTotals {
     pub checked: u64,
     pub failed: u64,
     pub interrupted: u64,
+    pub unconfirmed: u64,
     pub bypassed: u64,
     /// Bytes sent to clients.
     pub served: u64,
@@ -33,6 +34,7 @@ impl PullTotals {
         self.checked = self.checked.saturating_add(other.checked);
         self.failed = self.failed.saturating_add(other.failed);
         self.interrupted = self.interrupted.saturating_add(other.interrupted);
+        self.unconfirmed = self.unconfirmed.saturating_add(other.unconfirmed);
         self.bypassed = self.bypassed.saturating_add(other.bypassed);
         self.served = self.served.saturating_add(other.served);
         self.downloaded.add(&other.downloaded);

@@ -15,9 +15,7 @@ impl PullHistory {
         let now = unix_time();
         // Unlike `read`, this includes pulls that have only checked a tag.
         let mut pulls = self.saved.read(PullQuery::default(), self.table.records()).await;
-        pulls.retain(|pull| {
-            pull.client == Puller::Node && pull.started + pull.seconds + LONGEST_UNPACKING > now
-        });
+        pulls.retain(|pull| pull.client == Puller::Node && pull.ended() + LONGEST_UNPACKING > now);
         for arrival in arrivals.into_iter().take(MOST_AT_ONCE) {
             let Some(ImageRef { name, .. }) = arrival.names.iter().min_by_key(|it| digest_of(it).is_some())
             else {

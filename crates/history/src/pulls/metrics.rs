@@ -22,10 +22,10 @@ pub struct PullMetrics {
 impl Default for PullMetrics {
     /// A series must be there at zero for its first rise to show.
     fn default() -> Self {
-        use PullResult::{Bypassed, Checked, Complete, Failed, Interrupted};
+        use PullResult::{Bypassed, Checked, Complete, Failed, Interrupted, Unconfirmed};
         let metrics =
             Self { seconds: Histogram::new(BUCKETS), results: Family::default(), phases: Family::default() };
-        [Complete, Checked, Failed, Interrupted, Bypassed]
+        [Complete, Checked, Failed, Interrupted, Unconfirmed, Bypassed]
             .into_iter()
             .for_each(|result| metrics.count(result, 0));
         Phase::ALL.into_iter().for_each(|phase| metrics.spend(phase, 0.0));

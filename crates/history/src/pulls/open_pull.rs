@@ -4,7 +4,7 @@
 //! that it lacks. So a request is placed by what the manifests list, and the end is inferred from silence, unless the
 //! agent reports that the runtime has the image.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use nearpull_admin::{PodName, PullResult};
 use nearpull_cache::Transfers;
@@ -21,6 +21,8 @@ const GIVEN_UP: Duration = Duration::from_secs(2);
 const SILENCE: Duration = Duration::from_secs(30);
 /// In bytes a second. A runtime that takes longer than this over the image is no longer waited for.
 const SLOWEST_UNPACKING: u64 = 2 << 20;
+/// The kubelet tries a failed pull again after this long at the soonest.
+const BACK_OFF: Duration = Duration::from_secs(10);
 /// An image has at most 127 layers, and one that the agent fails to unpack is read twice.
 const MOST_STEPS: usize = 272;
 const MOST_MANIFEST_BYTES: usize = 64 << 10;
@@ -48,10 +50,13 @@ pub struct OpenPull {
     pub manifests: Vec<Arc<Manifest>>,
     pub steps: Vec<Step>,
     pub pods: Vec<PodName>,
+    pub bound: BTreeMap<PodName, f64>,
     /// When the agent found the image in the runtime.
     pub arrived: Option<Instant>,
-    /// Whether the history knows that it has begun.
-    pub is_announced: bool,
+    /// Why neither further requests nor the image's arrival can be put down to this pull.
+    pub doubt: Option<&'static str>,
+    /// When the history last got a record of it as it stood.
+    pub saved: Option<Instant>,
 }
 
 fn blobs_of(manifest: &Manifest) -> impl Iterator<Item = &Descriptor> {
@@ -74,11 +79,16 @@ impl OpenPull {
             steps: Vec::new(),
             pods: Vec::new(),
             arrived: None,
-            is_announced: false,
+            bound: BTreeMap::new(),
+            doubt: None,
+            saved: None,
         }
     }
 
     pub fn fit(&self, ask: RequestKind<'_>, now: Instant) -> Option<Fit> {
+        if self.doubt.is_some() {
+            return None;
+        }
         let step = self.steps.iter().find(|step| ask.is_for(&step.object));
         let (reference, with_body) = match (ask, step) {
             (RequestKind::Manifest { reference, with_body }, _) => (reference, with_body),
@@ -188,8 +198,31 @@ impl OpenPull {
         self.steps.iter().find_map(|step| step.failure.as_ref())
     }
 
-    /// What it comes to if no further request is made.
-    pub fn result(&self) -> PullResult {
+    /// Whether `later` may be the kubelet's next try at this pull.
+    pub fn may_be_retried_by(&self, later: &Self) -> bool {
+        (later.is_by_runtime, &later.name, &later.digest) == (true, &self.name, &self.digest)
+            && self.silence(later.started).is_some_and(|silence| silence >= BACK_OFF)
+    }
+
+    /// What it comes to if nothing more is heard of it, and why.
+    pub fn outcome(&self, is_runtime_watched: bool) -> (PullResult, Option<String>) {
+        let has_layer = |image: &Manifest| image.contents().layers.iter().any(|it| self.has_read(&it.digest));
+        let doubt = match self.result() {
+            PullResult::Complete if self.is_by_runtime && self.arrived.is_none() => {
+                self.doubt.or_else(|| {
+                    let has_stopped = self.image().is_some_and(has_layer) && !self.has_last_layer();
+                    (is_runtime_watched.then_some("the runtime did not report the image"))
+                        .or(has_stopped.then_some("the runtime did not ask for the last layer"))
+                })
+            }
+            PullResult::Interrupted => return (PullResult::Interrupted, self.doubt.map(String::from)),
+            result => return (result, self.failure().map(|it| it.message.clone())),
+        };
+        doubt.map_or((PullResult::Complete, None), |cause| (PullResult::Unconfirmed, Some(cause.into())))
+    }
+
+    /// What its requests have come to.
+    fn result(&self) -> PullResult {
         let is_cut_short = |step: &Step| match step.object {
             Object::Manifest(_) => step.answered.is_none(),
             Object::Blob(_) => !step.is_complete,
@@ -215,6 +248,7 @@ impl OpenPull {
         is_runtime_watched
             && self.is_by_runtime
             && self.arrived.is_none()
+            && self.doubt.is_none()
             && self.result() == PullResult::Complete
     }
 
@@ -230,7 +264,7 @@ impl OpenPull {
         let Some(silence) = self.silence(now).filter(|silence| *silence >= LINGER) else { return false };
         let bytes: u64 = self.steps.iter().map(|step| step.bytes).sum();
         match self.failure() {
-            _ if self.arrived.is_some() => true,
+            _ if self.arrived.is_some() || self.doubt.is_some() => true,
             Some(failure) if !failure.is_challenge => silence >= GIVEN_UP,
             _ if self.awaits_runtime(is_runtime_watched) => {
                 silence >= SILENCE + Duration::from_secs(bytes / SLOWEST_UNPACKING)

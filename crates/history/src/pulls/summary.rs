@@ -29,18 +29,6 @@ struct Row {
     stretches: Stretches,
 }
 
-/// The record without its figures.
-pub fn heading(id: String, client: Puller, pull: &OpenPull, result: PullResult) -> PullRecord {
-    PullRecord {
-        tag: if let Reference::Tag(tag) = &pull.reference { Some(tag.clone()) } else { None },
-        digest: pull.digest.clone(),
-        pods: pull.pods.clone(),
-        client,
-        cause: pull.failure().filter(|_| result == PullResult::Failed).map(|failure| failure.message.clone()),
-        ..PullRecord::new(id, pull.name.clone(), pull.started_at, result)
-    }
-}
-
 /// If it `is_final`, the pull is charged with the layers that were fetched ahead for it.
 pub fn record(
     id: String,
@@ -50,7 +38,14 @@ pub fn record(
     transfers: &Transfers,
     is_final: bool,
 ) -> PullRecord {
-    let mut record = heading(id, client, pull, result);
+    let mut record = PullRecord {
+        tag: if let Reference::Tag(tag) = &pull.reference { Some(tag.clone()) } else { None },
+        digest: pull.digest.clone(),
+        pods: pull.pods.clone(),
+        bound: pull.bound.clone(),
+        client,
+        ..PullRecord::new(id, pull.name.clone(), pull.started_at, result)
+    };
     let end = match result {
         PullResult::Running => Instant::now(),
         _ if pull.requests_running > 0 => Instant::now(),

@@ -31,7 +31,12 @@ pub const MOST_PODS: usize = 32;
 const MOST_ROLLOUTS: usize = 128;
 /// An agent that has not asked for this long is no longer expected to report the end of a pull.
 const AGENT_GONE: Duration = Duration::from_secs(15);
-const STOPPED: &str = "nearpull stopped before the pull had ended";
+const STOPPED: &str =
+    "nearpull stopped before the pull had ended, and the runtime may have finished it at the registry";
+const RESTARTED: &str = "the runtime restarted before it had reported the image";
+const RETRIED: &str = "the runtime began another pull of the image before it had reported this one";
+/// A running pull is saved again when it has grown twice as old, and at the soonest after this long.
+const SAVE_AGAIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct Client {
@@ -79,6 +84,11 @@ impl State {
         Some(&mut self.open[index].1)
     }
 
+    fn is_retried(&self, number: u64) -> bool {
+        let mut from_it = self.open.iter().map(|(_, pull)| pull).skip_while(|pull| pull.number != number);
+        from_it.next().is_some_and(|pull| from_it.any(|later| pull.may_be_retried_by(later)))
+    }
+
     /// Returns whether there is room for another of `puller`'s pulls.
     fn make_room(&mut self, puller: Puller) -> bool {
         if self.open.iter().filter(|(own, _)| *own == puller).count() < MOST_OPEN {
@@ -117,13 +127,14 @@ impl Table {
     pub fn enter(&self, client: Client, name: &Name, ask: RequestKind<'_>) -> Option<Place> {
         let now = Instant::now();
         let mut state = self.state.lock();
-        let mut best = None;
+        let mut best: Option<usize> = None;
         for (index, (puller, pull)) in state.open.iter().enumerate().rev() {
             let is_same =
                 *puller == client.puller && pull.is_by_runtime == client.is_runtime && pull.name == *name;
             match is_same.then(|| pull.fit(ask, now)).flatten() {
                 Some(Fit::Sure) => {
-                    best = Some(index);
+                    // A retry need not read the manifest again, so it fits less well than the pull that it replaces.
+                    best = best.filter(|later| pull.may_be_retried_by(&state.open[*later].1)).or(Some(index));
                     break;
                 }
                 Some(Fit::Likely) => best = best.or(Some(index)),
@@ -169,7 +180,13 @@ impl Table {
         rollouts.drain(..rollouts.len().saturating_sub(MOST_ROLLOUTS));
     }
 
-    fn record(&self, puller: Puller, pull: &OpenPull, result: PullResult, is_final: bool) -> PullRecord {
+    fn record(
+        &self,
+        puller: Puller,
+        pull: &OpenPull,
+        (result, cause): (PullResult, Option<String>),
+        is_final: bool,
+    ) -> PullRecord {
         let record = summary::record(self.id(pull.number), puller, pull, result, &self.transfers, is_final);
         let rollouts = &mut self.state.lock().rollouts;
         let index =
@@ -177,7 +194,7 @@ impl Table {
         let is_used_up = is_final && result == PullResult::Complete;
         let found =
             index.and_then(|it| if is_used_up { rollouts.remove(it) } else { rollouts.get(it).cloned() });
-        PullRecord { rollout: found.map(|(_, workload)| workload), ..record }
+        PullRecord { rollout: found.map(|(_, workload)| workload), cause, ..record }
     }
 
     fn id(&self, number: u64) -> String {
@@ -195,24 +212,26 @@ impl Table {
         let (pulls, is_watched) = ([&state.displaced[..], &state.open[..]].concat(), state.is_watched());
         drop(state);
         let record = |(puller, pull): &(Puller, OpenPull)| {
-            let result =
-                if pull.is_running(Instant::now(), is_watched) { PullResult::Running } else { pull.result() };
-            self.record(*puller, pull, result, false)
+            let is_running = pull.is_running(Instant::now(), is_watched);
+            let outcome = if is_running { (PullResult::Running, None) } else { pull.outcome(is_watched) };
+            self.record(*puller, pull, outcome, false)
         };
         pulls.iter().map(record).collect()
     }
 
-    /// A record for each pull that has reached its blobs since the last call. It stands if this process dies, and
-    /// tells the other process of an upgrade that the image is passing through nearpull.
-    pub fn take_begun(&self) -> Vec<PullRecord> {
-        let mut state = self.state.lock();
-        let is_new = |pull: &OpenPull| !pull.is_announced && pull.is_by_runtime && pull.has_blobs();
-        let begun = state.open.iter_mut().filter(|(_, pull)| is_new(pull)).map(|(puller, pull)| {
-            pull.is_announced = true;
-            let heading = summary::heading(self.id(pull.number), *puller, pull, PullResult::Interrupted);
-            PullRecord { cause: Some(STOPPED.into()), ..heading }
-        });
-        begun.collect()
+    /// Records of the runtime's pulls that have reached their blobs, as far as they have come. Each stands if this process
+    /// dies, and tells the other process of an upgrade that the image is passing through nearpull.
+    pub fn take_progress(&self) -> Vec<PullRecord> {
+        let (mut due, now) = (Vec::new(), Instant::now());
+        for (puller, pull) in &mut self.state.lock().open {
+            let is_due = pull.saved.is_none_or(|saved| now - saved >= SAVE_AGAIN.max(saved - pull.started));
+            if is_due && pull.is_by_runtime && pull.has_blobs() {
+                pull.saved = Some(now);
+                due.push((*puller, pull.clone()));
+            }
+        }
+        let stopped = || (PullResult::Interrupted, Some(STOPPED.into()));
+        due.iter().map(|(puller, pull)| self.record(*puller, pull, stopped(), false)).collect()
     }
 
     pub fn take_ended(&self, ending: Ending) -> Vec<PullRecord> {
@@ -223,35 +242,41 @@ impl Table {
         );
         drop(state);
         let record = |(puller, pull): &(Puller, OpenPull)| {
-            let record = self.record(*puller, pull, pull.result(), true);
-            match ending == Ending::All && pull.is_running(now, false) {
-                true => PullRecord { result: PullResult::Interrupted, cause: Some(STOPPED.into()), ..record },
-                false => record,
-            }
+            let outcome = match ending == Ending::All && pull.is_running(now, false) {
+                true => (PullResult::Interrupted, Some(STOPPED.into())),
+                false => pull.outcome(is_watched),
+            };
+            self.record(*puller, pull, outcome, true)
         };
         ended.iter().map(record).collect()
     }
 
-    pub fn annotate(&self, PullNotes { sees_runtime, notes }: PullNotes) {
+    pub fn annotate(&self, PullNotes { sees_runtime, runtime_started, notes }: PullNotes) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         state.watched = sees_runtime.then_some(now);
-        for note in notes {
+        for mut note in notes {
+            let is_retried = note.has_arrived && state.is_retried(note.number);
             // The agent may have had the number from the process before this one.
             let Some(pull) = state.find(note.number).filter(|pull| pull.name == note.name) else { continue };
             pull.pods.extend(note.pods);
             pull.pods.sort_unstable();
             pull.pods.dedup();
             pull.pods.truncate(MOST_PODS);
-            if note.has_arrived && pull.requests_running == 0 {
-                pull.arrived.get_or_insert(now);
+            pull.bound.append(&mut note.bound);
+            pull.bound.retain(|pod, _| pull.pods.contains(pod));
+            if pull.requests_running > 0 || pull.arrived.is_some() {
+                continue;
             }
+            let has_restarted = runtime_started.is_some_and(|time| time > pull.started_at);
+            pull.doubt = pull.doubt.or(has_restarted.then_some(RESTARTED)).or(is_retried.then_some(RETRIED));
+            pull.arrived = (note.has_arrived && pull.doubt.is_none()).then_some(now);
         }
     }
 
     /// Waits until the runtime has a pull whose image has not arrived.
     pub async fn runtime_pulls(&self) -> Vec<RuntimePull> {
         let describe = |(_, pull): &(Puller, OpenPull)| {
-            (pull.is_by_runtime && pull.arrived.is_none()).then(|| RuntimePull {
+            (pull.is_by_runtime && pull.arrived.is_none() && pull.doubt.is_none()).then(|| RuntimePull {
                 number: pull.number,
                 image: ImageRef { name: pull.name.clone(), reference: pull.reference.clone() },
                 digest: pull.digest.clone(),

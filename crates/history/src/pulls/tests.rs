@@ -65,8 +65,13 @@ impl Scene {
     }
 
     fn tell(&self, has_arrived: bool) {
-        let note = PullNote { number: 0, name: name(), pods: vec!["shop/web".parse().unwrap()], has_arrived };
-        self.0.annotate(PullNotes { sees_runtime: true, notes: vec![note] });
+        self.tell_with(has_arrived, None);
+    }
+
+    fn tell_with(&self, has_arrived: bool, runtime_started: Option<f64>) {
+        let (pods, bound) = (vec!["shop/web".parse().unwrap()], BTreeMap::new());
+        let notes = vec![PullNote { number: 0, name: name(), pods, bound, has_arrived }];
+        self.0.annotate(PullNotes { sees_runtime: true, runtime_started, notes });
     }
 
     async fn ended_after(&self, seconds: u32) -> Vec<PullRecord> {
@@ -140,6 +145,60 @@ async fn with_an_agent_a_pull_lasts_until_the_runtime_has_the_image() {
     let pull = scene.ended_after(0).await.remove(0);
     assert_eq!((pull.seconds, pull.time[&Phase::Unpacking]), (7.0, 7.0));
     assert_eq!((pull.steps[3].kind, pull.pods.len()), (StepKind::Runtime, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pull_that_the_runtime_was_not_seen_to_finish_is_not_complete() {
+    for cause in ["restarted", "another pull", "did not report", "last layer"] {
+        let scene = Scene::new(Client::RUNTIME);
+        scene.resolve("1", "Aab");
+        scene.read(if cause == "last layer" { "Aa" } else { "Aab" });
+        advance(20 * SECOND).await;
+        match cause {
+            "restarted" => scene.tell_with(true, Some(unix_time() + 10.0)),
+            "another pull" => {
+                scene.resolve("1", "Aab");
+                scene.tell(true);
+            }
+            "did not report" => scene.tell(false),
+            _ => {}
+        }
+
+        let pull = scene.ended_after(10).await.remove(0);
+        assert_eq!((pull.result, pull.seconds), (PullResult::Unconfirmed, 0.0), "{cause}");
+        assert!(pull.cause.unwrap().contains(cause));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_kubelets_next_try_is_not_taken_for_the_rest_of_a_cut_pull() {
+    let scene = Scene::new(Client::RUNTIME);
+    scene.resolve("1", "Aa");
+    drop(scene.open(b'a', true, 40));
+    advance(20 * SECOND).await;
+    let known = ManifestAnswer {
+        outcome: Outcome::Hit,
+        digest: manifest("Aa").digest().clone(),
+        media_type: String::new(),
+        size: 1,
+        manifest: None,
+    };
+    scene.ask_for_tag("1").note_manifest(&known, false);
+    scene.read("a");
+    assert_eq!(outline(&scene.ended_after(30).await), ["1 interrupted 40 had 0", "1 complete 100 had 0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_kill_leaves_on_record_keeps_up_with_the_pull() {
+    let scene = Scene::new(Client::RUNTIME);
+    scene.resolve("1", "Aa");
+    let _layer = scene.open(b'a', true, 10);
+    let mut saved = Vec::new();
+    for _ in 0..20 {
+        advance(SECOND).await;
+        saved.extend(scene.0.take_progress().iter().map(|it| (it.result.as_str(), it.seconds)));
+    }
+    assert_eq!(saved, [1.0, 3.0, 6.0, 12.0].map(|seconds| ("interrupted", seconds)));
 }
 
 #[tokio::test(start_paused = true)]
