@@ -1,4 +1,8 @@
 //! Registries, links and workloads drawn at random, each pulled direct and through a new nearpull.
+//!
+//! A draw's time ratio comes from its worst pull. A draw in which a direct pull fails has none, because the other pulls
+//! then had the link to themselves. The *excess* is what a partial pull fetched beyond a direct one, or what a cancelled
+//! pull fetched after its client left. A bad draw is printed with its number, and `--draws NUMBER` repeats it.
 
 mod draw;
 mod helper;
@@ -162,8 +166,6 @@ fn tables(all: &[Comparison]) -> Vec<Table> {
         ("Bytes / direct, whole pulls", spread(Comparison::bytes_ratio)),
         ("Excess MiB, partial and cancelled pulls", spread(Comparison::excess_mib)),
     ];
-    vec![
-        Table::of("Random draws", ["Draws"], &counts),
-        Table::of("Through nearpull", ["Worst", "Median", "Best"], &spreads),
-    ]
+    println!("{}", Table::of("Through nearpull", ["Worst", "Median", "Best"], &spreads));
+    vec![Table::of("Random draws", ["Draws"], &counts)]
 }

@@ -159,16 +159,16 @@ pub fn scale(bench: &Bench) -> Vec<Table> {
         (["one 1 GiB blob", "one 10 GiB blob"], [GIB, 10 * GIB].map(|size| [push(&registry, size)]));
     vec![bench.measure(
         &Kind::Nearpull.to_string(),
-        ["Peak MiB", "Seconds, cold", "Seconds, warm"],
+        ["Peak MiB", "Seconds, cold", "The disk alone, s"],
         &subjects,
         |subject| {
             let (daemon, blob) =
                 (bench.nearpull(&registry).start(), &blobs[usize::from(*subject == subjects[1])]);
             reclaim_memory(blob[0].size() + GIB);
             let cold = get_each(&daemon, blob);
-            daemon.wait_until_stored(HOST, blob);
-            let warm = get_each(&daemon, blob);
-            [mib(daemon.peak_memory()), cold, warm]
+            let peak = mib(daemon.peak_memory());
+            drop(daemon);
+            [peak, cold, seconds(|| reclaim_memory(blob[0].size()))]
         },
     )]
 }

@@ -3,7 +3,6 @@
 #![allow(clippy::print_stdout, reason = "results go to the terminal")]
 
 mod cache;
-mod chart;
 mod cluster;
 mod cold;
 mod costs;
@@ -68,7 +67,6 @@ const CASES: &[(&str, Case)] = &[
     ("memory", footprint::memory),
     ("scale", footprint::scale),
     ("soak", soak::run),
-    ("soak-unpacking", soak::unpacking::run),
     ("peers", cluster::run),
     ("bucket", cluster::with_bucket),
     ("cluster-view", view::run),

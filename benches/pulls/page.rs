@@ -1,18 +1,18 @@
 //! `docs/benchmarks.md`, where what stands between `<!-- NAME -->` and `<!-- end -->` is generated.
+//! It has only some of the cases.
 
 use std::{fs, path::Path};
 
-use crate::{chart, table::Table};
+use crate::table::Table;
 
 pub fn write(case: &str, tables: &[Table], machine: &str) {
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
     let mut page = fs::read_to_string(docs.join("benchmarks.md")).unwrap();
+    if !page.contains(&format!("<!-- {case} -->")) {
+        return;
+    }
     replace(&mut page, case, &tables.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"));
     replace(&mut page, "machine", &format!("{machine}\n"));
-    let picture = format!("benchmarks-{case}.svg");
-    if page.contains(&picture) {
-        fs::write(docs.join(picture), chart::svg(tables)).unwrap();
-    }
     fs::write(docs.join("benchmarks.md"), page).unwrap();
 }
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import measure_start
 from harness import LOGIN, NAMESPACE, REGISTRY, Json
-from measure_start import NODE, NOT_READY_FOR, ROUNDS, SLOW_REGISTRY, WITH, Case
+from measure_start import NODE, NOT_READY_FOR, ROUNDS, SLOW_REGISTRY, TAINTED
 from results import publish, spread
 
 BASIC = base64.b64encode(LOGIN.encode()).decode()
@@ -82,7 +82,7 @@ class Private(measure_start.NewNodes):
             get(f"blobs/{blob['digest']}", "-o", "/dev/null")
 
     def time_real_image(self, image: str, spec: Json, not_ready_for: float) -> float:
-        self.boot(Case(WITH, is_serial=True))
+        self.boot(TAINTED)
         self.lab.set_pod_network(NODE, not not_ready_for)
         container = {"name": "main", "image": image, "command": ["/pause"]}
         self.lab.start_pod("real", image, NODE, spec | {"containers": [container]})

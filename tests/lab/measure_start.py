@@ -11,13 +11,11 @@ import statistics
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-from harness import BUSYBOX, PREFIX, REGISTRY, ROOT, Json, Scenario, wait_for
+from harness import BUSYBOX, PREFIX, REGISTRY, ROOT, Json, Scenario
 from results import publish, spread
-from start_steps import STEPS, read_steps
 from warming import TAINT, start_pod, wait_peers_ready
 
 NODE = 2
@@ -32,37 +30,23 @@ http {{
   server {{ listen {SLOW_REGISTRY}; location / {{ proxy_pass http://{REGISTRY}; }} }}
 }}"""
 
-WITHOUT, WITH, WITH_PEER = "Without nearpull", "With nearpull", "With nearpull and a warm peer"
+WITHOUT, WITH = "Without nearpull", "With nearpull"
+PARALLEL, TAINTED = "With it and parallel pulls", "With it and the startup taint"
+
+Times = dict[str, list[float]]
 
 
-@dataclass(frozen=True)
-class Case:
-    setup: str
-    is_serial: bool
-
-
-Times = dict[Case, list[float]]
-
-
-def in_rounds(*setups: str) -> Iterator[Case]:
-    """Each round starts with another case, so that drift hits all alike."""
-    cases = [Case(setup, is_serial) for is_serial in (True, False) for setup in setups]
+def in_rounds(*setups: str) -> Iterator[str]:
+    """Each round starts with another setup, so that drift hits all alike."""
     for number in range(ROUNDS):
-        yield from cases[number % len(cases) :] + cases[: number % len(cases)]
+        yield from setups[number % len(setups) :] + setups[: number % len(setups)]
 
 
-def rows_of(times: Times) -> list[list[str]]:
-    setups = [setup for setup in (WITHOUT, WITH, WITH_PEER) if Case(setup, True) in times]
-    return [[setup, *(spread(times[Case(setup, is_serial)]) for is_serial in (True, False))] for setup in setups]
+def report(name: str, title: str, times: Times) -> None:
+    def row(setup: str) -> list[str]:
+        return [setup, spread(times[setup]), f"{statistics.median(times[WITHOUT]) / statistics.median(times[setup]):.2f}"]
 
-
-def median(times: Times, setup: str, is_serial: bool) -> float:
-    return statistics.median(times[Case(setup, is_serial)])
-
-
-def report(name: str, title: str, times: Times, derived: dict[str, Callable[[bool], str]]) -> None:
-    rows = rows_of(times) + [[label, cell(True), cell(False)] for label, cell in derived.items()]
-    publish(name, [f"{title} ({ROUNDS} rounds)", "Serial pulls, s", "Parallel pulls, s"], rows)
+    publish(name, [f"{title} ({ROUNDS} rounds)", "Seconds", "Times sooner"], [row(setup) for setup in times])
 
 
 class NewNodes(Scenario):
@@ -97,11 +81,10 @@ class NewNodes(Scenario):
     def tearDown(self) -> None:
         self.assertEqual(self.lab.pull_failures(), [])
 
-    def boot(self, case: Case) -> None:
+    def boot(self, setup: str) -> None:
         """Boots a node as far as containerd."""
-        has_nearpull = case.setup != WITHOUT
-        flags = [f"--serialize-image-pulls={case.is_serial}", f"--node-labels=cache={has_nearpull}"]
-        self.lab.add(NODE, *flags, taint=f"{TAINT}:NoSchedule" if has_nearpull else None)
+        flags = [f"--serialize-image-pulls={setup != PARALLEL}", f"--node-labels=cache={setup != WITHOUT}"]
+        self.lab.add(NODE, *flags, taint=f"{TAINT}:NoSchedule" if setup == TAINTED else None)
         self.route(NODE)
         os.sync()
 
@@ -153,66 +136,37 @@ class Start(NewNodes):
         five = [lab.push_image(f"five:{it}", megabytes=60).replace(REGISTRY, SLOW_REGISTRY) for it in range(5)]
         tiny: Times = defaultdict(list)
         cold: Times = defaultdict(list)
-        present: Times = defaultdict(list)
-        steps: dict[Case, list[dict[str, float]]] = defaultdict(list)
-        for case in in_rounds(WITHOUT, WITH):
-            self.boot(case)
+        for setup in in_rounds(WITHOUT, WITH, TAINTED):
+            self.boot(setup)
             start_pod(lab, "tiny", image, NODE)
             began, ready = self.join("tiny")
-            tiny[case].append(ready - began)
-            steps[case].append(read_steps(lab, NODE, began))
-            cold[case].append(self.run_five("five", five))
-            present[case].append(self.run_five("five-again", five))
+            tiny[setup].append(ready - began)
+            if setup == WITH:
+                lab.wait_mirrored(NODE)
+            if setup != TAINTED:
+                cold[setup].append(self.run_five("five", five))
             lab.remove(NODE)
-
-        def later(is_serial: bool) -> str:
-            return f"**{median(tiny, WITH, is_serial) - median(tiny, WITHOUT, is_serial):.1f}**"
-
-        def floor(is_serial: bool) -> list[float]:
-            return present[Case(WITHOUT, is_serial)] + present[Case(WITH, is_serial)]
-
-        def gone(is_serial: bool) -> str:
-            least = statistics.median(floor(is_serial))
-            without, with_it = (median(cold, setup, is_serial) - least for setup in (WITHOUT, WITH))
-            return f"**{1 - with_it / without:.0%}**"
-
-        def step_cell(setup: str, step: str) -> str:
-            seconds = [each[step] for each in steps[Case(setup, True)] if step in each]
-            return f"{statistics.median(seconds):.2f}" if seconds else ""
-
-        report("pod-tiny", "A tiny pod, from the start of a new node's kubelet", tiny, {"Later by": later})
-        derived = {"Its images present": lambda it: spread(floor(it)), "Share of the wait that is gone": gone}
-        report("pod-five", "A pod of five images, on a running node", cold, derived)
-        rows = [[step, step_cell(WITHOUT, step), step_cell(WITH, step)] for step in STEPS]
-        publish("node-start", ["Seconds from the kubelet's start", WITHOUT, WITH], rows)
-        self.assertEqual([step for step in STEPS if step not in steps[Case(WITH, True)][0]], [], "not in the logs")
+        report("pod-tiny", "A tiny pod on a new node that is Ready at once", tiny)
+        report("pod-five", "A pod of five images on a running node", cold)
 
     def join_for_real_image(self, setups: list[str], not_ready_for: float) -> Times:
         lab, image = self.lab, self.push_real_image()
         times: Times = defaultdict(list)
-        for case in in_rounds(*setups):
-            if case.setup == WITH_PEER:
-                lab.on(1, lab.binary, "warm", image)
-            self.boot(case)
+        for setup in in_rounds(*setups):
+            self.boot(setup)
             lab.set_pod_network(NODE, not not_ready_for)
             start_pod(lab, "real", image, NODE)
             began, ready = self.join("real", not_ready_for)
-            times[case].append(ready - began)
-            print(f"{case}: {ready - began:.1f} s", flush=True)
+            times[setup].append(ready - began)
+            print(f"{setup}: {ready - began:.1f} s", flush=True)
             lab.remove(NODE)
-            if case.setup == WITH_PEER:
-                wait_for("the peer to be cold", lambda: lab.on(1, lab.binary, "rm", image))
         return times
 
     def test_2_real_image(self) -> None:
-        times = self.join_for_real_image([WITHOUT, WITH, WITH_PEER], 0)
-
-        def sooner(setup: str) -> Callable[[bool], str]:
-            return lambda is_serial: f"**{median(times, WITHOUT, is_serial) / median(times, setup, is_serial):.2f}**"
-
-        derived = {"Times sooner": sooner(WITH), "Times sooner with the peer": sooner(WITH_PEER)}
-        report("pod-real", "A real image, from the start of a new node's kubelet", times, derived)
+        # With serial pulls, chance decides whether nearpull's own image goes first. So that setup runs twice a round.
+        times = self.join_for_real_image([WITHOUT, WITH, WITH, PARALLEL, TAINTED], 0)
+        report("pod-real", "A new node that is Ready at once", times)
 
     def test_3_real_image_on_a_node_that_is_not_ready_at_first(self) -> None:
         times = self.join_for_real_image([WITHOUT, WITH], NOT_READY_FOR)
-        report("pod-not-ready", f"The same, from Ready, on a node that takes {NOT_READY_FOR} s to get there", times, {})
+        report("pod-not-ready", f"A new node that is NotReady for {NOT_READY_FOR} s, from Ready", times)

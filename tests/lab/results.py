@@ -9,7 +9,7 @@ from harness import ROOT
 
 PAGE = ROOT / "docs/benchmarks.md"
 CHART = ROOT / "docs/benchmarks-pod-start.svg"
-CHARTED = ["pod-real", "pod-not-ready", "pod-five", "pod-tiny"]
+CHARTED = ["pod-not-ready", "pod-real", "pod-five"]
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -31,13 +31,9 @@ def block(name: str) -> re.Pattern[str]:
 
 
 def chart(page: str) -> str:
-    """The medians with serial pulls, which are the kubelet's default, as bars on one scale."""
+    """The medians as bars on one scale."""
     tables = [found[2] for name in CHARTED if (found := block(name).search(page)) and found[2].strip()]
     groups = [(table.split("|")[1].split("(")[0], re.findall(r"\| (With[^|]*) \| ([\d.]+)", table)) for table in tables]
-    private = block("pod-private").search(page)
-    rows = re.findall(r"\| (?:Private \(token\), |(?=Public \|))([^|]*) \| \**([\d.]+)", private[2] if private else "")
-    bars = [(label if label == "Public" else f"Private, {label}", seconds) for label, seconds in rows]
-    groups += [("The pod of five images with nearpull, public and private", bars)] if bars else []
     scale = 480 / max(float(seconds) for _, bars in groups for _, seconds in bars)
     shapes, y = [], 0
     for title, bars in groups:

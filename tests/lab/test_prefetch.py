@@ -80,7 +80,6 @@ class Prefetch(PrefetchingNode):
         self.assert_runs_and_nothing_is_left("large", "small")
 
         account = self.nearpull("pulls", "--pod", "default/small")
-        print(account)
         self.assertIn(f"in the kubelet's queue, behind {large} for default/large", account)
         self.assertIn("serializeImagePulls: false", account)
         self.assertNotIn("Advice", self.nearpull("pulls", "--pod", "default/large"))

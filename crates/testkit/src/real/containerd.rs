@@ -3,7 +3,6 @@ use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     process::Command,
-    time::Duration,
 };
 
 use tempfile::TempDir;
@@ -71,12 +70,8 @@ impl Containerd {
 
     /// Downloads, verifies and unpacks. The error is what `ctr` said.
     pub fn pull(&self, image: &str, flags: &[&str]) -> Result<(), String> {
-        self.pull_within(PATIENCE, image, flags)
-    }
-
-    pub fn pull_within(&self, deadline: Duration, image: &str, flags: &[&str]) -> Result<(), String> {
         let mut ctr = self.ctr();
-        ctr.arg(format!("--timeout={}s", deadline.as_secs())).args(["images", "pull", "--hosts-dir"]);
+        ctr.arg(format!("--timeout={}s", PATIENCE.as_secs())).args(["images", "pull", "--hosts-dir"]);
         let output = ctr.arg(self.dir.path().join("certs.d")).args(flags).arg(image).output().unwrap();
         if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
     }
