@@ -17,6 +17,6 @@ prefetch:
 peers:
   tagsInOutage: true
 
-# Keep the totals of nodes that have left when the guard restarts (docs/cluster.md). The guard may write one ConfigMap.
+# Keep the totals of nodes that have left when the guard restarts (docs/operating.md). The guard may write one ConfigMap.
 clusterView:
   keepTotals: true

@@ -266,12 +266,6 @@ fn the_manual_names_every_table_and_variable_and_its_examples_parse() {
     let variables = first_cells().filter(|cell| cell.starts_with("NEARPULL_")).map(String::from).collect();
     assert_eq!(asked.into_inner(), variables);
 
-    let tables: BTreeSet<_> = first_cells().filter(|cell| cell.starts_with('[')).collect();
-    assert_eq!(
-        tables,
-        annotated().iter().map(|line| line.text).filter(|text| text.starts_with('[')).collect()
-    );
-
     let examples: Vec<_> =
         MANUAL.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
     assert!(!examples.is_empty());

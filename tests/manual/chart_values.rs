@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use crate::{assert_current, escape, row};
+use crate::{assert_current, entry, markdown};
 
 const VALUES: &str = include_str!("../../config/helm/nearpull/values.yaml");
 
@@ -11,8 +11,7 @@ const INTRODUCTION: &str = "\
 
 <!-- Generated from values.yaml by: UPDATE_MANUAL=1 cargo test --test manual -->
 
-These are the values of the Helm chart in [`config/helm/nearpull`](../config/helm/nearpull/values.yaml). The
-[glossary](glossary.md) defines their terms.
+These are the values of [the chart](../config/helm/nearpull/values.yaml), with their defaults.
 ";
 
 struct Value {
@@ -45,22 +44,12 @@ fn values() -> Vec<Value> {
     values
 }
 
-/// A comment as Markdown, in which the pages that it names are links.
-fn description(comment: &str) -> String {
-    let comment = escape(comment);
-    let words = comment.split(' ').map(|word| {
-        let page = word.strip_prefix("docs/").and_then(|rest| rest.split_once(".md"));
-        page.map_or(word.into(), |(name, after)| format!("[{name}]({name}.md){after}"))
-    });
-    words.collect::<Vec<_>>().join(" ")
-}
-
 fn section(title: &str, introduction: &str, values: &[&Value]) -> String {
-    let mut text = format!("\n## {title}\n\n{}\n\n", description(introduction));
-    text += "| Value | Default | Description |\n|---|---|---|\n";
+    let mut text = format!("\n## {title}\n\n{}\n\n", markdown(introduction));
     for value in values {
-        let default = if value.default.is_empty() { String::new() } else { format!("`{}`", value.default) };
-        text += &row(&[&format!("`{}`", value.path.join(".")), &default, &description(&value.comment)]);
+        let default =
+            if value.default.is_empty() { String::new() } else { format!(" (`{}`)", value.default) };
+        text += &entry(&format!("`{}`{default}", value.path.join(".")), &value.comment);
     }
     text
 }

@@ -2,17 +2,15 @@
 
 use clap::{Arg, Command};
 
-use crate::{assert_current, escape, row};
+use crate::{assert_current, entry, escape};
 
 const INTRODUCTION: &str = "\
 # Commands
 
 <!-- Generated from the help texts by: UPDATE_MANUAL=1 cargo test --test manual -->
 
-`nearpull COMMAND --help` prints the same text. The [glossary](glossary.md) defines its terms.
+`nearpull COMMAND --help` prints the same text, with examples. Several commands take these flags:
 
-| Command | What it does |
-|---|---|
 ";
 
 /// The visible commands that do something, below any that only group others.
@@ -28,7 +26,7 @@ fn name(argument: &Arg) -> String {
 
 fn description(argument: &Arg) -> String {
     let help = argument.get_long_help().or(argument.get_help()).map(ToString::to_string);
-    let mut text = escape(&help.unwrap_or_default()).replace("\n\n", ". ");
+    let mut text = help.unwrap_or_default().replace("\n\n", ". ");
     if argument.get_action().takes_values() {
         let choices: Vec<_> =
             argument.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
@@ -39,19 +37,24 @@ fn description(argument: &Arg) -> String {
     text.trim().into()
 }
 
-fn section(command: &Command) -> String {
+fn arguments(command: &Command) -> impl Iterator<Item = &Arg> {
+    command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help")
+}
+
+fn describe(argument: &Arg) -> String {
+    entry(&name(argument), &description(argument))
+}
+
+fn section(command: &Command, common: &[String]) -> String {
     let about = command.get_long_about().or(command.get_about()).unwrap().to_string();
     let about = escape(&about).replacen("\n\n", ". ", 1);
-    let mut text = format!("\n## {}\n\n{}.\n", command.get_bin_name().unwrap(), about.trim_end_matches('.'));
+    let mut text = format!("\n## {}\n\n{}.", command.get_bin_name().unwrap(), about.trim_end_matches('.'));
 
-    text += "\n| Argument | Description |\n|---|---|\n";
-    for argument in command.get_arguments().filter(|it| !it.is_hide_set() && it.get_id() != "help") {
-        text += &row(&[&name(argument), &description(argument)]);
-    }
-    if let Some(examples) = command.get_after_help().map(ToString::to_string) {
-        let lines: Vec<_> = examples.lines().skip(1).map(str::trim).collect();
-        text += &format!("\n```sh\n{}\n```\n", lines.join("\n"));
-    }
+    let (shared, own): (Vec<_>, Vec<_>) = arguments(command).partition(|it| common.contains(&describe(it)));
+    let shared = Vec::from_iter(shared.iter().filter_map(|it| Some(format!("`--{}`", it.get_long()?))));
+    text.extend((!shared.is_empty()).then(|| format!(" It takes {}.", shared.join(", "))));
+    text += if own.is_empty() { "\n" } else { "\n\n" };
+    text.extend(own.into_iter().map(describe));
     text
 }
 
@@ -61,12 +64,14 @@ fn the_reference_is_current() {
     program.build();
     let commands = commands(&program);
 
-    let mut page = INTRODUCTION.to_owned();
-    for command in &commands {
-        let name = command.get_bin_name().unwrap();
-        let link = format!("[`{name}`](#{})", name.replace(' ', "-"));
-        page += &row(&[&link, &escape(&command.get_about().unwrap().to_string())]);
+    let flags = commands.iter().flat_map(|it| arguments(it)).filter(|it| !it.is_positional());
+    let flags = Vec::from_iter(flags.map(describe));
+    let mut common = Vec::new();
+    for flag in flags.iter().filter(|flag| flags.iter().filter(|other| other == flag).count() >= 3) {
+        common.extend((!common.contains(flag)).then(|| flag.clone()));
     }
-    page.extend(commands.into_iter().map(section));
+
+    let mut page = INTRODUCTION.to_owned() + &common.concat();
+    page.extend(commands.into_iter().map(|command| section(command, &common)));
     assert_current("docs/commands.md", &page);
 }

@@ -3,6 +3,7 @@
 
 mod chart_values;
 mod commands;
+mod keys;
 mod links;
 
 use std::{env, fs, path::Path};
@@ -22,10 +23,20 @@ fn assert_current(page: &str, text: &str) {
     assert!(is_current, "{page} is out of date; run UPDATE_MANUAL=1 cargo test --test manual");
 }
 
-/// One row of a Markdown table.
-fn row(cells: &[&str]) -> String {
-    let cells: Vec<_> = cells.iter().map(|cell| cell.replace('|', "\\|")).collect();
-    format!("| {} |\n", cells.join(" | "))
+/// One entry of a reference. `description` may name pages, which become links.
+fn entry(name: &str, description: &str) -> String {
+    format!("- {name}: {}\n", markdown(description))
+}
+
+fn markdown(text: &str) -> String {
+    let text = escape(text);
+    let words = text.split(' ').map(|word| match word.split_once("docs/") {
+        Some((before, path)) if let Some((name, after)) = path.split_once(".md") => {
+            format!("{before}[{name}]({name}.md){after}")
+        }
+        _ => word.into(),
+    });
+    words.collect::<Vec<_>>().join(" ")
 }
 
 /// Plain text as Markdown: outside code spans, `*` and `<` would be markup.

@@ -21,7 +21,7 @@ cache:
   # The cache shrinks to keep this much of the disk free. Keep it above the kubelet's thresholds of 15%.
   minFree: 20%
 
-# What a node may use (docs/transfers.md).
+# What a node may use (docs/limits.md).
 limits:
   # Bytes a second for all that a node downloads from registries, mirrors and the bucket, such as 50MiB. Empty means no limit.
   bandwidth: ""
@@ -162,7 +162,7 @@ guard:
     - {key: CriticalAddonsOnly, operator: Exists}
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
 
-# The --cluster commands and `kubectl nearpull` (docs/cluster.md).
+# The --cluster commands and `kubectl nearpull` (docs/operating.md).
 clusterView:
   # The guard answers the commands, and asks the nodes on their peer port. It needs guard.enabled and peers.enabled.
   enabled: true

@@ -9,7 +9,12 @@
 //! v1/uploads/ID, v1/prunes/ID
 //! ```
 //!
-//! No part of a repository's name starts with `_`, so none can be taken for one of those directories.
+//! No part of a repository's name starts with `_`, so none can be taken for one of those directories. `REGISTRY` spells a
+//! colon as `_`. `CLASS` stands for the manifest types that a client accepts, and is 15 for container runtimes. A
+//! manifest's Content-Type is its media type. The objects under `confirmed` and `denied` are the policy's records as JSON,
+//! and a manifest is confirmed only once the bucket has its whole image. The time of that is its last use.
+//!
+//! A later format gets a directory of its own, and objects with unknown names are left alone.
 
 use std::fmt;
 

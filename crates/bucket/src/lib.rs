@@ -1,4 +1,4 @@
-//! Images in an object store, which outlives every node. `docs/bucket.md` describes the layout.
+//! Images in an object store, which outlives every node. `layout` names the objects.
 //!
 //! - Nothing read from a bucket is trusted. Callers verify content, and judge records.
 //! - A manifest is confirmed only once all that it names is stored, and a tag only once its manifest is confirmed.

@@ -1,4 +1,6 @@
 //! From a layer's stream to its tar archive.
+//!
+//! gzip goes through zlib-rs. ISA-L is slightly faster but needs an assembler to build, and libdeflate cannot stream.
 
 use std::{
     io::{self, BufRead, BufReader, Cursor, Read},

@@ -1,4 +1,24 @@
 //! The cache directory's layout and format version.
+//!
+//! ```text
+//! format                              "1". With any other value the directory is left untouched, and nothing is cached
+//! run/                                sockets, locks, the loopback certificate, the off switch; unversioned, for rollbacks
+//! v1/blobs/REGISTRY/sha256-HEX        the blob's bytes
+//! v1/checksums/REGISTRY/sha256-HEX    a CRC-32 for each 256 KiB of that blob
+//! v1/manifests/REGISTRY/sha256-HEX    the media type, a line feed, and the manifest's bytes
+//! v1/public/REGISTRY/…                when a repository was last seen to be public, and what proved it
+//! v1/tags/REGISTRY/…                  what a tag last resolved to, for one set of accepted media types
+//! v1/blob-links/, v1/manifest-links/  that a repository has a digest, and to whom and when the registry served it
+//! v1/statements/REGISTRY/…            the registry's refusals, and its answers as peers or the bucket relayed them
+//! v1/verifiers/REGISTRY/…             slow hashes of the logins that open a repository's kept private images
+//! v1/history/                         the records of pulls, and their totals
+//! v1/pins/HASH.json                   a pinned image and its files
+//! v1/staging/, v1/processes/          locked by the process that owns them; unlocked entries are deleted
+//! ```
+//!
+//! `REGISTRY` spells a colon as `_`. A record is JSON, and is named by the SHA-256 of its subject. One without `proof`,
+//! `seen` or `checked` is unconfirmed and opens nothing. A file's access time is its last use, or for a blob that is
+//! shared with containerd, that of its checksums. The size limit counts each file rounded up to 4 KiB.
 
 use std::{
     fs::{self, DirBuilder, File, Permissions},

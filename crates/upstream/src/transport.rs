@@ -1,4 +1,6 @@
 //! One HTTP exchange, redirects included.
+//!
+//! It uses hyper's own client, since reqwest would normalize signed URLs and cannot limit a connection's read buffer.
 
 use std::{error::Error as _, sync::Arc, time::Duration};
 
