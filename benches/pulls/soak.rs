@@ -201,14 +201,19 @@ impl Soak<'_> {
         if let (Err(error), true) = (&result, node.is_some()) {
             println!("{name} failed with nearpull: {}", error.trim());
         }
-        let unpacked = runtime.ctr(&["snapshots", "list"]);
-        let mut unpacked =
-            unpacked.lines().filter_map(|line| line.split(' ').next()).filter(|it| it.starts_with("sha256:"));
-        let is_unpacked = result.is_ok()
-            && unpacked.all(|it| runtime.ctr(&["snapshots", "info", it]).contains("nearpull/blob"));
+        let is_unpacked = result.is_ok() && node.is_some() && is_unpacked(runtime, &images[step.image]);
         runtime.remove(&name);
         Pull { has_failed: result.is_err(), is_unpacked, was_damaged }
     }
+}
+
+/// Whether nearpull made the image's top snapshot, which its config refers to.
+fn is_unpacked(runtime: &CriNode, image: &Image) -> bool {
+    let content = runtime.ctr(&["content", "list"]);
+    let config = content.lines().find(|line| line.starts_with(image.config.digest())).unwrap();
+    let top =
+        config.split_once("gc.ref.snapshot.overlayfs=").unwrap().1.split([',', ' ', '\t']).next().unwrap();
+    runtime.ctr(&["snapshots", "info", top]).contains("nearpull/blob")
 }
 
 pub fn run(bench: &Bench) -> Vec<Table> {

@@ -18,8 +18,9 @@ class Peers(Scenario):
 
     def test_0_a_pod_that_starts_before_the_guard_gets_the_secret_as_soon_as_it_exists(self) -> None:
         lab = self.lab
-        # A busy machine must not send a node to the registry.
-        lab.install({"config": {"peers": {"timeout": "8s"}}, "guard": {"nodeSelector": {"guard": "here"}}}, wait=False)
+        # A busy machine must neither send a node to the registry, nor have it fetch a range twice.
+        config = {"peers": {"timeout": "8s"}, "upstream": {"connections_per_blob": 1}}
+        lab.install({"config": config, "guard": {"nodeSelector": {"guard": "here"}}}, wait=False)
         lab.wait_mirrored()
         wait_for("the startup probe to say why", lambda: "peer certificate" in str(lab.get("-n", NAMESPACE, "events")))
         lab.kubectl("label", "node", "node1", "guard=here")
