@@ -169,12 +169,12 @@ impl Task<'_> {
                 is_worth_finishing.then_some(Demand { priority: Priority::ReadAhead, until: u64::MAX }),
             );
             tokio::select! {
-                            biased;
-                            _ = demands.changed() => {}
-                            () = sleep(KEPT_FOR) => return,
-            () = self.download.replaced.notified() => return,
-                            () = self.context.permit_wanted.notified(), if !is_worth_finishing => return,
-                        }
+                biased;
+                _ = demands.changed() => {}
+                () = sleep(KEPT_FOR) => return,
+                () = self.download.replaced.notified() => return,
+                () = self.context.permit_wanted.notified(), if !is_worth_finishing => return,
+            }
         }
     }
 

@@ -29,7 +29,7 @@ const LINGER: Duration = Duration::from_millis(50);
 /// The same while no buffer is free.
 const BRIEF_LINGER: Duration = Duration::from_millis(5);
 /// Readers see the file grow by at most this much at a time.
-const HASH_STEP: u64 = 4 << 20;
+const HASH_STEP: u64 = 8 << 20;
 
 pub struct Writer<'a> {
     sink: &'a Sink,

@@ -10,6 +10,9 @@ use crate::{fetch::RangeSet, sources::Host};
 /// An answer shorter than this says more about the round trip than about the link, and is not measured.
 pub const BULK: u64 = 256 << 10;
 const SHORTEST_RANGE: u64 = 1 << 20;
+/// Only a long wait for each answer makes a range longer than this. The hash and the readers follow the blob's front, and
+/// on a fast link they would starve while long ranges bring what lies far ahead.
+const AMPLE_RANGE: u64 = 4 << 20;
 /// Until extra connections have shown a gain, a blob is split only if it has this much time and this many bytes to go,
 /// and a large one into no more parts than could each have that many bytes. What a failed trial fetches twice is then a few percent of it.
 const TRIAL_NEEDS_SECONDS: f64 = 0.75;
@@ -281,8 +284,9 @@ impl Job {
             return None;
         }
         // Long enough that the wait for each is a small part of it. Toward the end they shrink, to finish together.
-        let shortest = pace.bytes_in(pace.delay.max(Duration::from_millis(50))).max(SHORTEST_RANGE);
-        let longest = pace.bytes_in((pace.delay * 8).max(Duration::from_millis(250))).max(shortest);
+        let lasting = |millis| pace.bytes_in(Duration::from_millis(millis)).min(AMPLE_RANGE);
+        let shortest = pace.bytes_in(pace.delay).max(lasting(50)).max(SHORTEST_RANGE);
+        let longest = pace.bytes_in(pace.delay * 8).max(lasting(250)).max(shortest);
         let missing: u64 = self.arrived.missing(0..self.end()).map(|gap| gap.end - gap.start).sum();
         let connections = most.min(allowed) as u64;
         let length = (missing / connections).clamp(shortest, longest);

@@ -78,6 +78,8 @@ pub struct Outcome {
     pub requests: usize,
     pub refusals: usize,
     pub most_at_once: usize,
+    /// The most bytes of a layer that have lain beyond a gap, where no reader can use them.
+    pub most_out_of_order: u64,
     /// Failures that the scheduler has passed on to a download.
     pub failures: usize,
 }
@@ -224,6 +226,11 @@ impl Simulation {
         self.now += STEP;
         self.answer();
         self.deliver();
+        for Layer { size, arrived } in self.layers.values() {
+            let missing: u64 = arrived.missing(0..*size).map(|gap| gap.end - gap.start).sum();
+            let out_of_order = size - missing - arrived.next_missing(0);
+            self.outcome.most_out_of_order = self.outcome.most_out_of_order.max(out_of_order);
+        }
     }
 
     fn answer(&mut self) {

@@ -68,6 +68,12 @@ fn a_shared_link_is_tried_once_and_remembered() {
 }
 
 #[test]
+fn a_trial_on_a_fast_link_does_not_starve_the_front_of_the_blob() {
+    let (ours, _) = never_worse(Network::new(1, NO_CAP, NO_CAP), &[Pull::of(&[1024 * MIB])]);
+    assert!(ours.most_at_once > 1 && ours.most_out_of_order < 96 * MIB, "{ours:?}");
+}
+
+#[test]
 fn a_refused_extra_connection_never_costs_the_client_its_own() {
     let retry_after = Refusal::With(Failure::TooMany(Some(Duration::from_secs(10))));
     for refusal in [retry_after, Refusal::With(Failure::MaybeTooMany), Refusal::Queue] {
