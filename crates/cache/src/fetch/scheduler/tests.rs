@@ -68,9 +68,9 @@ fn a_shared_link_is_tried_once_and_remembered() {
 }
 
 #[test]
-fn a_trial_on_a_fast_link_does_not_starve_the_front_of_the_blob() {
-    let (ours, _) = never_worse(Network::new(1, NO_CAP, NO_CAP), &[Pull::of(&[1024 * MIB])]);
-    assert!(ours.most_at_once > 1 && ours.most_out_of_order < 96 * MIB, "{ours:?}");
+fn ranges_on_a_fast_link_stay_near_the_front_of_the_blob() {
+    let (ours, _) = never_worse(Network::new(4, 400 * MIB, NO_CAP), &[Pull::of(&[1024 * MIB])]);
+    assert!(ours.most_at_once > 1 && ours.most_out_of_order < 64 * MIB, "{ours:?}");
 }
 
 #[test]
