@@ -155,20 +155,21 @@ pub fn memory(bench: &Bench) -> Vec<Table> {
 
 pub fn scale(bench: &Bench) -> Vec<Table> {
     let registry = Registry::start();
-    let (subjects, blobs) =
-        (["one 1 GiB blob", "one 10 GiB blob"], [GIB, 10 * GIB].map(|size| [push(&registry, size)]));
-    vec![bench.measure(
-        &Kind::Nearpull.to_string(),
-        ["Peak MiB", "Seconds, cold", "The disk alone, s"],
-        &subjects,
-        |subject| {
-            let (daemon, blob) =
-                (bench.nearpull(&registry).start(), &blobs[usize::from(*subject == subjects[1])]);
-            reclaim_memory(blob[0].size() + GIB);
-            let cold = get_each(&daemon, blob);
-            let peak = mib(daemon.peak_memory());
-            drop(daemon);
-            [peak, cold, seconds(|| reclaim_memory(blob[0].size()))]
-        },
-    )]
+    let blobs = [GIB, 10 * GIB].map(|size| [push(&registry, size)]);
+    let subjects = ["1 GiB, stored", "10 GiB, stored", "1 GiB, through a window", "10 GiB, through a window"];
+    let columns = ["Peak MiB", "Seconds", "The disk alone, s"];
+    vec![bench.measure("One cold blob", columns, &subjects, |subject| {
+        let blob = &blobs[usize::from(subject.starts_with("10"))];
+        let fetch = |setup: Setup| {
+            let daemon = setup.start();
+            (get_each(&daemon, blob), mib(daemon.peak_memory()))
+        };
+        if subject.ends_with("window") {
+            let (cold, peak) = fetch(bench.nearpull(&registry).set("cache.max_size", "256MiB"));
+            return [peak, cold, f64::NAN];
+        }
+        reclaim_memory(blob[0].size() + GIB);
+        let (cold, peak) = fetch(bench.nearpull(&registry));
+        [peak, cold, seconds(|| reclaim_memory(blob[0].size()))]
+    })]
 }

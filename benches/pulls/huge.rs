@@ -11,7 +11,7 @@ use std::{
 };
 
 use nearpull_testkit::{
-    Authority, Blob, Compression, Daemon, GIB, Image, MIB, Port, Process, Registry,
+    Authority, Blob, Compression, Daemon, GIB, Image, MIB, Port, Process, Registry, Setup,
     real::{CriNode, Disk, Release, run},
 };
 
@@ -28,12 +28,14 @@ use crate::{
 const DISCARDS: &str = "[plugins.'io.containerd.cri.v1.images']\ndiscard_unpacked_layers = true";
 /// What is left for the node's programs and its page cache.
 const MEMORY: u64 = 3 * GIB / 2;
+const SLOW_DISK: Option<u64> = Some(125 * MIB);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
     Defaults,
     Best,
     Discarding,
+    NearpullAlone,
     NearpullKeeping,
     NearpullDiscarding,
     Floor,
@@ -45,6 +47,7 @@ impl Display for Way {
             Self::Defaults => "containerd's defaults",
             Self::Best => "containerd at its best",
             Self::Discarding => "containerd, layers discarded",
+            Self::NearpullAlone => "nearpull, no unpacking",
             Self::NearpullKeeping => "nearpull, layers kept",
             Self::NearpullDiscarding => "nearpull, layers discarded",
             Self::Floor => "the floor",
@@ -63,20 +66,19 @@ pub fn plain_model(bench: &Bench) -> Vec<Table> {
 }
 
 pub fn pytorch(bench: &Bench) -> Vec<Table> {
-    let ways = [Way::Defaults, Way::Best, Way::NearpullDiscarding, Way::Floor];
+    let ways = [Way::Defaults, Way::Best, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
     vec![compare(bench, "PyTorch, gzip", "pytorch", Compression::Gzip, &ways, None)]
 }
 
 pub fn slow_disk(bench: &Bench) -> Vec<Table> {
     let ways = [Way::Discarding, Way::NearpullDiscarding, Way::Floor];
-    vec![compare(
-        bench,
-        "The model, gzip, 125 MiB/s disk",
-        "model",
-        Compression::Gzip,
-        &ways,
-        Some(125 * MIB),
-    )]
+    vec![compare(bench, "The model, gzip, 125 MiB/s disk", "model", Compression::Gzip, &ways, SLOW_DISK)]
+}
+
+/// Where a copy in the cache costs most.
+pub fn slow_disk_keeping(bench: &Bench) -> Vec<Table> {
+    let ways = [Way::Defaults, Way::NearpullAlone, Way::NearpullKeeping];
+    vec![compare(bench, "The model, plain tar, 125 MiB/s disk", "model", Compression::None, &ways, SLOW_DISK)]
 }
 
 fn compare(
@@ -125,7 +127,8 @@ fn write_alone(disk: &Disk, size: u64) {
 }
 
 struct Node {
-    nearpull: Option<(Daemon, Process)>,
+    proxy: Option<Daemon>,
+    agent: Option<Process>,
     containerd: CriNode,
 }
 
@@ -137,27 +140,39 @@ impl Node {
             Way::Discarding | Way::NearpullDiscarding => CriNode::start(sandbox, Release::V2, path, DISCARDS),
             _ => CriNode::start(sandbox, Release::V2, path, ""),
         };
-        let setup = matches!(way, Way::NearpullKeeping | Way::NearpullDiscarding)
-            .then(|| bench.nearpull(registry).cache_in(path.join("cache")));
-        Self::with(containerd, setup, registry)
+        let setup = || bench.nearpull(registry).cache_in(path.join("cache"));
+        match way {
+            Way::NearpullKeeping | Way::NearpullDiscarding => Self::unpacking(containerd, setup(), registry),
+            _ => {
+                Self::routed(containerd, (way == Way::NearpullAlone).then(|| setup().start()), None, registry)
+            }
+        }
     }
 
-    fn with(containerd: CriNode, setup: Option<nearpull_testkit::Setup>, registry: &Registry) -> Self {
-        let nearpull = setup
-            .map(|setup| containerd.with_unpacking(setup))
-            .map(|setup| (setup.start(), setup.start_agent()));
-        nearpull.iter().for_each(|(_, agent)| agent.wait_for_log("ready to unpack"));
-        containerd.route(HOST, nearpull.as_ref().map(|(daemon, _)| daemon.address()), &registry.url());
-        Self { nearpull, containerd }
+    fn unpacking(containerd: CriNode, setup: Setup, registry: &Registry) -> Self {
+        let setup = containerd.with_unpacking(setup);
+        let (proxy, agent) = (setup.start(), setup.start_agent());
+        agent.wait_for_log("ready to unpack");
+        Self::routed(containerd, Some(proxy), Some(agent), registry)
+    }
+
+    fn routed(
+        containerd: CriNode,
+        proxy: Option<Daemon>,
+        agent: Option<Process>,
+        registry: &Registry,
+    ) -> Self {
+        containerd.route(HOST, proxy.as_ref().map(Daemon::address), &registry.url());
+        Self { proxy, agent, containerd }
     }
 
     fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.nearpull.iter().flat_map(|(daemon, agent)| [daemon, agent]).chain([&self.containerd.process])
+        self.proxy.as_deref().into_iter().chain(&self.agent).chain([&self.containerd.process])
     }
 
     /// Waits until containerd has, or has collected, the blob.
     fn settle(&self, way: Way, image: &Image) {
-        self.nearpull.iter().for_each(|(_, agent)| agent.wait_for_log("unpacked an image"));
+        self.agent.iter().for_each(|agent| agent.wait_for_log("unpacked an image"));
         let keeps = !matches!(way, Way::Discarding | Way::NearpullDiscarding);
         if !keeps {
             self.containerd.ctr(&["leases", "create", "--id=collect"]);
@@ -180,9 +195,9 @@ pub fn shared(bench: &Bench) -> Vec<Table> {
             let containerd = CriNode::start(&bench.sandbox, Release::V2, &std::env::temp_dir(), DISCARDS);
             let setup =
                 bench.nearpull(&registry).peer(&authority, own, &members).set("unpack.min_free", "1GiB");
-            Node::with(containerd, Some(setup), &registry)
+            Node::unpacking(containerd, setup, &registry)
         });
-        nodes.iter().flat_map(|node| &node.nearpull).for_each(|(daemon, _)| daemon.wait_for_peers(5));
+        nodes.iter().flat_map(|node| &node.proxy).for_each(|proxy| proxy.wait_for_peers(5));
         registry.forget();
         thread::scope(|scope| {
             nodes[..4].iter().for_each(|node| drop(scope.spawn(|| pull(&node.containerd))))
@@ -197,20 +212,36 @@ pub fn shared(bench: &Bench) -> Vec<Table> {
 pub fn window(bench: &Bench) -> Vec<Table> {
     let (registry, blob) = (Registry::with().connection_rate(40 * MIB).start(), Blob::generate(1200 * MIB));
     registry.push_blob(APP, &blob);
-    let ways = ["it fits the cache", "four times the cache", "`limits.bandwidth` of 150 MiB"];
-    let table = bench.measure(
-        "1,200 MiB at 40 MiB/s a connection",
-        ["Seconds", "MiB/s", "Peak MiB"],
-        &ways,
-        |&way| {
-            let setup = bench
-                .nearpull(&registry)
-                .set("cache.max_size", if way == ways[1] { "300MiB" } else { "4GiB" });
-            let daemon = if way == ways[2] { setup.set("limits.bandwidth", "150MiB") } else { setup }.start();
-            machine::reclaim_memory(2 * GIB);
-            let time = seconds(|| drop(daemon.client(HOST, APP).blob(&blob).open().skip().unwrap()));
-            [time, mib(blob.size()) / time, mib(daemon.peak_memory())]
-        },
-    );
+    let fetch = |daemon: &Daemon| drop(daemon.client(HOST, APP).blob(&blob).open().skip().unwrap());
+    let measure = |daemon: &Daemon| {
+        machine::reclaim_memory(2 * GIB);
+        let time = seconds(|| fetch(daemon));
+        [time, mib(blob.size()) / time, mib(daemon.peak_memory())]
+    };
+    let setup = || bench.nearpull(&registry).set("cache.max_size", "4GiB");
+    let from_capped_peer = || {
+        let (authority, ports) = (Authority::generate(), [(); 2].map(|()| Port::reserve()));
+        let members = ports.each_ref().map(Port::address);
+        let nodes = members
+            .map(|own| setup().peer(&authority, own, &members).set("peers.bandwidth", "150MiB").start());
+        nodes.iter().for_each(|node| node.wait_for_peers(2));
+        fetch(&nodes[0]);
+        measure(&nodes[1])
+    };
+    let ways = [
+        "it fits the cache",
+        "four times the cache",
+        "`limits.bandwidth` of 150 MiB",
+        "from a peer with `peers.bandwidth` of 150 MiB",
+    ];
+    let columns = ["Seconds", "MiB/s", "Peak MiB"];
+    let table = bench.measure("1,200 MiB at 40 MiB/s a connection", columns, &ways, |way| {
+        match ways.iter().position(|other| other == way).unwrap() {
+            0 => measure(&setup().start()),
+            1 => measure(&setup().set("cache.max_size", "300MiB").start()),
+            2 => measure(&setup().set("limits.bandwidth", "150MiB").start()),
+            _ => from_capped_peer(),
+        }
+    });
     vec![table.with_speed_up()]
 }

@@ -48,6 +48,7 @@ const CASES: &[(&str, Case)] = &[
     ("huge-plain", huge::plain_model),
     ("huge-pytorch", huge::pytorch),
     ("huge-disk", huge::slow_disk),
+    ("huge-disk-kept", huge::slow_disk_keeping),
     ("huge-shared", huge::shared),
     ("huge-window", huge::window),
     ("cold-large", cold::large),
