@@ -176,20 +176,20 @@ impl Scheduler {
 
     /// Closes extra connections that are over the limit. A few too many are left to end by themselves.
     fn shed(&mut self, host: &Host, now: Instant) {
-        let open = self.count(host).all;
+        let Count { all, tiny, .. } = self.count(host);
         // Rates mean little around a burst or a pause, and closing would throw away the bytes that are waiting.
         let has_waiting =
             self.host(&host.name, now).waiting_seen.is_some_and(|seen| now < seen + BACKLOG_LASTS);
         let is_spared = self.is_in_initial_window(host, now) || self.has_backlog(host, now) || has_waiting;
         let limit = &self.host(&host.name, now).limit;
         let (allowed, ceiling) = (limit.connections(now), limit.ceiling(now));
-        let (keep, spare_the_nearly_done) = match ceiling.filter(|ceiling| open > *ceiling) {
-            Some(ceiling) => (ceiling, false),
-            None if open * 2 > allowed * 3 && !is_spared => (allowed, true),
+        let (excess, spare_the_nearly_done) = match ceiling.filter(|ceiling| all > *ceiling) {
+            Some(ceiling) => (all - ceiling, false),
+            // Tiny layers are let past the limit, so they must not push another over it.
+            None if (all - tiny) * 2 > allowed * 3 && !is_spared => (all - tiny - allowed, true),
             None => return,
         };
-        let shed: Vec<_> =
-            self.sheddable(host, spare_the_nearly_done).into_iter().take(open - keep).collect();
+        let shed: Vec<_> = self.sheddable(host, spare_the_nearly_done).into_iter().take(excess).collect();
         for (_, id) in &shed {
             self.close(*id, now);
         }

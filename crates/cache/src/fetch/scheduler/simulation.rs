@@ -102,7 +102,7 @@ struct Layer {
 
 pub struct Simulation {
     network: Network,
-    host: Host,
+    pub host: Host,
     reads_ahead: bool,
     scheduler: Scheduler,
     began: Instant,

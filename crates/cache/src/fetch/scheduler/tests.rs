@@ -1,9 +1,10 @@
 use std::time::Duration;
 
 use proptest::{prelude::*, test_runner::RngSeed};
+use tokio::time::Instant;
 
 use super::{
-    Failure,
+    Demand, Failure, Order, Priority, Scheduler,
     simulation::{MIB, Network, Outcome, Pull, Refusal, Simulation},
 };
 
@@ -71,6 +72,24 @@ fn a_shared_link_is_tried_once_and_remembered() {
 fn ranges_on_a_fast_link_stay_near_the_front_of_the_blob() {
     let (ours, _) = never_worse(Network::new(4, 400 * MIB, NO_CAP), &[Pull::of(&[1024 * MIB])]);
     assert!(ours.most_at_once > 1 && ours.most_out_of_order < 64 * MIB, "{ours:?}");
+}
+
+#[test]
+fn a_config_fetched_on_trust_does_not_cost_a_warmed_layer_its_connection() {
+    let (mut scheduler, now) = (Scheduler::default(), Instant::now());
+    let host = Simulation::new(distant()).host;
+    let warm = |scheduler: &mut Scheduler, size| {
+        let job = scheduler.add(host.clone(), 0, Some(size));
+        scheduler.set_demand(job, Some(Demand { priority: Priority::Warm, until: u64::MAX }));
+    };
+    warm(&mut scheduler, MIB);
+    let [Order::Open { id, .. }] = scheduler.plan(now)[..] else { panic!("the layer has no connection") };
+    assert!(scheduler.answered(id, &host, 0..MIB, MIB, now));
+
+    let later = now + Duration::from_millis(200);
+    warm(&mut scheduler, 400);
+    assert!(matches!(scheduler.plan(later)[..], [Order::Open { .. }]));
+    assert_eq!(scheduler.plan(later), []);
 }
 
 #[test]
