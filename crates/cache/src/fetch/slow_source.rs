@@ -85,6 +85,8 @@ struct Pace {
     window: Option<(Instant, u64, Duration)>,
     /// Of the slow windows in a row.
     slow: (Duration, u64),
+    /// In the last window, even if that was only one pause.
+    seemed_slow: bool,
 }
 
 impl Pace {
@@ -96,9 +98,10 @@ impl Pace {
         let length = now - *began;
         if length >= WINDOW {
             // Time in which nobody was reading is not the source's, and one pause is no rate.
-            let is_its_own_pace = *waiting >= length.mul_f64(0.8)
-                && (length < 5 * WINDOW || bytes == 0 || !self.slow.0.is_zero());
-            let is_slow = is_its_own_pace && (*count as f64) < FAST_ENOUGH * length.as_secs_f64();
+            let seems_slow =
+                *waiting >= length.mul_f64(0.8) && (*count as f64) < FAST_ENOUGH * length.as_secs_f64();
+            let seemed_slow = std::mem::replace(&mut self.seemed_slow, seems_slow);
+            let is_slow = seems_slow && (length < 5 * WINDOW || bytes == 0 || seemed_slow);
             self.slow =
                 if is_slow { (self.slow.0 + length, self.slow.1 + *count) } else { Default::default() };
             self.window = Some((now, 0, Duration::ZERO));
@@ -308,6 +311,16 @@ mod tests {
         assert!(suspected_after(128 << 10, 1.0).unwrap() < 0.5);
         assert!((3.0..4.0).contains(&suspected_after(10 << 20, 1.0).unwrap()));
         assert_eq!(suspected_after(100 << 20, 1.0), None);
+    }
+
+    #[test]
+    fn a_crawl_is_suspected_however_far_apart_its_bursts_are() {
+        for gap in [10, 150, 200, 999, 1000, 1001, 1900, 5000].map(Duration::from_millis) {
+            let (mut pace, began) = (Pace::default(), Instant::now());
+            let burst = (gap.as_secs_f64() * f64::from(64 << 10)) as u64;
+            let bursts = 2 + (2 * WINDOW).div_duration_f64(gap) as u32;
+            assert!((0..=bursts).any(|count| pace.add(burst, gap, began + gap * count).is_some()), "{gap:?}");
+        }
     }
 
     #[test]
