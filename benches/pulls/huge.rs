@@ -26,9 +26,18 @@ use crate::{
 };
 
 const DISCARDS: &str = "[plugins.'io.containerd.cri.v1.images']\ndiscard_unpacked_layers = true";
-/// What is left for the node's programs and its page cache.
-const MEMORY: u64 = 3 * GIB / 2;
-const SLOW_DISK: Option<u64> = Some(125 * MIB);
+
+/// Rates are in bytes a second.
+#[derive(Clone, Copy)]
+struct Limits {
+    /// What is left for the node's programs and its page cache.
+    memory: u64,
+    disk: Option<u64>,
+    connection: Option<u64>,
+}
+
+const SMALL_NODE: Limits = Limits { memory: 3 * GIB / 2, disk: None, connection: None };
+const SLOW_DISK: Limits = Limits { disk: Some(125 * MIB), ..SMALL_NODE };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
@@ -57,17 +66,17 @@ impl Display for Way {
 
 pub fn model(bench: &Bench) -> Vec<Table> {
     let ways = [Way::Defaults, Way::Best, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
-    vec![compare(bench, "The model, gzip", "model", Compression::Gzip, &ways, None)]
+    vec![compare(bench, "The model, gzip", "model", Compression::Gzip, &ways, SMALL_NODE)]
 }
 
 pub fn plain_model(bench: &Bench) -> Vec<Table> {
     let ways = [Way::Defaults, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
-    vec![compare(bench, "The model, plain tar", "model", Compression::None, &ways, None)]
+    vec![compare(bench, "The model, plain tar", "model", Compression::None, &ways, SMALL_NODE)]
 }
 
 pub fn pytorch(bench: &Bench) -> Vec<Table> {
     let ways = [Way::Defaults, Way::Best, Way::NearpullKeeping, Way::NearpullDiscarding, Way::Floor];
-    vec![compare(bench, "PyTorch, gzip", "pytorch", Compression::Gzip, &ways, None)]
+    vec![compare(bench, "PyTorch, gzip", "pytorch", Compression::Gzip, &ways, SMALL_NODE)]
 }
 
 pub fn slow_disk(bench: &Bench) -> Vec<Table> {
@@ -78,7 +87,13 @@ pub fn slow_disk(bench: &Bench) -> Vec<Table> {
 /// Where a copy in the cache costs most.
 pub fn slow_disk_keeping(bench: &Bench) -> Vec<Table> {
     let ways = [Way::Defaults, Way::NearpullAlone, Way::NearpullKeeping];
-    vec![compare(bench, "The model, plain tar, 125 MiB/s disk", "model", Compression::None, &ways, SLOW_DISK)]
+    let compare = |title, ways, limits| compare(bench, title, "model", Compression::None, ways, limits);
+    let roomy = Limits { memory: 20 * GIB, ..SLOW_DISK };
+    vec![
+        compare("The model, plain tar, 125 MiB/s disk", &ways[..], SLOW_DISK),
+        compare("The same with 20 GiB of memory", &ways[..2], roomy),
+        compare("And with 80 MiB/s a connection", &ways[..2], Limits { connection: Some(80 * MIB), ..roomy }),
+    ]
 }
 
 fn compare(
@@ -87,17 +102,19 @@ fn compare(
     group: &str,
     compression: Compression,
     ways: &[Way],
-    rate: Option<u64>,
+    limits: Limits,
 ) -> Table {
-    let (registry, (image, size)) = (Registry::start(), images::huge(group, compression));
+    let registry =
+        limits.connection.map_or_else(Registry::start, |it| Registry::with().connection_rate(it).start());
+    let (image, size) = images::huge(group, compression);
     registry.push(APP, "v1", &image);
-    let _taken = machine::take_memory_down_to(MEMORY);
+    let _taken = machine::take_memory_down_to(limits.memory);
     let columns =
         ["Seconds", "Written / files", "Stored / files", "Neighbour's worst read, ms", "Its worst fsync, ms"];
     let title = format!("{title}: {:.0} MiB of files, {:.0} to download", mib(size), mib(image.size()));
     let table = bench.measure(&title, columns, ways, |&way| {
         let disk = bench.sandbox.disk(20 * GIB).uncached();
-        let throttle = rate.map(|rate| Throttle::new(&disk, rate));
+        let throttle = limits.disk.map(|rate| Throttle::new(&disk, rate));
         let node = (way != Way::Floor).then(|| Node::start(bench, way, &disk, &registry));
         throttle
             .iter()
@@ -106,6 +123,9 @@ fn compare(
         throttle.iter().for_each(|throttle| throttle.hold(std::process::id()));
         let neighbour = neighbour::Files::create(disk.path());
         run("sync");
+        if limits.memory > 4 * size {
+            machine::reclaim_memory(4 * size);
+        }
         let (free, written) = (disk.free(), bytes_written(&disk));
         let (time, [read, fsync]) = neighbour.worst_during(|| match &node {
             Some(node) => pull(&node.containerd),

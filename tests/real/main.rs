@@ -22,6 +22,7 @@ mod private;
 mod pulls;
 mod quirks;
 mod same_image;
+mod slow_disk;
 mod slow_write;
 mod stacks;
 mod stock;

@@ -311,6 +311,11 @@ impl Cache {
         PriorityBoost { _handles: prefetched.map(|download| download.want(demand)).collect() }
     }
 
+    /// Lets a running download do without its file, should the runtime have to wait for that.
+    pub fn make_copy_optional(&self, blob: &Key) {
+        self.downloads.get(blob).iter().for_each(|download| download.make_copy_optional());
+    }
+
     /// Whether a blob is on disk, once its download has ended if there is one.
     pub async fn is_stored(&self, blob: &Key) -> bool {
         if let Some(download) = self.downloads.get(blob) {

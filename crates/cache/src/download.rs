@@ -9,21 +9,21 @@ mod start;
 mod table;
 mod task;
 mod window;
+mod write_back;
 mod writer;
 
 use std::{
     sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use nearpull_store::Verifier;
+use nearpull_store::{Blob, Verifier};
 use nearpull_upstream::Error;
 use parking_lot::Mutex;
 pub use reader::{Reader, Step, WindowReader};
-pub use sink::Content;
 pub use start::{Permit, Purpose, Start};
 pub use table::{DownloadStatus, Downloads, Limits};
 use tokio::{
@@ -31,6 +31,7 @@ use tokio::{
     time::Instant,
 };
 
+use self::window::Window;
 use crate::{
     SourceKind,
     access::Grant,
@@ -97,7 +98,8 @@ impl State {
 #[derive(Clone)]
 pub struct Target {
     pub size: u64,
-    pub content: Content,
+    /// Absent if all of it passes through a window.
+    pub file: Option<Arc<Blob>>,
     pub source: SourceKind,
     /// No source has stated the size, which is only a manifest's claim. Nothing then shows that the answer is the
     /// blob and not a gateway's page, so it must not be completed with another caller's credential.
@@ -112,7 +114,11 @@ pub struct Download {
     replaced: Notify,
     started: Instant,
     state: watch::Sender<State>,
-    target: std::sync::OnceLock<Target>,
+    target: OnceLock<Target>,
+    /// Present from the start, or from when the file is given up.
+    window: OnceLock<Arc<Window>>,
+    /// The runtime reads it, and no pin, kept image or bucket needs the file.
+    is_copy_optional: AtomicBool,
     demands: watch::Sender<Vec<Demand>>,
     /// Of the callers on whose behalf the registry may be asked, the newest last. Its refusal removes one.
     grants: Mutex<Vec<Grant>>,
@@ -152,7 +158,9 @@ impl Download {
             replaced: Notify::new(),
             started: Instant::now(),
             state: watch::Sender::new(State::Opening),
-            target: Default::default(),
+            target: OnceLock::new(),
+            window: OnceLock::new(),
+            is_copy_optional: AtomicBool::new(false),
             demands: watch::Sender::default(),
             grants: Mutex::default(),
             written: AtomicU64::new(0),
@@ -175,7 +183,20 @@ impl Download {
     }
 
     pub fn is_through_window(&self) -> bool {
-        self.target().is_some_and(|target| matches!(target.content, Content::Window(_)))
+        self.window.get().is_some()
+    }
+
+    pub fn make_copy_optional(&self) {
+        self.is_copy_optional.store(true, Relaxed);
+    }
+
+    /// Whether only a later pull could miss the file: the runtime alone waits for it, and no peer has a part in it.
+    fn can_do_without_copy(&self) -> bool {
+        let demands = self.demands.borrow();
+        let count = |priority| demands.iter().filter(|it| it.priority == priority).count();
+        self.is_copy_optional.load(Relaxed)
+            && self.target().is_some_and(|target| target.source != SourceKind::Peer)
+            && [Priority::Runtime, Priority::Peer, Priority::Pod, Priority::Warm].map(count) == [1, 0, 0, 0]
     }
 
     /// Whether a prefetch is among those who want it.

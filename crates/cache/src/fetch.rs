@@ -26,8 +26,8 @@ use nearpull_peers::Peers;
 use nearpull_upstream::{Attempt, Error, ExpiringMap, Tuning, Waiting};
 use parking_lot::Mutex;
 pub use range_set::RangeSet;
-use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler, Window};
-pub use scheduler::{Demand, Priority, Received, Then};
+pub use scheduler::{Allowance, Demand, Priority, Received, Then};
+use scheduler::{ConnectionId, Failure, JobId, Order, Scheduler};
 pub use slow_source::FAST_ENOUGH;
 pub use stream::PassThrough;
 use tokio::{
@@ -258,19 +258,18 @@ impl Job {
         dispatch.plan();
     }
 
-    /// Keeps its ranges within `limit`, which starts at the size of the window.
-    pub async fn keep_within(&self, mut limit: watch::Receiver<u64>) -> Infallible {
-        let (capacity, mut planned) = (*limit.borrow(), 0);
+    pub async fn keep_within(&self, mut allowance: watch::Receiver<Allowance>) -> Infallible {
+        let mut planned = 0;
         loop {
             {
-                let (end, mut dispatch) = (*limit.borrow_and_update(), self.dispatch.lock());
-                dispatch.scheduler.set_window(self.id, Window { end, capacity });
-                if end.abs_diff(planned) >= capacity / 32 {
-                    planned = end;
+                let (allowance, mut dispatch) = (*allowance.borrow_and_update(), self.dispatch.lock());
+                dispatch.scheduler.set_allowance(self.id, allowance);
+                if allowance.end.abs_diff(planned) >= allowance.capacity / 32 {
+                    planned = allowance.end;
                     dispatch.plan();
                 }
             }
-            if limit.changed().await.is_err() {
+            if allowance.changed().await.is_err() {
                 return std::future::pending().await;
             }
         }
@@ -285,6 +284,11 @@ impl Job {
 
     pub fn connections(&self) -> Option<Connections> {
         self.dispatch.lock().scheduler.connections_of(self.id, Instant::now())
+    }
+
+    /// What a single connection to its source brings in a second, once that is known.
+    pub fn connection_rate(&self) -> Option<f64> {
+        self.dispatch.lock().scheduler.connection_rate(self.id)
     }
 
     /// Waits for the scheduler to order a connection.

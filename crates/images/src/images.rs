@@ -98,7 +98,7 @@ impl Images {
         .boxed()
     }
 
-    /// Whether a layer's blob is wanted for more than unpacking: it is pinned, kept or bound for the bucket.
+    /// Whether a layer's blob is wanted for more than the pull: it is pinned, kept or bound for the bucket.
     pub async fn needs_blob(&self, query: &Query) -> bool {
         let records = self.cache.records();
         let was_public = records.was_public(&query.name).await;

@@ -163,10 +163,13 @@ impl Pull<'_> {
             Origin::Pod => Puller::Pod,
             _ => Puller::Remote,
         };
+        self.state.history.pulls.enter(Client { puller, is_runtime: self.is_runtime() }, &self.name, ask)
+    }
+
+    fn is_runtime(&self) -> bool {
         let agent = self.request.headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
-        let is_runtime =
-            puller == Puller::Node && (agent.starts_with(b"containerd/") || agent.starts_with(b"cri-o/"));
-        self.state.history.pulls.enter(Client { puller, is_runtime }, &self.name, ask)
+        self.caller.origin == Origin::Node
+            && (agent.starts_with(b"containerd/") || agent.starts_with(b"cri-o/"))
     }
 
     fn query(&self) -> impl Iterator<Item = &str> {
@@ -303,6 +306,10 @@ impl Pull<'_> {
                 let answer = cache.blob(&query, ranges).await?;
                 if ranges.is_empty() {
                     self.state.images.note_blob(&query);
+                }
+                let is_arriving = matches!(answer.outcome, Outcome::Stored(_) | Outcome::Collapsed);
+                if is_arriving && self.is_runtime() && !self.state.images.needs_blob(&query).await {
+                    cache.make_copy_optional(&query.key());
                 }
                 let is_on = !self.state.bypass.load(Relaxed);
                 let outcome = answer.outcome;

@@ -28,7 +28,7 @@ mod verifier;
 pub use blob::Blob;
 pub use directory::{FORMAT, TOP_LEVEL_NAMES, prepare_run_dir};
 pub use key::Key;
-pub use memory::exceeds_memory;
+pub use memory::{exceeds_dirty_allowance, exceeds_memory};
 pub use pins::{Pin, PinError};
 pub use space::{Amount, Room, Usage};
 pub use store::staging::Staging;

@@ -7,11 +7,7 @@ use nearpull_store::Verifier;
 use nearpull_upstream::Error;
 use tokio::time::{Instant, timeout};
 
-use super::{
-    Download, DownloadHandle, State,
-    window::{Cursor, Window},
-    writer::BLOCK,
-};
+use super::{Download, DownloadHandle, State, window::Cursor, writer::BLOCK};
 
 /// A reader puts up with slower ones for this long and this share of its time, and never for longer than the last at once.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -44,6 +40,11 @@ impl Reader {
         }
     }
 
+    /// Where a window takes over from the file, if that has been given up.
+    pub fn end_of_file(&self) -> Option<u64> {
+        self.0.download().window.get().map(|window| window.first)
+    }
+
     fn alone<T>(&self, verifier: Option<Verifier>, wanted: Range<u64>) -> Step<T> {
         let is_to_the_end = self.0.download().target().is_some_and(|target| target.size == wanted.end);
         Step::GoOnAlone(verifier.filter(|it| is_to_the_end && it.position() == wanted.start))
@@ -60,10 +61,10 @@ pub struct WindowReader {
 
 impl WindowReader {
     /// `None` if the window has moved past `position`.
-    pub fn new(reader: Reader, window: &Arc<Window>, position: u64) -> Option<Self> {
+    pub fn new(reader: Reader, position: u64) -> Option<Self> {
         let download = reader.0.download();
         let verifier = Verifier::new(download.query.digest());
-        let cursor = window.cursor(position, download.state().readable(), Some(verifier))?;
+        let cursor = download.window.get()?.cursor(position, download.state().readable(), Some(verifier))?;
         Some(Self { reader, cursor, began: Instant::now(), held_back: Duration::ZERO })
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use nearpull_oci::{Accept, ByteRange};
-use nearpull_store::{Store, Verified, Verifier};
+use nearpull_store::{Staging, Store, Verified, Verifier};
 use nearpull_upstream::{Attempt, Error, Tuning};
 use parking_lot::Mutex;
 use tokio::{
@@ -21,7 +21,8 @@ use super::{
     Download, Purpose, Start, State, Target,
     incoming::{self, Incoming},
     sink::Sink,
-    window::Window,
+    window::Memory,
+    write_back::write_back,
     writer::Writer,
 };
 use crate::{
@@ -100,14 +101,14 @@ pub(super) async fn run(context: Arc<Context>, download: Arc<Download>, listing:
     let (source, seconds) = (sources.describe_used(), download.elapsed().as_millis() as f64 / 1000.0);
     let readable = download.state().readable();
     let state = match result {
-        Ok((sink, proof)) => {
+        Ok((file, proof)) => {
             let size = verifier.position();
             for grant in download.grants() {
                 context.access.confirm(&grant, size).await;
             }
             download.state.send_replace(State::Verified);
             info!(image = %name, %digest, size, %source, seconds, "fetched a blob");
-            let Sink::File(staging, _) = sink else { return };
+            let Some(staging) = file else { return };
             match staging.commit(proof).await {
                 Ok(()) => sources.note_complete(),
                 Err(error) => {
@@ -178,7 +179,7 @@ impl Task<'_> {
         }
     }
 
-    async fn fetch(&self, verifier: &mut Verifier) -> Result<(Sink, Verified), Stop> {
+    async fn fetch(&self, verifier: &mut Verifier) -> Result<(Option<Staging>, Verified), Stop> {
         let (connection, part) = loop {
             if let Some(opened) = self.open(self.job.next_connection().await).await? {
                 break opened;
@@ -192,13 +193,16 @@ impl Task<'_> {
             ));
         };
         self.announce(&connection, &part, size);
-        let sink = match self.sink(size, stated.is_some()).await {
-            Ok(sink) => sink,
+        let sink = match self.stage(size, stated.is_some()).await {
+            Ok(file) => Sink::new(file, &self.download.window),
             Err(error) => return Err(Stop::Uncached(error, Box::new(part))),
         };
+        let file = sink.file.as_ref().map(|staging| staging.blob().clone());
+        if file.is_none() {
+            sink.open_window(0, Memory::take(size, &self.context.windows));
+        }
         self.download.adopt(&part.opened.grant);
-        let target =
-            Target { size, content: sink.content(), source: part.kind, is_size_claimed: stated.is_none() };
+        let target = Target { size, file, source: part.kind, is_size_claimed: stated.is_none() };
         let last = self.download.target.get_or_init(|| target).size.saturating_sub(1);
         self.download.state.send_replace(State::Running { readable: 0 });
 
@@ -218,22 +222,25 @@ impl Task<'_> {
         tokio::select! {
             hashed = hashed => hashed.map_err(Stop::Disk)?,
             stop = self.run_connections(&writer, connection, part) => return Err(stop),
-            error = sink.write_back(progress.subscribe()) => return Err(Stop::Disk(error)),
-            never = self.job.keep_within(sink.limit()) => match never {},
+            Err(error) = write_back((self.download, &sink), &self.job, &self.context.windows, progress.subscribe()) => {
+                return Err(Stop::Disk(error));
+            }
+            never = self.job.keep_within(sink.allowance.subscribe()) => match never {},
         }
         let proof = verifier.clone().finish().map_err(|mismatch| {
             let error = Error::broken(mismatch);
             self.sources.note_mismatch(&error);
             Stop::Source(error)
         })?;
-        Ok((sink, proof))
+        Ok((sink.into_file(), proof))
     }
 
-    async fn sink(&self, size: u64, is_size_stated: bool) -> io::Result<Sink> {
+    /// `None` if the blob is to pass through a window.
+    async fn stage(&self, size: u64, is_size_stated: bool) -> io::Result<Option<Staging>> {
         let Download { query, purpose, .. } = self.download;
         if let Some(room) = purpose.room() {
             match self.context.store.stage(&query.key(), size, room).await {
-                Ok(staging) => return Ok(Sink::file(staging)),
+                Ok(staging) => return Ok(Some(staging)),
                 // A size that is only claimed may be the very reason why there is no room.
                 Err(error) if matches!(purpose, Purpose::Store(_)) || !is_size_stated => return Err(error),
                 Err(error) => {
@@ -242,7 +249,7 @@ impl Task<'_> {
                 }
             }
         }
-        Ok(Sink::Window(Window::new(size, &self.context.windows)))
+        Ok(None)
     }
 
     /// Returns only if the download must stop. When all has arrived, the scheduler just orders no more.

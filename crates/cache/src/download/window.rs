@@ -14,18 +14,34 @@ use nearpull_store::Verifier;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use crate::fetch::Allowance;
+
 /// At 30 ms from a registry, ranges that fit in this keep about 500 MiB/s coming.
 const FULL: u64 = 64 << 20;
 /// What windows of that size may take together, in MiB. Any further one has room for a single connection only.
 pub const MEMORY: usize = 192;
 const NARROW: u64 = 2 << 20;
 
+/// A window's part of [`MEMORY`].
+pub struct Memory(Option<OwnedSemaphorePermit>);
+
+impl Memory {
+    pub fn take(blob_size: u64, all: &Arc<Semaphore>) -> Self {
+        Self(all.clone().try_acquire_many_owned(blob_size.min(FULL).div_ceil(1 << 20) as u32).ok())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
 pub struct Window {
-    pub capacity: u64,
-    /// How far the blob may be written.
-    pub limit: watch::Sender<u64>,
+    /// What lies before this went to a file.
+    pub first: u64,
+    capacity: u64,
+    allowance: watch::Sender<Allowance>,
     state: Mutex<State>,
-    _memory: Option<OwnedSemaphorePermit>,
+    _memory: Memory,
 }
 
 #[derive(Default)]
@@ -53,21 +69,18 @@ pub struct Cursor {
 }
 
 impl Window {
-    pub fn new(size: u64, memory: &Arc<Semaphore>) -> Arc<Self> {
-        let memory = memory.clone().try_acquire_many_owned(size.min(FULL).div_ceil(1 << 20) as u32).ok();
-        let capacity = if memory.is_some() { FULL } else { NARROW };
-        Arc::new(Self {
-            capacity,
-            limit: watch::Sender::new(capacity),
-            state: Mutex::default(),
-            _memory: memory,
-        })
+    pub fn new(first: u64, memory: Memory, allowance: watch::Sender<Allowance>) -> Arc<Self> {
+        let capacity = if memory.is_full() { FULL } else { NARROW };
+        allowance.send_replace(Allowance { end: first + capacity, capacity });
+        let state = Mutex::new(State { start: first, ..State::default() });
+        Arc::new(Self { first, capacity, allowance, state, _memory: memory })
     }
 
-    /// `bytes` must have been within the limit. A reader that has joined since then keeps what it needs.
+    /// `bytes` must have been within the allowance. A reader that has joined since then keeps what it needs.
     pub fn write(&self, offset: u64, bytes: Bytes) {
         let mut state = self.state.lock();
-        let oldest = (offset + bytes.len() as u64).min(*self.limit.borrow()).saturating_sub(self.capacity);
+        let oldest =
+            (offset + bytes.len() as u64).min(self.allowance.borrow().end).saturating_sub(self.capacity);
         while let Some(first) = state.blocks.first_entry()
             && let end = first.key() + first.get().bytes.len() as u64
             && end <= oldest
@@ -113,7 +126,7 @@ impl Window {
 
     fn follow_cursors(&self, state: &State) {
         if let Some(slowest) = state.cursors.values().min() {
-            self.limit.send_replace(slowest + self.capacity);
+            self.allowance.send_modify(|it| it.end = self.first.max(*slowest) + self.capacity);
         }
     }
 }
@@ -141,7 +154,7 @@ impl Cursor {
 
     /// Whether slower readers keep the bytes up to `end` from being written.
     pub fn is_held_back(&self, end: u64) -> bool {
-        end > *self.window.limit.borrow()
+        end > self.window.allowance.borrow().end
     }
 
     /// Lets go of the readers that are far behind `position`.

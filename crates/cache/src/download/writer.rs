@@ -32,7 +32,7 @@ const BRIEF_LINGER: Duration = Duration::from_millis(5);
 const HASH_STEP: u64 = 8 << 20;
 
 pub struct Writer<'a> {
-    sink: &'a Sink,
+    sink: &'a Sink<'a>,
     size: u64,
     buffers: &'a Semaphore,
     own_buffers: Semaphore,
@@ -43,17 +43,17 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(sink: &'a Sink, size: u64, buffers: &'a Semaphore, written_bytes: &'a AtomicU64) -> Self {
+    pub fn new(sink: &'a Sink<'a>, size: u64, buffers: &'a Semaphore, written_bytes: &'a AtomicU64) -> Self {
         let (own_buffers, written) = (Semaphore::new(BUFFERS_OF_ONE), watch::Sender::default());
         Self { sink, size, buffers, own_buffers, turn: Mutex::default(), written, written_bytes }
     }
 
     /// Writes all that `pieces` brings, and calls `on_progress` as it does.
     pub async fn write(&self, pieces: &mut Incoming, on_progress: impl Fn()) -> io::Result<()> {
-        let (mut next, mut allowed) = (pieces.next().await, self.sink.limit());
+        let (mut next, mut allowed) = (pieces.next().await, self.sink.allowance.subscribe());
         while let Some((start, _)) = next {
             let limit = (start - start % BLOCK).saturating_add(BLOCK);
-            let _ = allowed.wait_for(|allowed| *allowed >= limit.min(self.size)).await;
+            let _ = allowed.wait_for(|allowed| allowed.end >= limit.min(self.size)).await;
             let buffer = (self.own_buffers.acquire().await, self.buffers.acquire().await);
             let began = Instant::now();
             let (mut chunks, mut end) = (Vec::new(), start);

@@ -22,7 +22,7 @@ use std::{
     time::Duration,
 };
 
-pub use job::Window;
+pub use job::Allowance;
 use job::{BULK, Connection, Job, Pace, Progress, Wait};
 use limit::Limit;
 use meter::RateMeter;
@@ -188,7 +188,7 @@ impl Scheduler {
             size: claimed_size,
             is_answered: false,
             demand: None,
-            window: Window::NONE,
+            allowance: Allowance::ALL,
             arrived: RangeSet::default(),
             arrived_bytes: 0,
             connections: Vec::new(),
@@ -218,9 +218,9 @@ impl Scheduler {
         }
     }
 
-    pub fn set_window(&mut self, id: JobId, window: Window) {
+    pub fn set_allowance(&mut self, id: JobId, allowance: Allowance) {
         if let Some(job) = self.jobs.get_mut(&id) {
-            job.window = window;
+            job.allowance = allowance;
         }
     }
 

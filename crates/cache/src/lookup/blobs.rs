@@ -15,9 +15,7 @@ use crate::{
     Outcome,
     access::{Access, Authorities, Grant, Mode},
     budget::Budget,
-    download::{
-        Content, Download, DownloadHandle, Downloads, Permit, Purpose, Reader, Start, State, WindowReader,
-    },
+    download::{Download, DownloadHandle, Downloads, Permit, Purpose, Reader, Start, State, WindowReader},
     fetch::{Demand, Fetcher, Priority},
     query::Query,
 };
@@ -78,16 +76,12 @@ impl BlobAnswer {
         }
         let reader = || Reader::new(download.want(demand_of(grant.query())));
         let fallback = fallback.map(|it| Arc::new((grant.clone(), it.clone())));
-        let window = match &target.content {
-            Content::Window(window) => window,
-            Content::File(file) => {
-                let body = |span| BlobBody::of_file(file.clone(), span, Some(reader()), fallback.clone());
-                return Some(Self::new(outcome, target.size, ranges, body));
-            }
-        };
+        if let Some(file) = target.file.as_ref().filter(|_| !download.is_through_window()) {
+            let body = |span| BlobBody::of_file(file.clone(), span, Some(reader()), fallback.clone());
+            return Some(Self::new(outcome, target.size, ranges, body));
+        }
         let body = |span: Range<u64>| {
-            WindowReader::new(reader(), window, span.start)
-                .map(|reader| BlobBody::of_window(span, reader, fallback))
+            WindowReader::new(reader(), span.start).map(|reader| BlobBody::of_window(span, reader, fallback))
         };
         let content = match select(ranges, target.size).as_deref() {
             None => BlobContent::Whole(body(0..target.size)?),

@@ -110,8 +110,8 @@ impl BlobBody {
             _ if span.is_empty() => return Ok(None),
             None => span.end,
             Some(reader) => match reader.wait(span.clone()).await? {
-                Step::Next(end) => end.min(span.end),
-                Step::GoOnAlone(_) => return Ok(None),
+                Step::Next(end) if reader.end_of_file().is_none() => end.min(span.end),
+                _ => return Ok(None),
             },
         };
         Ok(Some(span.start))
@@ -143,12 +143,7 @@ impl BlobBody {
                             span.start += bytes.len() as u64;
                             return Ok(Some(Piece::Bytes(bytes)));
                         }
-                        Step::GoOnAlone(verifier) => (
-                            span,
-                            fallback,
-                            Error::broken("faster readers have gone on without this one"),
-                            verifier,
-                        ),
+                        Step::GoOnAlone(verifier) => (span, fallback, left_behind(), verifier),
                     }
                 }
                 State::File { blob, span, reader, fallback } => {
@@ -158,8 +153,15 @@ impl BlobBody {
                     };
                     match step {
                         Step::Next(readable) => {
-                            let piece =
-                                span.start..span.end.min(readable).min(span.start.saturating_add(longest));
+                            let end = reader.as_ref().and_then(Reader::end_of_file).unwrap_or(u64::MAX);
+                            if let Some(reader) = reader.take_if(|_| span.start >= end) {
+                                let reader = WindowReader::new(reader, span.start).ok_or_else(left_behind)?;
+                                let (span, fallback) = (span.clone(), fallback.take());
+                                self.state = State::Window { span, reader: Box::new(reader), fallback };
+                                continue;
+                            }
+                            let end = span.end.min(readable).min(end);
+                            let piece = span.start..end.min(span.start.saturating_add(longest));
                             let Err(error) = blob.load(piece.clone()).await else {
                                 span.start = piece.end;
                                 return Ok(Some(Piece::File(blob.clone(), piece)));
@@ -177,6 +179,10 @@ impl BlobBody {
             self.state = State::Stream(Box::new(stream.verified_by(verifier)));
         }
     }
+}
+
+fn left_behind() -> Error {
+    Error::broken("faster readers have gone on without this one")
 }
 
 fn unreadable(error: std::io::Error) -> Error {

@@ -105,13 +105,13 @@ impl Connection {
 
 /// How far a blob may be written for now, and how much that is beyond what its readers or its disk have taken.
 #[derive(Debug, Clone, Copy)]
-pub struct Window {
+pub struct Allowance {
     pub end: u64,
     pub capacity: u64,
 }
 
-impl Window {
-    pub const NONE: Self = Self { end: u64::MAX, capacity: u64::MAX };
+impl Allowance {
+    pub const ALL: Self = Self { end: u64::MAX, capacity: u64::MAX };
 }
 
 /// Why a job gets no new connection just now.
@@ -133,7 +133,7 @@ pub struct Job {
     pub size: Option<u64>,
     pub is_answered: bool,
     pub demand: Option<Demand>,
-    pub window: Window,
+    pub allowance: Allowance,
     pub arrived: RangeSet,
     pub arrived_bytes: u64,
     pub connections: Vec<Connection>,
@@ -241,17 +241,17 @@ impl Job {
     /// would be lost each time. So a blob that has been split stays in ranges, and its standby is the way to finish it alone.
     pub fn lead(&self, pace: Option<Pace>) -> Option<(Range<u64>, bool)> {
         let span = self.leading_span(pace);
-        if self.standby.is_none() || !self.takes_ranges || span.end <= self.window.end {
+        if self.standby.is_none() || !self.takes_ranges || span.end <= self.allowance.end {
             return Some((span, true));
         }
-        let end = span.end.min(span.start + self.window.capacity / 4);
-        (end <= self.window.end).then_some((span.start..end, false))
+        let end = span.end.min(span.start + self.allowance.capacity / 4);
+        (end <= self.allowance.end).then_some((span.start..end, false))
     }
 
     /// Whether its connections are waiting for room in its window.
     pub fn is_held_back(&self) -> bool {
-        self.window.end.saturating_sub(self.front()) < self.window.capacity / 2
-            && self.window.end < self.end()
+        self.allowance.end.saturating_sub(self.front()) < self.allowance.capacity / 2
+            && self.allowance.end < self.end()
     }
 
     /// Whether a connection is best closed, having reached bytes that another has brought.
@@ -291,20 +291,19 @@ impl Job {
         let connections = most.min(allowed) as u64;
         let length = (missing / connections).clamp(shortest, longest);
         // Each connection has a range in the window, and a quarter of it is left to the readers.
-        let length = length.min((self.window.capacity / 4 * 3 / connections).max(SHORTEST_RANGE));
+        let length = length.min((self.allowance.capacity / 4 * 3 / connections).max(SHORTEST_RANGE));
         let shortest = shortest.min(length);
 
-        let claim = |it: &Connection| match it.is_open_ended {
-            true => {
-                it.span.start
-                    ..it.span.end.min(
-                        it.span
-                            .start
-                            .saturating_add(length + pace.bytes_in(pace.delay).min(self.window.capacity / 8)),
-                    )
-            }
-            false => it.span.clone(),
-        };
+        let claim =
+            |it: &Connection| match it.is_open_ended {
+                true => {
+                    it.span.start
+                        ..it.span.end.min(it.span.start.saturating_add(
+                            length + pace.bytes_in(pace.delay).min(self.allowance.capacity / 8),
+                        ))
+                }
+                false => it.span.clone(),
+            };
         let mut taken = RangeSet::default();
         self.connections.iter().for_each(|it| taken.insert(claim(it)));
         // An open-ended connection brings a short gap sooner than a new one would.
@@ -315,6 +314,6 @@ impl Job {
         let gap = self.arrived.missing(0..self.end()).flat_map(|gap| taken.missing(gap)).find(is_worth_it)?;
         let range =
             if gap.end - gap.start < length + shortest / 2 { gap } else { gap.start..gap.start + length };
-        (range.end <= self.window.end).then_some(range)
+        (range.end <= self.allowance.end).then_some(range)
     }
 }

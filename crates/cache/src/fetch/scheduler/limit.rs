@@ -87,6 +87,15 @@ impl Limit {
         self.ceiling.filter(|(_, until)| now < *until).map(|(ceiling, _)| ceiling)
     }
 
+    /// The rate of a connection that has the link to itself.
+    pub fn lone_rate(&self) -> Option<f64> {
+        match self.phase {
+            Phase::Measuring => None,
+            Phase::Trial { baseline } | Phase::Gaining { baseline, .. } => Some(baseline.rate),
+            Phase::NoGain { full_rate, .. } => Some(full_rate),
+        }
+    }
+
     pub fn has_gained(&self) -> bool {
         matches!(self.phase, Phase::Gaining { .. })
     }

@@ -1,4 +1,4 @@
-//! How many connections a blob has had, and why not more.
+//! What the scheduler has found: how fast one connection is, how many a blob has had, and why not more.
 
 use tokio::time::Instant;
 
@@ -6,6 +6,10 @@ use super::{JobId, Scheduler};
 use crate::transfers::Connections;
 
 impl Scheduler {
+    pub fn connection_rate(&self, id: JobId) -> Option<f64> {
+        self.hosts.get(&self.jobs.get(&id)?.host.name)?.limit.lone_rate()
+    }
+
     pub fn connections_of(&self, id: JobId, now: Instant) -> Option<Connections> {
         let job = self.jobs.get(&id)?;
         let limit = &self.hosts.get(&job.host.name)?.limit;
