@@ -36,7 +36,7 @@ pub(super) struct Directory {
 impl Directory {
     /// The directory need not exist.
     pub(super) fn read(host: &Host, path: PathBuf, version: Option<Version>) -> Result<Self, Finding> {
-        let file = path.join(HOSTS_FILE);
+        let (file, existed) = (path.join(HOSTS_FILE), host.exists(&path));
         let mut files = host.list(&path).map_err(|error| Finding::of_io(&path, &error))?;
         files.retain(|name| name != HOSTS_FILE && !name.starts_with(".nearpull"));
         let current = host.read(&file).map_err(|error| Finding::of_io(&file, &error))?;
@@ -59,7 +59,8 @@ impl Directory {
         let created = extent.filter(|extent| *extent != Extent::Block && rest.trim().is_empty());
         let original = (current.is_some() && created.is_none()).then_some(rest);
         let is_ours = matches!(created, Some(Extent::Directory | Extent::Copy)) && files.is_empty();
-        let is_operators = host.exists(&path) && !is_ours;
+        // Another agent may add or remove its directory meanwhile, which must not pass for an operator's without the file.
+        let is_operators = !is_ours && (current.is_some() || (existed && host.exists(&path)));
         Ok(Self { path, current, original, settings, validity, uses_certificate_files, files, is_operators })
     }
 
